@@ -1,0 +1,25 @@
+"""Names for the NumPy arrays that hold the search on the host, and two ragged-array idioms."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.integer[Any]]
+Floats = NDArray[np.floating[Any]]
+Bools = NDArray[np.bool_]
+
+
+def offsets(lengths: Ints | list[int]) -> Ints:
+    """[2, 3] -> [0, 2, 5]"""
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=bounds[1:])
+    return bounds
+
+
+def expand(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """Every index of every range, after the number of the range that it comes from."""
+    lengths = stops - starts
+    owners = np.repeat(np.arange(len(starts)), lengths)
+    return owners, np.arange(len(owners)) + (starts - offsets(lengths)[:-1])[owners]

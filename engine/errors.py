@@ -1,0 +1,70 @@
+"""Everything that can go wrong, each with the code a client sees."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HornbeamError(Exception):
+    """The message says what to change; `param` names the request field at fault."""
+
+    code = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class LoadError(HornbeamError):
+    """A model, plugin or option that the engine cannot start with."""
+
+    code = "load_error"
+
+
+class InvalidRequest(HornbeamError):
+    code = "invalid_request"
+
+
+class InvalidEntry(InvalidRequest):
+    """A bad catalog entry. `index` lets the reader of a file name the line instead."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(f"entries[{index}] {reason}", "entries")
+        self.index = index
+        self.reason = reason
+
+
+class UnknownCatalog(HornbeamError):
+    code = "catalog_not_found"
+
+
+class NoLegalOutput(HornbeamError):
+    code = "no_legal_output"
+
+
+class PluginError(HornbeamError):
+    code = "plugin_error"
+
+
+class QueueFull(HornbeamError):
+    code = "queue_full"
+
+
+class Unavailable(HornbeamError):
+    """The engine is not running, or had no memory for this step."""
+
+    code = "unavailable"
+
+
+def quote(value: object, limit: int = 80) -> str:
+    """A user's value as it may stand in a message: escaped, and short."""
+    text = repr(value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the valid names closest to a wrong one."""
+    names = sorted(known)
+    if close := get_close_matches(name[:100], names):
+        return f"Did you mean {' or '.join(close)}?"
+    return f"Valid names: {', '.join(names) or 'none'}."

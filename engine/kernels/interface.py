@@ -1,0 +1,154 @@
+"""One signature for each kernel. `reference` defines what they compute."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, Literal, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, Floats, Ints
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sight(Generic[T]):
+    """Which cache slots each token of a pass attends to, as int32 arrays or tensors.
+
+    A segment is one request's run of tokens. Token `t` of segment `s` sees the first
+    `visible[t]` slots of `shared[shared_bounds[s]:]`, which stand at positions 0, 1, ...,
+    and after them its own `depth[t]` slots, `private[private_start[t]:]`. That covers a causal
+    prompt chunk, beams, draft trees, an encoder (all visible) and cross-attention (no depth).
+    """
+
+    positions: T  # [tokens]
+    visible: T  # [tokens]
+    depth: T  # [tokens]
+    private_start: T  # [tokens]
+    token_bounds: T  # [segments + 1]
+    shared_bounds: T  # [segments + 1]
+    shared: T
+    private: T
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns query-key products into attention scores."""
+
+    scale: float
+    window: int = 0  # a query sees keys less than this far behind it; 0 is no limit
+    softcap: float = 0.0
+    bias: Tensor | None = None  # float [heads, 2R + 1], at R + clip(key - query position, -R, R)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation."""
+
+    weight: Tensor
+    eps: float
+
+
+Activation = Literal["relu", "swiglu"]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`activation(norm(x) @ weight.T + bias)`. Under swiglu, gate rows come before up rows."""
+
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotate-half position embedding, after Qwen3's per-head norms if there are any."""
+
+    table: Tensor  # float [positions, head_dim]: the cosines of each pair, then the sines
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class Projection(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[tokens, in] -> [tokens, out], added to `residual` in place if there is one."""
+
+
+class Head(Protocol):
+    def __call__(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
+        """Writes float32 logits. Given sorted `columns`, it may leave all others as they are."""
+
+
+class Attend(Protocol):
+    def __call__(self, query: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
+        """query [tokens, heads, dim], cache [2, kv_heads, slots, dim] -> [tokens, heads * dim]
+
+        The query's first axis may be strided. The pass's own keys are already in the cache.
+        """
+
+
+class Kernels(Protocol):
+    """What a forward pass is made of."""
+
+    description: str  # for the log
+    activations: torch.dtype
+
+    def projection(self, weights: Weights) -> Projection: ...
+
+    def head(self, weights: Weights) -> Head: ...
+
+    def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
+        """Plans one pass's attention, once for all layers."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, rotary: Rotary | None
+    ) -> Tensor:
+        """Writes the keys and values of qkv [tokens, heads + 2 * kv_heads, dim] to the cache.
+
+        Returns the queries. `qkv` may be overwritten.
+        """
+
+
+class Normalize(IntEnum):
+    """What a row of logits still needs before it is added to its beam's sum."""
+
+    NOTHING = 0
+    ALL = 1  # log-softmax, then the mask
+    LEGAL = 2  # the mask, then log-softmax; masked logits may hold anything, even NaN
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Rows of logits, in pools whose candidates compete with each other. All on the host."""
+
+    rows: Ints  # [n] the row of the logits
+    sums: Floats  # [n] float32
+    normalize: Ints  # [n]
+    mask_rows: Ints  # [n] the row of `masks`, or -1 where every token is legal
+    masks: Array  # uint32 [m, ceil(vocab / 32)]; token t is bit t % 32 of word t // 32
+    pool_bounds: Ints  # [pools + 1] each pool is a non-empty run of the n rows
+    counts: Ints  # [pools] how many candidates each wants
+
+
+class Select(Protocol):
+    def __call__(self, logits: Tensor, contest: Contest) -> Tensor:
+        """The beam-search kernel: each pool's best `counts` candidates, best first, end to end.
+
+        A candidate is one int64 key that sorts as it ranks. The high half is its float32 sum,
+        with the bits of a negative one flipped. The low half is the complement of
+        `row within the pool * vocab + token`, so ties go to the earlier row, then the lower
+        token. A pool with too few legal candidates ends in keys whose sum is -inf.
+        """
+
+
+NO_CANDIDATE = (0xFF800000 ^ 0x7FFFFFFF) - (1 << 32) << 32  # the least key with a sum of -inf
+
+
+def decode_keys(keys: Ints) -> tuple[Floats, Ints]:
+    """Each key's sum and its index within the pool."""
+    high = (keys >> 32).astype(np.int32)
+    return (high ^ ((high >> 31) & 0x7FFFFFFF)).view(np.float32), ~keys & 0xFFFFFFFF

@@ -1,0 +1,196 @@
+"""Every kernel in plain torch, for any device and dtype. The fast ones are tested against these."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..arrays import Ints
+from .interface import (
+    NO_CANDIDATE,
+    Attend,
+    Contest,
+    Head,
+    Norm,
+    Normalize,
+    Projection,
+    Rotary,
+    Scoring,
+    Sight,
+    Weights,
+)
+from .transfer import upload
+
+_PIECE = 1 << 22  # elements of a temporary
+
+
+class ReferenceKernels:
+    description = "plain torch"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.activations = dtype
+
+    def projection(self, weights: Weights) -> Projection:
+        return partial(_project, weights)
+
+    def head(self, weights: Weights) -> Head:
+        return partial(_head, weights)
+
+    def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
+        return partial(_attend, host, device)
+
+    def rotate_and_store(
+        self, qkv: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, rotary: Rotary | None
+    ) -> Tensor:
+        kv_heads = cache.shape[1]
+        query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if rotary:
+            angles = rotary.table[positions, None]
+            query = _rotate(rms_norm(query, rotary.query_norm), angles)
+            key = _rotate(rms_norm(key, rotary.key_norm), angles)
+        cache[:, :, slots] = torch.stack([key, value]).transpose(1, 2).to(cache.dtype)
+        return query
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return functional.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps)
+
+
+def activate(y: Tensor, weights: Weights, residual: Tensor | None) -> Tensor:
+    """What follows a projection's multiply."""
+    if weights.activation == "relu":
+        y = y.relu_()
+    elif weights.activation == "swiglu":
+        gate, up = y.chunk(2, dim=-1)
+        y = functional.silu(gate) * up
+    return y if residual is None else residual.add_(y)
+
+
+def _project(weights: Weights, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    y = functional.linear(rms_norm(x, weights.norm), weights.weight, weights.bias)
+    return activate(y, weights, residual)
+
+
+def _head(weights: Weights, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
+    if columns is None:
+        out.copy_(_project(weights, x))
+        return
+    (index,) = upload([columns], x.device)
+    bias = None if weights.bias is None else weights.bias[index]
+    out[:, index] = _project(Weights(weights.weight[index], bias, weights.norm), x).float()
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (first, second), (cos, sin) = x.chunk(2, dim=-1), angles.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """What a run of one segment's tokens sees."""
+
+    shared: Tensor  # [s] slots
+    private: Tensor  # [tokens, p] slots
+    distance: Tensor  # [tokens, s + p] key position - query position
+    seen: Tensor  # [tokens, s + p]
+
+
+def _attend(
+    host: Sight[Ints], sight: Sight[Tensor], query: Tensor, cache: Tensor, scoring: Scoring
+) -> Tensor:
+    out = query.new_empty(query.shape)
+    _, heads, dim = query.shape
+    for segment, (first, last) in enumerate(pairwise(host.token_bounds.tolist())):
+        start = int(host.shared_bounds[segment])
+        shared = sight.shared[start : start + int(host.visible[first:last].max(initial=0))]
+        depth = int(host.depth[first:last].max(initial=0))
+        stride = max(1, _PIECE // (heads * (len(shared) + depth * dim) + 1))
+        for piece in range(first, last, stride):
+            tokens = slice(piece, min(piece + stride, last))
+            keys = _keys(sight, tokens, shared, depth)
+            out[tokens] = _attend_piece(query[tokens], cache, keys, scoring)
+    return out.flatten(1)
+
+
+def _keys(sight: Sight[Tensor], tokens: slice, shared: Tensor, depth: int) -> _Keys:
+    visible, depths = sight.visible[tokens, None], sight.depth[tokens, None]
+    along = torch.arange(len(shared), device=shared.device).expand(len(visible), -1)
+    down = torch.arange(depth, device=shared.device)
+    # Padding repeats a slot that has been written: 0 times a stale NaN would be NaN.
+    index = sight.private_start[tokens, None] + torch.minimum(down, depths - 1)
+    private = sight.private[index.clamp(min=0)]
+    if len(shared):
+        private = private.where(depths > 0, shared[0])
+    distance = torch.cat([along, visible + down], dim=1) - sight.positions[tokens, None]
+    return _Keys(shared, private, distance, torch.cat([along < visible, down < depths], dim=1))
+
+
+def _attend_piece(query: Tensor, cache: Tensor, keys: _Keys, scoring: Scoring) -> Tensor:
+    exact = torch.promote_types(query.dtype, torch.float32)
+    shared_key, shared_value = cache[:, :, keys.shared].to(exact)  # [kv_heads, s, dim]
+    own_key, own_value = cache[:, :, keys.private].to(exact)  # [kv_heads, tokens, p, dim]
+    grouped = query.to(exact).unflatten(1, (cache.shape[1], -1)) * scoring.scale
+    scores = torch.cat(
+        [
+            torch.einsum("thgd,hsd->thgs", grouped, shared_key),
+            torch.einsum("thgd,htpd->thgp", grouped, own_key),
+        ],
+        dim=-1,
+    ).flatten(1, 2)  # [tokens, heads, s + p]
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    if scoring.bias is not None:
+        reach = scoring.bias.shape[1] // 2
+        scores += scoring.bias[:, keys.distance.clamp(-reach, reach) + reach].transpose(0, 1)
+    seen = keys.seen & (keys.distance > -scoring.window) if scoring.window else keys.seen
+    weights = scores.masked_fill(~seen[:, None], -math.inf).softmax(-1)
+    on_shared, on_own = weights.unflatten(1, grouped.shape[1:3]).tensor_split([len(keys.shared)], -1)
+    out = torch.einsum("thgs,hsd->thgd", on_shared, shared_value)
+    return (out + torch.einsum("thgp,htpd->thgd", on_own, own_value)).flatten(1, 2)
+
+
+def unpack_masks(masks: Tensor, vocab: int) -> Tensor:
+    """int32 [rows, words] -> bool [rows, vocab]"""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
+    return (masks.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, :vocab] != 0
+
+
+def select(logits: Tensor, contest: Contest) -> Tensor:
+    vocab = logits.shape[1]
+    # Row -1, for rows with no mask, allows everything.
+    masks = np.vstack([contest.masks.view(np.int32), np.full((1, -(-vocab // 32)), -1, np.int32)])
+    rows, sums, normalize, mask_rows, words = upload(
+        [contest.rows, contest.sums, contest.normalize, contest.mask_rows, masks], logits.device
+    )
+    stride = max(1, _PIECE // vocab)
+    pools = []
+    for (first, last), count in zip(pairwise(contest.pool_bounds), contest.counts, strict=True):
+        best = torch.full((int(count),), NO_CANDIDATE, device=logits.device)
+        for start in range(first, last, stride):
+            piece = slice(start, min(start + stride, last))
+            legal = unpack_masks(words[mask_rows[piece]], vocab)
+            scores = _normalized(logits[rows[piece]], legal, normalize[piece, None])
+            keys = _encode_keys((scores + sums[piece, None]).flatten(), int(start - first) * vocab)
+            best = torch.cat([best, keys]).topk(len(best)).values
+        pools.append(best)
+    return torch.cat(pools)
+
+
+def _normalized(logits: Tensor, legal: Tensor, normalize: Tensor) -> Tensor:
+    masked = logits.masked_fill(~legal, -math.inf)
+    total = torch.where(normalize == Normalize.LEGAL, masked, logits).logsumexp(-1, keepdim=True)
+    scores = masked - total.masked_fill(normalize == Normalize.NOTHING, 0)
+    return scores.nan_to_num(nan=-math.inf, neginf=-math.inf)  # from rows that are all -inf
+
+
+def _encode_keys(sums: Tensor, first_index: int) -> Tensor:
+    bits = sums.view(torch.int32)
+    index = torch.arange(first_index, first_index + len(sums), device=sums.device)
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32 | (~index & 0xFFFFFFFF)

@@ -1,0 +1,18 @@
+"""Bounds on one request, far above real use. docs/limits.md lists them."""
+
+SAMPLES = 4096
+LOGPROBS = 100
+STOPS = 64
+STOP_BYTES = 256
+STOP_TOKENS = 256
+PROCESSORS = 32
+PHRASES = 32
+PHRASE_BYTES = 2048  # all the phrases of one `require` together
+BAD_WORDS = 10_000
+INLINE_ENTRIES = 100_000
+ENTRY_TOKENS = 1024
+GRAMMAR_BYTES = 256 * 1024
+RESPONSE_VALUES = 4_000_000  # tokens and log-probabilities that a response may come to hold
+TRACE_NODES = 100_000
+CANDIDATES = 4_000_000  # that one step may have to rank
+LENGTH_PENALTY = 32

@@ -1,0 +1,155 @@
+"""What a caller asks for. Every wire format is translated into these."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import limits
+from .errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, to be rendered by the model's chat template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = True  # unless the final message is continued
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params:
+    """The fields of `POST /generate`; docs/api.md gives their meanings."""
+
+    beam_width: int | Sequence[int] = 1
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize: bool = False
+    beam_groups: int = 1
+    diversity_penalty: float = 0.0
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # Names, or {"name": ..., "args": {...}}.
+    logits_processors: Sequence[str | Mapping[str, Any]] = ()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    prediction: str | None = None
+    cache_salt: str | None = None
+    trace: bool = False
+    # Stands in for `max_tokens` when neither it nor a catalog sets one.
+    # None is as many as the context has room for.
+    default_max_tokens: int | None = 64
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """One width per step, the last repeating."""
+        return (self.beam_width,) if isinstance(self.beam_width, int) else tuple(self.beam_width)
+
+    @property
+    def uses_beams(self) -> bool:
+        return max(self.widths) > 1
+
+    @property
+    def output_count(self) -> int:
+        return self.widths[-1] if self.n is None else self.n
+
+    @property
+    def max_rows(self) -> int:
+        """The most beams or samples that can be live at once."""
+        return max(self.widths) if self.uses_beams else self.output_count
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    def __post_init__(self) -> None:
+        self._check_ranges()
+        self._check_beams()
+        for name, items, most in (
+            ("stop", self.stops, limits.STOPS),
+            ("stop_token_ids", self.stop_token_ids, limits.STOP_TOKENS),
+            ("logits_processors", self.logits_processors, limits.PROCESSORS),
+        ):
+            _require(len(items) <= most, name, f"takes at most {most} items")
+        _require(
+            all(0 < len(stop.encode(errors="replace")) <= limits.STOP_BYTES for stop in self.stops),
+            "stop",
+            f"strings must be 1 to {limits.STOP_BYTES} bytes long",
+        )
+        _require(
+            all(abs(bias) <= 1e6 for bias in self.logit_bias.values()),
+            "logit_bias",
+            "values must be between -1e6 and 1e6",
+        )
+
+    def _check_ranges(self) -> None:
+        ranges: dict[str, tuple[float, float]] = {
+            "n": (1, math.inf if self.widths and self.uses_beams else limits.SAMPLES),
+            # Scoring a prompt is the one reason to generate nothing.
+            "max_tokens": (1 if self.prompt_logprobs is None else 0, math.inf),
+            "min_tokens": (0, math.inf),
+            "length_penalty": (-limits.LENGTH_PENALTY, limits.LENGTH_PENALTY),
+            "beam_groups": (1, math.inf),
+            "diversity_penalty": (0, 1e6),
+            "temperature": (0, 1e6),
+            "top_k": (-1, math.inf),  # -1 and 0 both mean off
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "logprobs": (0, limits.LOGPROBS),
+            "prompt_logprobs": (0, limits.LOGPROBS),
+            "repetition_penalty": (1e-3, 1e3),
+            "presence_penalty": (-100, 100),
+            "frequency_penalty": (-100, 100),
+        }
+        for name, (low, high) in ranges.items():
+            value = getattr(self, name)
+            bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+            _require(value is None or low <= value <= high, name, f"must be {bounds}")
+        _require(self.top_p > 0, "top_p", "must be above 0")
+        _require(not 0 < self.temperature < 1e-12, "temperature", "must be 0 or at least 1e-12")
+        _require(
+            self.early_stopping in (True, False, "never"),
+            "early_stopping",
+            'must be true, false or "never"',
+        )
+
+    def _check_beams(self) -> None:
+        _require(min(self.widths, default=0) >= 1, "beam_width", "must be at least 1 at every step")
+        final = self.widths[-1]
+        if self.uses_beams:
+            _require(self.output_count <= final, "n", f"must not exceed the beam_width of {final}")
+        if self.beam_groups == 1:
+            _require(not self.diversity_penalty, "diversity_penalty", "needs beam_groups above 1")
+            return
+        _require(len(self.widths) == 1, "beam_groups", "cannot be used with per-step widths")
+        _require(final % self.beam_groups == 0, "beam_groups", f"must divide beam_width {final}")
+        _require(
+            self.diversity_penalty > 0,
+            "diversity_penalty",
+            "must be above 0 with beam_groups, or every group finds the same beams",
+        )
+
+
+def _require(condition: bool, param: str, rule: str) -> None:
+    if not condition:
+        raise InvalidRequest(f"{param} {rule}.", param)

@@ -1,0 +1,132 @@
+"""What a caller gets back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+Entry = str | int | list[int]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own value for a token, before any processor. Always finite."""
+
+    id: int
+    token: str  # for display: a special token's name, and \xNN for part of a character
+    bytes: bytes  # what the token adds to the text
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    token_ids: list[int]
+    score: float
+    cumulative_logprob: float
+    finish_reason: FinishReason
+    index: int  # the rank under beams; else the sample's number, as in `Progress`
+    logprobs: list[TokenLogprob] | None = None
+    # Under a catalog, every entry with these tokens; empty if the output was cut off.
+    entries: list[Entry] | None = None
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.entries[0] if self.entries else None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds from submission."""
+
+    queued: float
+    first_token: float
+    total: float
+
+
+@dataclass(frozen=True)
+class TraceNode:
+    parent: int  # index into the previous step's `kept`; 0 at the first step
+    id: int
+    token: str
+    logprob: float  # what this token added to the sum
+    cumulative_logprob: float
+    # finished: end_token, stop_string, entry or length.
+    # pruned: outscored, merged (same text as a better beam) or illegal (stopped in a constraint).
+    reason: str | None = None
+    score: float | None = None  # of a finished hypothesis
+
+
+@dataclass(frozen=True)
+class TraceEnd:
+    """A beam of the previous step's `kept` that no kept candidate continues."""
+
+    beam: int
+    reason: Literal["finished", "outscored", "no_legal_token", "search_stopped"]
+
+
+@dataclass(frozen=True)
+class TraceStep:
+    kept: list[TraceNode]
+    finished: list[TraceNode]
+    pruned: list[TraceNode]  # the best few
+    ended: list[TraceEnd]
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Output]
+    proven: int | None
+    usage: Usage
+    timing: Timing
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprob] | None = None  # from the second prompt token on
+    warning: str | None = None
+    trace: list[TraceStep] | None = None
+
+
+@dataclass(frozen=True)
+class LiveBeam:
+    text: str  # what follows the settled text
+    cumulative_logprob: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Newly settled text. The deltas of one `index` join to that output's whole text.
+
+    Under beams only index 0, the eventual best output, makes progress.
+    """
+
+    index: int
+    delta: str
+    beams: list[LiveBeam]  # the leading ones, best first
+    logprobs: list[TokenLogprob] | None = None  # these join to the output's, too
+    prompt_logprobs: list[TokenLogprob] | None = None  # on a request's first event only
+
+
+@dataclass
+class Stats:
+    """The engine's gauges and counters."""
+
+    requests_running: int = 0
+    requests_waiting: int = 0
+    cache_tokens: int = 0
+    cache_tokens_used: int = 0  # held by live requests
+    cache_tokens_peak: int = 0
+    forward_passes: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
