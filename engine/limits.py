@@ -6,6 +6,7 @@ STOPS = 64
 STOP_BYTES = 256
 STOP_TOKENS = 256
 PROCESSORS = 32
+NGRAM = 256
 PHRASES = 32
 PHRASE_BYTES = 2048  # all the phrases of one `require` together
 BAD_WORDS = 10_000

@@ -151,7 +151,9 @@ def _attend_piece(query: Tensor, cache: Tensor, keys: _Keys, scoring: Scoring) -
         scores += scoring.bias[:, keys.distance.clamp(-reach, reach) + reach].transpose(0, 1)
     seen = keys.seen & (keys.distance > -scoring.window) if scoring.window else keys.seen
     weights = scores.masked_fill(~seen[:, None], -math.inf).softmax(-1)
-    on_shared, on_own = weights.unflatten(1, grouped.shape[1:3]).tensor_split([len(keys.shared)], -1)
+    on_shared, on_own = weights.unflatten(1, grouped.shape[1:3]).tensor_split(
+        [len(keys.shared)], -1
+    )
     out = torch.einsum("thgs,hsd->thgd", on_shared, shared_value)
     return (out + torch.einsum("thgp,htpd->thgd", on_own, own_value)).flatten(1, 2)
 

@@ -1,0 +1,29 @@
+"""What this process may use of its machine. A container's limits are in its cgroup files."""
+
+import math
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory(cgroup: Path = CGROUP) -> int:
+    free: int = psutil.virtual_memory().available
+    limits = _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes")
+    # The cgroup's own count of use includes the page cache, which the kernel gives back.
+    return min([free, *(limit - psutil.Process().memory_info().rss for limit in limits)])
+
+
+def cpu_quota(cgroup: Path = CGROUP) -> int | None:
+    """How many cores can be kept busy without being throttled, if that is limited."""
+    match _numbers(cgroup, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            return max(1, math.floor(quota / period))
+    return None
+
+
+def _numbers(cgroup: Path, *names: str) -> list[int]:
+    """No limit reads "max" or -1, and so is left out."""
+    files = [cgroup / name for name in names if (cgroup / name).exists()]
+    return [int(word) for file in files for word in file.read_text().split() if word.isdigit()]

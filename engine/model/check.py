@@ -1,0 +1,70 @@
+"""The load-time check: a packed, chunked and forked run must equal the model's plain pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Ints
+from ..cache.slots import Slots
+from ..cache.span import NOTHING
+from ..cache.tree import Tree
+from .runner import Runner
+
+SLOTS = 64
+_TEXT = "A small boat came into the old harbour at dusk, and the crew went up the hill to eat."
+
+
+@dataclass(frozen=True)
+class _Case:
+    source: Ints
+    prompt: Ints
+    tips: Ints
+
+
+class Check:
+    """Takes transformers' logits when it is made, before a runner takes the model apart."""
+
+    def __init__(self, model: Any, encode: Any, context: int) -> None:
+        # Natural text, where rounding matters least; repeated if the tokenizer makes it short.
+        tokens = np.resize(np.array(encode(_TEXT), np.int32), 20)
+        has_encoder, longest = model.config.is_encoder_decoder, max(1, min(9, context - 1))
+        self._cases = [
+            _Case(tokens[:longest] if has_encoder else NOTHING, tokens[:longest], tokens[9:12]),
+            _Case(tokens[3:7] if has_encoder else NOTHING, tokens[12:16][:longest], tokens[16:18]),
+        ]
+        rows = [_plain(model, case, tip) for case in self._cases for tip in case.tips]
+        self._expected = torch.stack(rows).float()
+
+    @property
+    def vocab_size(self) -> int:
+        return self._expected.shape[1]
+
+    def error(self, runner: Runner, cache: Sequence[Tensor]) -> float:
+        """The size of the difference, relative to the spread of the logits."""
+        slots = Slots(SLOTS)
+        trees = [Tree(slots, case.prompt, source=case.source) for case in self._cases]
+        if len(self._cases[0].prompt) > 4:
+            runner.forward([trees[0].grow(len(self._cases[0].source) + 4)], cache)
+        runner.forward([tree.grow(SLOTS) for tree in trees], cache)
+        for tree, case in zip(trees, self._cases, strict=True):
+            tree.fork(np.zeros_like(case.tips), case.tips)
+        actual = torch.empty_like(self._expected)
+        runner.head(runner.forward([tree.grow(SLOTS) for tree in trees], cache), actual)
+        return float(((actual - self._expected).std(dim=1) / self._expected.std(dim=1)).mean())
+
+
+def _plain(model: Any, case: _Case, tip: int) -> Tensor:
+    def ids(tokens: Ints) -> Tensor:
+        return torch.tensor(tokens, dtype=torch.long, device=model.device)[None]
+
+    target = ids(np.append(case.prompt, tip))
+    if len(case.source):
+        output = model(input_ids=ids(case.source), decoder_input_ids=target, use_cache=False)
+    else:
+        output = model(input_ids=target, use_cache=False)
+    logits: Tensor = output.logits[0, -1]
+    return logits

@@ -1,0 +1,87 @@
+"""The Llama family's forward pass, in six kernel calls a layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cache.span import Span
+from ..kernels.interface import Kernels, Norm, Projection, Rotary, Scoring
+from .batch import Batch, Inputs, to_device
+from .decoder import sliding_windows, weights_of
+from .runner import CacheShape
+
+
+def can_fuse(config: Any) -> bool:
+    return (
+        config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"
+    )
+
+
+@dataclass(frozen=True)
+class _Layer:
+    qkv: Projection
+    rotary: Rotary
+    scoring: Scoring
+    out: Projection
+    gate_up: Projection
+    down: Projection
+
+
+class FusedDecoder:
+    def __init__(self, model: Any, kernels: Kernels, context: int) -> None:
+        body, config = model.model, model.config
+        head_dim = body.layers[0].self_attn.head_dim
+        self.cache_shape = CacheShape(len(body.layers), config.num_key_value_heads, head_dim)
+        self._kernels, self._device = kernels, model.device
+        self._embedding = body.embed_tokens.weight.data
+        self.head = kernels.head(replace(weights_of(model.lm_head), norm=rms(body.norm)))
+
+        positions = torch.arange(context, device=model.device)[None]
+        cos, sin = body.rotary_emb(positions.float(), positions)
+        table = torch.cat([cos[0, :, : head_dim // 2], sin[0, :, : head_dim // 2]], dim=1)
+        # Each layer is let go once it is converted, so the weights are never all held twice.
+        self._layers = [
+            _convert(body.layers.pop(0), kernels, table, window)
+            for window in sliding_windows(config)
+        ]
+
+    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
+        (inputs,) = to_device([Batch.of(spans)], self._kernels, self._device)
+        return self.run(inputs, cache)
+
+    def run(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
+        x = self._embedding.index_select(0, inputs.tokens).to(self._kernels.activations)
+        count, store = len(x), self._kernels.rotate_and_store
+        for layer, keys in zip(self._layers, cache, strict=True):
+            qkv = layer.qkv(x).view(count, -1, self.cache_shape.head_dim)
+            query = store(qkv, inputs.positions, inputs.slots, keys, layer.rotary)
+            mixed = inputs.attend(query, keys, layer.scoring)
+            if layer is self._layers[-1]:  # From here on, only the logit rows matter.
+                x, mixed = x.index_select(0, inputs.keep), mixed.index_select(0, inputs.keep)
+            x = layer.out(mixed, x)
+            x = layer.down(layer.gate_up(x), x)
+        return x
+
+
+def _convert(layer: Any, kernels: Kernels, table: Tensor, window: int) -> _Layer:
+    attention, mlp = layer.self_attn, layer.mlp
+    qkv = weights_of(attention.q_proj, attention.k_proj, attention.v_proj)
+    gate_up = replace(weights_of(mlp.gate_proj, mlp.up_proj), activation="swiglu")
+    head_norms = (
+        [rms(attention.q_norm), rms(attention.k_norm)] if hasattr(attention, "q_norm") else []
+    )
+    return _Layer(
+        qkv=kernels.projection(replace(qkv, norm=rms(layer.input_layernorm))),
+        rotary=Rotary(table, *head_norms),
+        scoring=Scoring(attention.scaling, window),
+        out=kernels.projection(weights_of(attention.o_proj)),
+        gate_up=kernels.projection(replace(gate_up, norm=rms(layer.post_attention_layernorm))),
+        down=kernels.projection(weights_of(mlp.down_proj)),
+    )
+
+
+def rms(module: Any) -> Norm:
+    return Norm(module.weight.data, module.variance_epsilon)

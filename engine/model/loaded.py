@@ -1,0 +1,66 @@
+"""A model that is ready to run: its runner, its cache and what is known about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..arrays import Ints
+from ..cache.span import Span
+from .runner import Runner
+from .vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    device: str
+    dtype: str
+    vocab_size: int
+    context: int  # for an encoder-decoder, the limit of each side
+    end_tokens: tuple[int, ...]
+    decoder_start: int | None
+    forced_first: int | None
+    forced_last: int | None
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.decoder_start is not None
+
+
+class Model:
+    def __init__(
+        self,
+        info: ModelInfo,
+        vocabulary: Vocabulary,
+        runner: Runner,
+        cache_tokens: int,
+        piece_rows: int,
+    ) -> None:
+        self.info, self.vocabulary, self.runner = info, vocabulary, runner
+        self.device = torch.device(info.device)
+        self.cache_tokens = cache_tokens
+        self.cache = allocate_cache(runner, cache_tokens, info)
+        self.piece_rows = piece_rows  # the most logit rows to hold at once
+        # Kept between steps: faulting in fresh pages would cost a CPU half as much as the head.
+        self._logits = torch.empty(piece_rows, info.vocab_size, device=self.device)
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        return self.runner.forward(spans, self.cache)
+
+    def project(self, hidden: Tensor, columns: Ints | None = None) -> Tensor:
+        """Logits, valid until the next call."""
+        if len(hidden) <= self.piece_rows:
+            out = self._logits[: len(hidden)]
+        else:
+            out = self._logits.new_empty(len(hidden), self.info.vocab_size)
+        self.runner.head(hidden, out, columns)
+        return out
+
+
+def allocate_cache(runner: Runner, slots: int, info: ModelInfo) -> list[Tensor]:
+    """One slot more than asked for: padding writes to the last, and nothing reads it."""
+    shape, dtype = runner.cache_shape, getattr(torch, info.dtype)
+    size = (2, shape.kv_heads, slots + 1, shape.head_dim)
+    return [torch.empty(size, dtype=dtype, device=info.device) for _ in range(shape.layers)]

@@ -1,0 +1,111 @@
+"""From a Hub name or a folder to a checked `Model`."""
+
+import logging
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from ..errors import LoadError
+from ..kernels.devices import choose_device, choose_dtype, model_kernels
+from ..options import Options
+from . import bart, check, t5
+from .decoder import Decoder
+from .fused import FusedDecoder, can_fuse
+from .loaded import Model, ModelInfo, allocate_cache
+from .memory import default_cache_tokens, piece_rows
+from .runner import Runner
+from .support import context_length, refuse_unsupported
+from .vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+
+def load_model(name: str, options: Options) -> Model:
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device)
+    try:
+        with torch.no_grad():
+            return _load(name, options, device, dtype)
+    except Exception as error:  # Loaders raise all kinds; the user needs one line.
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        raise LoadError(f"Cannot load the model {name}: {reason}") from error
+
+
+def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype) -> Model:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    refuse_unsupported(config)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise LoadError("it has no tokenizer files")
+    auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    # Eager attention is the reference for the check: the others ignore soft-capping.
+    network, report = auto.from_pretrained(
+        name, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
+        raise LoadError(f"the checkpoint lacks weights, such as {missing[0]}")
+    return prepare_model(name, network.to(device), tokenizer, options)
+
+
+def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> Model:
+    """Takes a transformers model with eager attention apart, and checks what it builds."""
+    network.eval().requires_grad_(False)
+    context = context_length(network.config)
+    plain = check.Check(network, tokenizer.encode, context)
+    info = _describe(name, network, plain.vocab_size, context)
+    runner = _runner(network, options, context)
+
+    error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
+    exact = network.dtype.itemsize >= 4 and not options.quantize
+    if not error < (2e-3 if exact else 0.3 if options.quantize else 0.2):
+        advice = "; try --no-enable-model-kernels" if options.enable_model_kernels else ""
+        raise LoadError(f"a packed run differs from its plain forward pass by {error:.1%}{advice}")
+
+    vocabulary = Vocabulary(
+        tokenizer, info.vocab_size, info.is_encoder_decoder, options.chat_template
+    )
+    rows = piece_rows(info, options)
+    cache_tokens = options.cache_tokens or default_cache_tokens(runner, info, options)
+    log.info(
+        "Loaded %s on %s in %s: context %d, cache %d tokens",
+        *(name, info.device, info.dtype, context, cache_tokens),
+    )
+    return Model(info, vocabulary, runner, cache_tokens, rows)
+
+
+def _runner(network: Any, options: Options, context: int) -> Runner:
+    kernels = model_kernels(network.device, network.dtype, options)
+    log.info("Forward pass: %s", kernels.description)
+    if network.config.model_type == "t5":
+        return t5.convert(network, kernels)
+    if network.config.is_encoder_decoder:
+        return bart.convert(network, kernels)
+    if options.enable_model_kernels and can_fuse(network.config):
+        return FusedDecoder(network, kernels, context)
+    return Decoder(network, kernels)
+
+
+def _describe(name: str, network: Any, vocab_size: int, context: int) -> ModelInfo:
+    """Of the generation config, only token ids count: its search settings never apply."""
+
+    def ids(field: str) -> tuple[int, ...]:
+        value = getattr(network.generation_config, field, None)
+        values = value if isinstance(value, list) else [value]
+        return tuple(token for token in values if token is not None and token < vocab_size)
+
+    starts = ids("decoder_start_token_id") + ids("bos_token_id")
+    has_encoder = network.config.is_encoder_decoder
+    if has_encoder and not starts:
+        raise LoadError("it names no decoder_start_token_id")
+    return ModelInfo(
+        name=name,
+        device=str(network.device),
+        dtype=str(network.dtype).removeprefix("torch."),
+        vocab_size=vocab_size,
+        context=context,
+        end_tokens=ids("eos_token_id"),
+        decoder_start=starts[0] if has_encoder else None,
+        forced_first=next(iter(ids("forced_bos_token_id")), None) if has_encoder else None,
+        forced_last=next(iter(ids("forced_eos_token_id")), None),
+    )

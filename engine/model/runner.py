@@ -1,0 +1,28 @@
+"""What the engine needs from a network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from ..cache.span import Span
+from ..kernels.interface import Head
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+class Runner(Protocol):
+    head: Head
+    cache_shape: CacheShape
+
+    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
+        """Stores the spans' keys and values; returns the head's input for each logit row.
+
+        `cache` has a [2, kv_heads, slots, head_dim] tensor for each layer.
+        """

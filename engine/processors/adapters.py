@@ -1,0 +1,99 @@
+"""Each plugin shape as a `Processor`. Whatever a plugin does wrong fails its own request."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, Ints
+from ..errors import PluginError, quote
+from ..kernels.transfer import download, upload
+from .base import Plan, Processor, Remembering, Setting
+
+log = logging.getLogger(__name__)
+
+
+class Adapter(Processor):
+    treats_rows_independently = False
+
+    def __init__(self, name: str, plugin: Any, setting: Setting, lowers: bool) -> None:
+        self.name, self.only_lowers_scores = name, lowers
+        self._plugin, self._setting = plugin, setting
+
+    def apply(self, states: Array, scores: Tensor) -> Tensor:
+        shape = scores.shape
+        result = self._guarded(self._call, states, scores)
+        if not isinstance(result, Tensor) or result.shape != shape:
+            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise self._error(f"returned {got} in place of scores of shape {list(shape)}")
+        # A copy: the plugin may keep what it returned, and the next processor edits in place.
+        result = result.to(scores, copy=result is not scores)
+        if not result.max() < torch.inf:  # The maximum is NaN if any value is.
+            raise self._error("returned NaN or +inf")
+        return result
+
+    def _call(self, states: Array, scores: Tensor) -> Any:
+        raise NotImplementedError
+
+    def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except (Exception, SystemExit) as error:
+            # The exception's text may quote the prompt, so it goes to the caller, not the log.
+            log.warning("The plugin %s raised %s", self.name, type(error).__name__)
+            raise self._error(f"raised {type(error).__name__}: {quote(str(error), 300)}") from error
+
+    def _error(self, what: str) -> PluginError:
+        return PluginError(f"The plugin {self.name} {what}.", "logits_processors")
+
+
+class _WithHistories(Remembering, Adapter):
+    def _histories(self, states: Array) -> Ints:
+        return np.concatenate([np.tile(self._setting.history, (len(states), 1)), states], axis=1)
+
+
+class TransformersShape(_WithHistories):
+    def _call(self, states: Array, scores: Tensor) -> Any:
+        return self._plugin(upload([self._histories(states)], scores.device)[0], scores)
+
+
+class TensorRtShape(_WithHistories):
+    def _call(self, states: Array, scores: Tensor) -> Any:
+        stream = torch.cuda.current_stream(scores.device).cuda_stream if scores.is_cuda else None
+        histories = self._histories(states).tolist()
+        result = self._plugin(self._setting.number, scores[None], histories, stream, *self._rest())
+        if result is None:
+            return scores
+        return result[0] if isinstance(result, Tensor) and result.shape[:-2] == (1,) else result
+
+    def _rest(self) -> tuple[None, ...]:
+        return ()
+
+
+class TensorRtClientShape(TensorRtShape):
+    def _rest(self) -> tuple[None, ...]:
+        return (None,)  # client_id
+
+
+class NumpyShape(_WithHistories):
+    treats_rows_independently = True
+
+    def _call(self, states: Array, scores: Tensor) -> Any:
+        rows = zip(self._histories(states).astype(np.intc), download([scores])[0], strict=True)
+        results = [self._plugin(history, row) for history, row in rows]
+        return None if results[0] is None else torch.from_numpy(np.stack(results))
+
+
+class NativeShape(Adapter):
+    def initial(self, plan: Plan) -> Array:
+        return np.fromiter([self._guarded(self._plugin.initial)], object)
+
+    def advance(self, states: Array, tokens: Ints) -> Array:
+        advanced = map(self._plugin.advance, states, tokens.tolist())
+        return self._guarded(np.fromiter, advanced, object)  # type: ignore[no-any-return]
+
+    def _call(self, states: Array, scores: Tensor) -> Any:
+        return self._plugin.apply(states.tolist(), scores)

@@ -1,0 +1,107 @@
+"""The three kinds of processor. Each works on all its rows at once.
+
+A state is an array with one row for each beam, and a value: the chain gathers it by parent at
+every fork, and `advance` returns a new one.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from ..arrays import Array, Bools, Ints
+from ..errors import InvalidRequest
+from ..model.vocabulary import Vocabulary
+from .mask import Mask
+
+if TYPE_CHECKING:
+    from .catalogs import Catalogs
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a processor may know of its request."""
+
+    number: int
+    vocabulary: Vocabulary
+    history: Ints  # what comes before the output: the prompt, or the decoder's start token
+    end_tokens: Ints
+    default_prefix: str
+    catalogs: "Catalogs"
+
+    def require_end_token(self) -> None:
+        if not len(self.end_tokens):
+            message = "it needs an end token: drop ignore_eos, or give stop_token_ids."
+            raise InvalidRequest(message)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is known only once all of a request's processors are built."""
+
+    tokens: int  # how many a constraint has to work with
+    closed: bool  # whether a catalog or grammar decides the tokenization
+
+
+class Processor:
+    """Edits scores."""
+
+    name = ""
+    only_lowers_scores = True  # No value at or below 0 is lifted above 0.
+    treats_rows_independently = True
+
+    def initial(self, plan: Plan) -> Array:
+        return np.zeros(1, np.int64)
+
+    def advance(self, states: Array, tokens: Ints) -> Array:
+        return states
+
+    def apply(self, states: Array, scores: Tensor) -> Tensor:
+        """[rows, vocab] -> [rows, vocab]; may edit `scores` in place."""
+        raise NotImplementedError
+
+
+class Remembering(Processor):
+    """Its state is the beam's generated tokens."""
+
+    def initial(self, plan: Plan) -> Array:
+        return np.empty((1, 0), np.int64)
+
+    def advance(self, states: Array, tokens: Ints) -> Array:
+        return np.concatenate([states, tokens[:, None]], axis=1)
+
+
+class Restriction(Processor):
+    """Only rules tokens out, so the beam-search kernel can apply it as a mask."""
+
+    def restrict(self, states: Array, mask: Mask) -> None:
+        raise NotImplementedError
+
+
+class Constraint(Restriction):
+    """Says which whole outputs are legal. It is only ever advanced by tokens that it allowed."""
+
+    closed = False  # An output is complete only when this constraint ends it.
+    merges_texts = False
+    longest: int | None = None  # the most tokens that an output can have
+
+    def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools] | None:
+        """For outputs with no end token: which candidates complete one, and which can go on."""
+        return None
+
+    def holds_after(self, states: Array, tokens: Ints) -> Bools:
+        """Which candidates would be complete if `max_tokens` ended them here."""
+        return np.zeros(len(tokens), np.bool_)
+
+    def accepts(self, text: bytes) -> bool:
+        """Whether what a stop string leaves of an output is legal."""
+        return False
+
+    def runs(self, states: Array, limit: int) -> Ints:
+        """[beams, n <= limit]: the next tokens, for as long as no beam has a choice.
+
+        A beam that ends sooner is padded with -1. The last token of an output is left out,
+        since nothing follows it.
+        """
+        return np.empty((len(states), 0), np.int64)

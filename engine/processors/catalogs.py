@@ -1,0 +1,72 @@
+"""The named catalogs."""
+
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..errors import InvalidRequest, UnknownCatalog, nearest, quote
+from ..model.vocabulary import Vocabulary
+from .catalog import Catalog
+
+_NAME = re.compile(r"\w[\w.-]{0,127}")
+_MOST_PREFIXES = 8
+
+
+@dataclass(frozen=True)
+class CatalogInfo:
+    name: str
+    entries: int
+    prefixes: Sequence[str]
+    longest: int  # tokens
+    bytes: int
+
+
+class Catalogs:
+    """Safe to use from any thread. Changes replace the whole mapping, so readers need no lock."""
+
+    def __init__(self, vocabulary: Vocabulary, max_bytes: int) -> None:
+        self._vocabulary, self._max_bytes = vocabulary, max_bytes
+        self._catalogs: dict[str, Catalog] = {}
+        self._changing = threading.Lock()
+
+    def put(
+        self, name: str, entries: Iterable[object], prefixes: Sequence[str] | None = None
+    ) -> CatalogInfo:
+        """Builds, which blocks, then swaps. A failure leaves the old catalog in place."""
+        if not _NAME.fullmatch(name):
+            message = f"{quote(name)} is no catalog name: use up to 128 letters, digits and _.-"
+            raise InvalidRequest(message, "name")
+        prefixes = ("", " ") if prefixes is None else prefixes
+        if not 1 <= len(prefixes) <= _MOST_PREFIXES:
+            raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
+        with self._changing:
+            others = sum(old.nbytes for key, old in self._catalogs.items() if key != name)
+            catalog = Catalog(entries, prefixes, self._vocabulary, self._max_bytes - others)
+            self._catalogs = {**self._catalogs, name: catalog}
+        return _describe(name, catalog)
+
+    def build(self, entries: Iterable[object], prefix: str) -> Catalog:
+        """A catalog for one request."""
+        return Catalog(entries, [prefix], self._vocabulary, self._max_bytes)
+
+    def get(self, name: str) -> Catalog:
+        catalogs = self._catalogs
+        if name not in catalogs:
+            raise UnknownCatalog(f"There is no catalog {quote(name)}. {nearest(name, catalogs)}")
+        return catalogs[name]
+
+    def describe(self, name: str) -> CatalogInfo:
+        return _describe(name, self.get(name))
+
+    def delete(self, name: str) -> None:
+        with self._changing:
+            self.get(name)
+            self._catalogs = {key: old for key, old in self._catalogs.items() if key != name}
+
+    def list(self) -> list[CatalogInfo]:
+        return [_describe(name, catalog) for name, catalog in sorted(self._catalogs.items())]
+
+
+def _describe(name: str, catalog: Catalog) -> CatalogInfo:
+    return CatalogInfo(name, catalog.size, catalog.prefixes, catalog.longest, catalog.nbytes)

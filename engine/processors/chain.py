@@ -1,0 +1,122 @@
+"""A request's processors in order, with every live beam's states."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, Bools, Ints
+from .adapters import Adapter
+from .base import Constraint, Plan, Processor, Restriction
+from .mask import Mask
+
+P = TypeVar("P", bound=Processor)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """How an output begins and ends."""
+
+    vocab: int
+    end_tokens: Ints
+    min_tokens: int
+    max_tokens: int
+    forced_first: int | None = None  # the checkpoint's own; constraints begin after it
+    forced_last: int | None = None
+
+
+class Chain:
+    def __init__(self, processors: Sequence[Processor], bounds: Bounds) -> None:
+        self.processors, self.bounds = processors, bounds
+        self.length = 0  # tokens generated
+        self.only_restricts = all(isinstance(p, Restriction) for p in processors)
+        constraints = [p for p in processors if isinstance(p, Constraint)]
+        self.closed = any(constraint.closed for constraint in constraints)
+        self.merges_texts = any(constraint.merges_texts for constraint in constraints)
+        self._ends = Mask.of(bounds.end_tokens, bounds.vocab)
+
+        self._forced: dict[int, int] = {}
+        if bounds.forced_first is not None:
+            self._forced[0] = bounds.forced_first
+        if bounds.forced_last is not None and not self.closed:  # Those end by themselves.
+            self._forced[bounds.max_tokens - 1] = bounds.forced_last
+        plan = Plan(bounds.max_tokens - len(self._forced), self.closed)
+        self._states = [processor.initial(plan) for processor in processors]
+
+    @property
+    def forced(self) -> int | None:
+        """The token that the checkpoint demands at this step. It overrides every built-in."""
+        return self._forced.get(self.length)
+
+    def each(self, kind: type[P]) -> Iterator[tuple[P, Array]]:
+        """The processors of one kind that have begun, with their states."""
+        for processor, states in zip(self.processors, self._states, strict=True):
+            if isinstance(processor, kind) and not self._waits(processor):
+                yield processor, states
+
+    def mask(self, beams: slice) -> Mask | None:
+        """What all the restrictions together leave, if they rule anything out."""
+        restrictions = [] if self.forced is not None else list(self.each(Restriction))
+        mask = self._own_mask(beams)
+        for restriction, states in restrictions:
+            mask = mask or Mask(beams.stop - beams.start, self.bounds.vocab)
+            restriction.restrict(states[beams], mask)
+        return mask
+
+    def apply(self, scores: Tensor, beams: slice) -> Tensor:
+        """Every processor in order, on whole rows, which it may edit in place."""
+        binding = []  # A later plugin cannot give back what these took.
+        if mask := self._own_mask(beams):
+            scores = mask.apply(scores if self.forced is None else torch.zeros_like(scores))
+            binding.append(mask)
+        for processor, states in self.each(Processor):
+            if self.forced is not None and not isinstance(processor, Adapter):
+                continue
+            if isinstance(processor, Restriction):
+                mask = Mask(len(scores), self.bounds.vocab)
+                processor.restrict(states[beams], mask)
+                scores = mask.apply(scores)
+                binding += [mask] if isinstance(processor, Constraint) else []
+            else:
+                scores = processor.apply(states[beams], scores)
+                for mask in binding if isinstance(processor, Adapter) else ():
+                    scores = mask.apply(scores)
+        return scores
+
+    def advance(self, parents: Ints, tokens: Ints) -> None:
+        self._states = [
+            states[parents]
+            if self._waits(processor)
+            else processor.advance(states[parents], tokens)
+            for processor, states in zip(self.processors, self._states, strict=True)
+        ]
+        self.length += 1
+
+    def holds_after(self, parents: Ints, tokens: Ints) -> Bools:
+        """Which candidates meet every constraint, if they end here without an end token."""
+        holds = np.full(len(tokens), not (self.closed and self.forced is not None))
+        for constraint, states in self.each(Constraint):
+            holds &= constraint.holds_after(states[parents], tokens)
+        return holds
+
+    def runs(self, limit: int) -> Ints | None:
+        """The longest of the constraints' forced runs."""
+        runs = [constraint.runs(states, limit) for constraint, states in self.each(Constraint)]
+        return max(runs, key=lambda run: run.shape[1], default=None)
+
+    def _waits(self, processor: Processor) -> bool:
+        before_start = self.length == 0 and self.bounds.forced_first is not None
+        return before_start and isinstance(processor, Constraint)
+
+    def _own_mask(self, beams: slice) -> Mask | None:
+        if self.forced is None and self.length >= self.bounds.min_tokens:
+            return None
+        mask = Mask(beams.stop - beams.start, self.bounds.vocab)
+        if self.forced is None:
+            mask.remove(self._ends)
+        else:
+            mask.keep(Mask.of(np.array([self.forced]), self.bounds.vocab))
+        return mask

@@ -1,0 +1,107 @@
+"""Loads a plugin, and works out its shape and arguments, once."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import InvalidRequest, LoadError, PluginError, quote
+from . import adapters, arguments
+from .base import Processor, Setting
+
+
+class Plugin:
+    def __init__(self, name: str, target: object) -> None:
+        self._name = name
+        per_row = isinstance(target, str) and target.endswith("@numpy")
+        try:
+            self._target: Any = _resolve(target) if isinstance(target, str) else target
+            self._adapter, parameters = _inspect(self._target, per_row)
+        except (Exception, SystemExit) as error:
+            reason = error.message if isinstance(error, LoadError) else repr(error)
+            raise LoadError(f"Cannot load the plugin {name}: {reason}") from error
+        self._wants_tokenizer = any(parameter.name == "tokenizer" for parameter in parameters)
+        self.arguments = arguments.describe([p for p in parameters if p.name != "tokenizer"])
+        self.description = inspect.cleandoc(self._target.__doc__ or "").split("\n\n")[0]
+
+    def build(self, setting: Setting, args: Mapping[str, Any]) -> Processor:
+        if self._wants_tokenizer:
+            args = {**args, "tokenizer": setting.vocabulary.tokenizer}
+        plugin = owner = self._target
+        if inspect.isclass(plugin):
+            try:
+                plugin = owner = plugin(**args)
+            except (ValueError, TypeError) as error:  # How a constructor refuses its arguments.
+                raise InvalidRequest(
+                    f"it refused its arguments: {quote(str(error), 300)}"
+                ) from error
+            except (Exception, SystemExit) as error:
+                message = f"The plugin {self._name} raised {quote(error, 300)}."
+                raise PluginError(message, "logits_processors") from error
+        elif args:
+            plugin = partial(plugin, **args)
+        lowers = getattr(owner, "only_lowers_scores", False) is True
+        return self._adapter(self._name, plugin, setting, lowers)
+
+
+def parameters_of(target: Any) -> list[inspect.Parameter]:
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # An annotation names something imported only for type checkers.
+        signature = inspect.signature(target)
+    return list(signature.parameters.values())
+
+
+def _resolve(target: str) -> Any:
+    source, _, attribute = target.removesuffix("@numpy").rpartition(":")
+    if not source:
+        raise LoadError(f"{quote(target)} is neither module:attr nor file.py:attr")
+    found = (
+        _run_file(Path(source).resolve())
+        if source.endswith(".py")
+        else importlib.import_module(source)
+    )
+    for part in attribute.split("."):
+        found = getattr(found, part)
+    return found
+
+
+@cache
+def _run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"hornbeam_plugin_{abs(hash(path))}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _inspect(target: Any, per_row: bool) -> tuple[type[adapters.Adapter], list[inspect.Parameter]]:
+    """The plugin's shape, and the parameters that a request may fill."""
+    is_class = inspect.isclass(target)
+    if all(hasattr(target, method) for method in ("initial", "advance", "apply")) and not per_row:
+        return adapters.NativeShape, parameters_of(target) if is_class else []
+
+    call = parameters_of(target.__call__)[1:] if is_class else parameters_of(target)
+    positional = [p for p in call if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [parameter.name for parameter in positional]
+    required = sum(parameter.default is parameter.empty for parameter in positional)
+    # Names settle it where they can, since a function's own arguments follow the shape's.
+    if len(names) < 2:
+        raise LoadError("its signature is none of the supported shapes; see docs/processors.md")
+    shape: type[adapters.Adapter]
+    if per_row:
+        shape, count = adapters.NumpyShape, 2
+    elif len(names) < 4 or "ids" in names[0] or (required < 3 and "req" not in names[0]):
+        shape, count = adapters.TransformersShape, 2
+    elif names[4:] and (is_class or "client" in names[4]):
+        shape, count = adapters.TensorRtClientShape, 5
+    else:
+        shape, count = adapters.TensorRtShape, 4
+    if is_class and required > count:
+        raise LoadError(f"its __call__ needs {required} arguments, which fits no supported shape")
+    return shape, parameters_of(target) if is_class else call[count:]

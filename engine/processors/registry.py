@@ -1,0 +1,83 @@
+"""Processors by name: the built-ins, and the plugins from options and entry points."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+from ..errors import InvalidRequest, LoadError, nearest, quote
+from . import arguments
+from .bans import BadWords, BanTokens, NoRepeatNgram
+from .base import Processor, Setting
+from .grammar import Grammar, JsonSchema, Regex
+from .in_catalog import InCatalog
+from .plugins import Plugin, parameters_of
+from .prefix import ForcePrefix
+from .require import Require
+
+_BUILT_INS: dict[str, Callable[..., Processor]] = {
+    "bad_words": BadWords,
+    "ban_tokens": BanTokens,
+    "catalog": InCatalog,
+    "force_prefix": ForcePrefix,
+    "grammar": Grammar,
+    "json_schema": JsonSchema,
+    "no_repeat_ngram": NoRepeatNgram,
+    "regex": Regex,
+    "require": Require,
+}
+_PARAM = "logits_processors"
+
+
+@dataclass(frozen=True)
+class ProcessorInfo:
+    name: str
+    description: str
+    arguments: arguments.Schema
+
+
+class _BuiltIn:
+    def __init__(self, make: Callable[..., Processor]) -> None:
+        self._make = make
+        self.description = inspect.getdoc(make) or ""
+        self.arguments = arguments.describe(parameters_of(make)[1:])
+
+    def build(self, setting: Setting, args: Mapping[str, Any]) -> Processor:
+        return self._make(setting, **args)
+
+
+class Registry:
+    def __init__(self, plugins: Mapping[str, object]) -> None:
+        self._kinds: dict[str, _BuiltIn | Plugin] = {
+            name: _BuiltIn(make) for name, make in _BUILT_INS.items()
+        }
+        # An entry point's value cannot hold "@numpy", so there it is written as an extra.
+        installed = [
+            (point.name, f"{point.module}:{point.attr}{'@numpy' * ('numpy' in point.extras)}")
+            for point in entry_points(group="hornbeam.processors")
+        ]
+        for name, target in [*installed, *plugins.items()]:
+            if name in self._kinds:
+                raise LoadError(f"Cannot load the plugin {name}: that name is taken.")
+            self._kinds[name] = Plugin(name, target)
+
+    def describe(self) -> list[ProcessorInfo]:
+        kinds = self._kinds.items()
+        return [ProcessorInfo(name, kind.description, kind.arguments) for name, kind in kinds]
+
+    def build(self, spec: str | Mapping[str, Any], setting: Setting) -> Processor:
+        spec = {"name": spec} if isinstance(spec, str) else spec
+        name, args = spec.get("name"), spec.get("args") or {}
+        if not isinstance(name, str) or not isinstance(args, Mapping) or {*spec} - {"name", "args"}:
+            raise InvalidRequest('A processor is a name, or {"name": ..., "args": {...}}.', _PARAM)
+        if name not in self._kinds:
+            message = f"There is no processor {quote(name)}. {nearest(name, self._kinds)}"
+            raise InvalidRequest(message, _PARAM)
+        try:
+            arguments.check(self._kinds[name].arguments, args)
+            processor = self._kinds[name].build(setting, args)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{name}: {error.message}", _PARAM) from error
+        processor.name = name
+        return processor

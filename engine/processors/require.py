@@ -1,0 +1,100 @@
+"""The `require` constraint: lexically constrained decoding, after Post and Vilar (2018)."""
+
+import numpy as np
+
+from .. import limits
+from ..arrays import Array, Bools, Ints
+from ..errors import InvalidRequest, NoLegalOutput
+from .automaton import Automaton
+from .base import Constraint, Plan, Setting
+from .mask import Mask
+
+_MATCH, _MET, _LEFT = range(3)  # a state's columns: in the automaton, phrase bits, tokens left
+_NEVER = 1 << 20
+
+
+class Require(Constraint):
+    """Every output holds all of `phrases`. A list within the list gives alternatives."""
+
+    # A phrase counts in any spelling. To finish one, the search is offered its usual tokens.
+
+    def __init__(self, setting: Setting, phrases: list[str | list[str]]) -> None:
+        groups = [[phrase] if isinstance(phrase, str) else phrase for phrase in phrases]
+        texts = [text for group in groups for text in group]
+        if not 1 <= len(groups) <= limits.PHRASES or not all(groups) or not all(texts):
+            raise InvalidRequest(f"phrases takes 1 to {limits.PHRASES} phrases, none empty.")
+        if sum(len(text.encode()) for text in texts) > limits.PHRASE_BYTES:
+            raise InvalidRequest(f"phrases must fit in {limits.PHRASE_BYTES} bytes together.")
+        vocabulary, self._end_tokens = setting.vocabulary, setting.end_tokens
+        self._lead = vocabulary.lead.encode()
+        self._groups = [[text.encode() for text in group] for group in groups]
+        self._automaton = Automaton(self._groups, vocabulary)
+
+        usual = [vocabulary.spell(" " + text.removeprefix(" "), "phrases") for text in texts]
+        usual += filter(None, vocabulary.spell_all(texts))
+        self._offers = np.setdiff1d(np.concatenate(usual), self._end_tokens)
+        states, offers = np.indices((len(self._automaton), len(self._offers)))
+        after, hits = self._automaton.walk(states.ravel(), self._offers[offers.ravel()])
+        self._after, self._hits = after.reshape(states.shape), hits.reshape(states.shape)
+        self._bits = 1 << np.arange(len(groups))
+        self._costs = np.stack([self._costs_to(bit) for bit in self._bits], axis=1)
+
+    def initial(self, plan: Plan) -> Array:
+        # Where the tokens are another constraint's to choose, phrases cannot be forced.
+        self._forces = not plan.closed
+        state = np.array([[0, 0, plan.tokens]])
+        if self._forces and (needed := int(self.needed(state)[0])) > plan.tokens:
+            message = f"require needs {needed} tokens for its phrases, and max_tokens leaves"
+            raise NoLegalOutput(f"{message} {plan.tokens}.", "max_tokens")
+        return state
+
+    def advance(self, states: Array, tokens: Ints) -> Array:
+        match, hits = self._automaton.walk(states[:, _MATCH], tokens)
+        return np.stack([match, states[:, _MET] | hits, states[:, _LEFT] - 1], axis=1)
+
+    def needed(self, states: Array) -> Ints:
+        """How many tokens surely suffice: finish one phrase from here, then each of the rest."""
+        unmet = (states[..., _MET, None] & self._bits) == 0
+        head_start = (self._costs[0] - self._costs[states[..., _MATCH]]) * unmet
+        return (self._costs[0] * unmet).sum(axis=-1) - head_start.max(axis=-1)  # type: ignore[no-any-return]
+
+    def offers(self, states: Array) -> tuple[Ints, Ints]:
+        """(row, token) for each token that brings a beam nearer, and ends for finished beams."""
+        needed = self.needed(states)
+        rows, offers = np.nonzero(self._needed_after_offers(states) < needed[:, None])
+        done, ends = np.flatnonzero(needed == 0), self._end_tokens
+        return (
+            np.concatenate([rows, done.repeat(len(ends))]),
+            np.concatenate([self._offers[offers], np.tile(ends, len(done))]),
+        )
+
+    def restrict(self, states: Array, mask: Mask) -> None:
+        mask.ban(np.flatnonzero(self.needed(states))[:, None], self._end_tokens)
+        # Any other token may lose a beam its place within a phrase.
+        at_worst = self.needed(states * [0, 1, 0])
+        if self._forces and len(tight := np.flatnonzero(at_worst >= states[:, _LEFT])):
+            in_time = self._needed_after_offers(states[tight]) < states[tight, _LEFT, None]
+            rows, offers = np.nonzero(in_time)
+            legal = Mask(len(tight), mask.vocab, legal=False)
+            legal.allow(rows, self._offers[offers])
+            mask.words[tight] &= legal.words
+
+    def holds_after(self, states: Array, tokens: Ints) -> Bools:
+        return self.needed(self.advance(states, tokens)) == 0  # type: ignore[no-any-return]
+
+    def accepts(self, text: bytes) -> bool:
+        text = text.removeprefix(self._lead)
+        return all(any(phrase in text for phrase in group) for group in self._groups)
+
+    def _needed_after_offers(self, states: Array) -> Ints:
+        """[rows, offers]. Beams are mostly in the same few states."""
+        distinct, rows = np.unique(states[:, :_LEFT], axis=0, return_inverse=True)
+        match, met = distinct[:, _MATCH], distinct[:, _MET, None]
+        return self.needed(np.stack([self._after[match], met | self._hits[match]], axis=-1))[rows]
+
+    def _costs_to(self, bit: int) -> Ints:
+        """The fewest offers that complete one phrase, from each state of the automaton."""
+        costs = np.where((self._hits & bit).any(axis=1), 1, _NEVER)
+        while ((fewer := costs[self._after].min(axis=1, initial=_NEVER) + 1) < costs).any():
+            costs = np.minimum(costs, fewer)
+        return costs
