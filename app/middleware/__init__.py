@@ -1,0 +1,1 @@
+"""Pure ASGI middleware. `BaseHTTPMiddleware` would hide a client's hang-up from the routes."""

@@ -1,0 +1,45 @@
+"""Hornbeam's own way to generate."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+
+from fastapi import APIRouter, Response
+
+from ...engine.params import Params
+from ...engine.results import Progress, Result
+from ..wire.body import Json, event
+from ..wire.generate import GenerateRequest, GenerateResponse, progress_json, response_json
+from .jobs import CurrentJobs, Jobs
+from .transport import DONE, CurrentService, JsonRoute, event_response, json_response
+
+router = APIRouter(route_class=JsonRoute, tags=["Generate"])
+
+
+@router.post("/generate", response_model=GenerateResponse)
+async def generate(body: GenerateRequest, service: CurrentService, jobs: CurrentJobs) -> Response:
+    """Beam search, greedy search or sampling, under any logits processors."""
+    model = service.model_name(body.model)
+    prompt, params = body.translate()
+    await jobs.submit([prompt], params)
+    if body.stream:
+        return event_response(_events(jobs, model, params))
+    [result] = await jobs.results()
+    return await json_response(lambda: response_json(model, params, result))
+
+
+@router.get("/processors")
+async def processors(service: CurrentService) -> Json:
+    """Each processor's name, description, and JSON Schema of arguments."""
+    return {"processors": [asdict(info) for info in service.engine.processors.describe()]}
+
+
+async def _events(jobs: Jobs, model: str, params: Params) -> AsyncIterator[bytes]:
+    def last(result: Result) -> bytes:
+        return event(response_json(model, params, result)) + DONE
+
+    async for _, update in jobs.events():
+        if isinstance(update, Progress):
+            yield event(progress_json(params, update))
+        else:
+            yield await asyncio.to_thread(last, update)

@@ -1,0 +1,113 @@
+"""The engine's work for one HTTP request. It never outlives the request or its deadline."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+from fastapi import Depends
+
+from ...engine.errors import InvalidRequest, Unavailable
+from ...engine.params import Params, Prompt
+from ...engine.results import Progress, Result
+from ..errors import TimedOut
+from ..service import Service
+from .transport import CurrentService
+
+if TYPE_CHECKING:
+    from ...engine.worker import Job
+
+
+class Jobs:
+    """One job for each prompt. If one fails, the request does."""
+
+    def __init__(self, service: Service) -> None:
+        self.engine = service.engine
+        self._settings = service.settings
+        self._metrics = service.metrics
+        self._jobs: list[Job] = []
+        self._params = Params()
+        self._timed_out = False
+        # A timer, not a scope: it frees the work even while a slow reader holds up the stream.
+        seconds, loop = service.settings.request_timeout, asyncio.get_running_loop()
+        self._timer = loop.call_later(seconds, self._time_out) if seconds else None
+
+    async def submit(self, prompts: Sequence[Prompt], params: Params) -> None:
+        if len(prompts) > (room := self._settings.max_queue):
+            raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
+        self._params = params
+        with self._deadline():
+            async with asyncio.timeout_at(self._timer.when() if self._timer else None):
+                for prompt in prompts:
+                    self._jobs.append(await self.engine.submit(prompt, params))
+
+    async def results(self) -> list[Result]:
+        with self._deadline():
+            results = await asyncio.gather(*(job.result() for job in self._jobs))
+        for result in results:
+            self._metrics.observe(self._params, result.timing)
+        return results
+
+    async def events(self) -> AsyncIterator[tuple[int, Progress | Result]]:
+        """Each job's events as they come, with the number of its prompt."""
+        with self._deadline():
+            async for prompt, event in _merge([job.events() for job in self._jobs]):
+                if isinstance(event, Result):
+                    self._metrics.observe(self._params, event.timing)
+                yield prompt, event
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for job in self._jobs:
+            job.cancel()
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.cancel()
+
+    @contextmanager
+    def _deadline(self) -> Iterator[None]:
+        try:
+            yield
+        except (Unavailable, TimeoutError) as error:
+            if isinstance(error, Unavailable) and not self._timed_out:
+                raise
+            seconds = self._settings.request_timeout
+            raise TimedOut(f"The request ran past --request-timeout ({seconds:g} s).") from error
+
+
+async def _merge(
+    streams: list[AsyncIterator[Progress | Result]],
+) -> AsyncIterator[tuple[int, Progress | Result]]:
+    if len(streams) == 1:  # the usual case, which needs no task for each event
+        async for only in streams[0]:
+            yield 0, only
+        return
+
+    def pull(number: int) -> "asyncio.Future[Progress | Result]":
+        return asyncio.ensure_future(anext(streams[number]))
+
+    pending = {pull(number): number for number in range(len(streams))}
+    try:
+        while pending:
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                number, event = pending.pop(task), task.result()
+                yield number, event
+                if not isinstance(event, Result):
+                    pending[pull(number)] = number
+    finally:
+        # Gathering marks the others' errors as seen.
+        asyncio.gather(*pending, return_exceptions=True).cancel()
+
+
+async def _jobs(service: CurrentService) -> AsyncIterator[Jobs]:
+    jobs = Jobs(service)
+    try:
+        yield jobs
+    finally:  # FastAPI gets here once the response has ended, however it ended.
+        jobs.cancel()
+
+
+CurrentJobs = Annotated[Jobs, Depends(_jobs)]

@@ -1,0 +1,100 @@
+"""The OpenAI routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
+
+from fastapi import APIRouter, Response
+
+from ...engine.params import Prompt
+from ...engine.results import Progress, Result, TokenLogprob
+from ..wire.body import Json, event
+from ..wire.choices import ChatChoices, Choices, CompletionChoices, Echo
+from ..wire.openai import ChatRequest, CompletionRequest
+from .jobs import CurrentJobs, Jobs
+from .transport import DONE, CurrentService, JsonRoute, event_response, json_response
+
+if TYPE_CHECKING:
+    from ...engine.worker import Engine
+
+router = APIRouter(prefix="/v1", route_class=JsonRoute, tags=["OpenAI"])
+_STARTED = int(time.time())
+
+
+@router.post("/completions")
+async def completions(
+    body: CompletionRequest, service: CurrentService, jobs: CurrentJobs
+) -> Response:
+    """OpenAI's completions, with the fields of /generate as extras."""
+    model, params = service.model_name(body.model), body.params()
+    await jobs.submit(body.prompts, params)
+    echoes = await asyncio.to_thread(_echoes, jobs.engine, body.prompts) if body.echo else []
+    choices = CompletionChoices(model, body, params, body.logprobs is not None, echoes)
+    return await _answer(jobs, body.prompts, choices)
+
+
+@router.post("/chat/completions")
+async def chat(body: ChatRequest, service: CurrentService, jobs: CurrentJobs) -> Response:
+    """OpenAI's chat completions, with the fields of /generate as extras."""
+    model = service.model_name(body.model)
+    prompt, params, call = body.translate()
+    await jobs.submit([prompt], params)
+    return await _answer(jobs, [prompt], ChatChoices(model, body, params, body.logprobs, call))
+
+
+@router.get("/models")
+async def models(service: CurrentService) -> Json:
+    """The model, under each of its served names."""
+    names = service.settings.model_names
+    return {"object": "list", "data": [await model(name, service) for name in names]}
+
+
+@router.get("/models/{name:path}")
+async def model(name: str, service: CurrentService) -> Json:
+    service.model_name(name)
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "hornbeam",
+        "max_model_len": service.engine.info.context,
+    }
+
+
+def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
+    vocabulary, echoes = engine.vocabulary, []
+    for prompt in prompts:
+        text = prompt if isinstance(prompt, str) else str(vocabulary.tokenizer.decode(prompt))
+        first = vocabulary.encode_prompt(prompt)[0]
+        token = TokenLogprob(first, vocabulary.label(first), vocabulary.bytes_of(first), 0.0)
+        echoes.append(Echo(text, token))
+    return echoes
+
+
+async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Response:
+    if not choices.request.stream:
+        results = await jobs.results()
+        return await json_response(lambda: choices.response(results))
+    if choices.request.counts_as_it_streams:
+        encoded = map(jobs.engine.vocabulary.encode_prompt, prompts)
+        choices.prompt_tokens = await asyncio.to_thread(sum, map(len, encoded))
+    return event_response(_events(jobs, choices, several=len(prompts) > 1))
+
+
+async def _events(jobs: Jobs, choices: Choices, several: bool) -> AsyncIterator[bytes]:
+    def endings(prompt: int, result: Result) -> bytes:
+        return b"".join(map(event, choices.endings(prompt, result, fill=several)))
+
+    results = []
+    async for prompt, update in jobs.events():
+        if not isinstance(update, Progress):
+            results.append(update)
+            yield await asyncio.to_thread(endings, prompt, update)
+        elif chunk := choices.progress(prompt, update):
+            yield event(chunk)
+    yield (
+        event(choices.usage(results)) + DONE
+        if choices.request.stream_options.include_usage
+        else DONE
+    )

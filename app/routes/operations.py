@@ -1,0 +1,31 @@
+"""What probes and Prometheus ask."""
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ...engine.errors import Unavailable
+from ..wire.body import Json
+from .transport import CurrentService
+
+router = APIRouter(tags=["Operations"])
+
+
+@router.get("/health")
+async def health(service: CurrentService) -> Json:
+    """Passes while the model loads and while the server drains. Fails if the engine is lost."""
+    if failure := service.failure():
+        raise Unavailable(failure)
+    return {"status": "ok"}
+
+
+@router.get("/ready")
+async def ready(service: CurrentService) -> Json:
+    """Passes when new requests are served."""
+    info = service.engine.info
+    return await health(service) | {"device": info.device, "dtype": info.dtype}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(service: CurrentService) -> Response:
+    """Prometheus text."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,72 @@
+"""The tokenizer, in vLLM's shapes. Plain `def` routes run in a thread."""
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from ...engine.errors import InvalidRequest
+from ..wire.body import Body, Items, Json
+from ..wire.formats import Tool
+from ..wire.messages import ChatFields
+from ..wire.search import TokenIds
+from .transport import CurrentService, JsonRoute
+
+router = APIRouter(route_class=JsonRoute, tags=["Tokenizer"])
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class TokenizeRequest(ChatFields):
+    model: str | None = None
+    prompt: str | None = None
+    tools: Items[Tool] = Field(default=[])
+    add_special_tokens: bool = True
+    """For a prompt. A chat template writes its own."""
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
+    service.model_name(body.model)
+    engine = service.engine
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    prompt = body.prompt_or_chat(body.prompt, tools)
+    if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
+        raise InvalidRequest("A chat template writes its own special tokens.", "add_special_tokens")
+    ids = engine.vocabulary.encode_prompt(prompt, body.add_special_tokens)
+    names = (
+        engine.vocabulary.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    )
+    return JSONResponse(
+        {
+            "count": len(ids),
+            "max_model_len": engine.info.context,
+            "tokens": ids,
+            "token_strs": names,
+        }
+    )
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
+    service.model_name(body.model)
+    vocabulary = service.engine.vocabulary
+    vocabulary.check_ids(body.tokens, "tokens")
+    return {"prompt": vocabulary.tokenizer.decode(body.tokens)}
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(service: CurrentService) -> Json:
+    engine = service.engine
+    tokenizer = engine.vocabulary.tokenizer
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        "model_max_length": engine.info.context,
+        "vocab_size": len(tokenizer),
+        "chat_template": engine.vocabulary.chat_template,
+        **{name: getattr(tokenizer, name) for name in _SPECIAL_TOKENS},
+    }

@@ -1,0 +1,131 @@
+"""Each field is a flag and a variable: `max_queue` is `--max-queue` and `HORNBEAM_MAX_QUEUE`."""
+
+from dataclasses import fields
+from ipaddress import ip_address
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, FilePath, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from ..engine.errors import quote
+from ..engine.options import Options
+from .files import read_lines
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _split_commas(value: object) -> object:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _check_pairs(pairs: list[str]) -> list[str]:
+    names = set()
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if not name or not value:
+            raise ValueError(f"{quote(pair)} is not of the form NAME=VALUE")
+        if name in names:
+            raise ValueError(f"the name {quote(name)} is given twice")
+        names.add(name)
+    return pairs
+
+
+# A repeatable flag; its variable separates the values with commas.
+Repeated = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Pairs = Annotated[Repeated, AfterValidator(_check_pairs)]
+Key = Annotated[SecretStr, Field(min_length=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class EngineSettings(BaseSettings):
+    """What every command needs to load a model."""
+
+    model_config = SettingsConfigDict(env_prefix="HORNBEAM_", use_attribute_docstrings=True)
+
+    model: str = DEFAULT_MODEL
+    """A Hub name or a local folder."""
+    device: str = Options.device
+    """cpu, cuda or cuda:N; auto is CUDA if present."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = Options.dtype
+    """auto is bfloat16 where the hardware has it, else float32."""
+    quantize: Literal["int8"] | None = Options.quantize
+    """Quantize the weights as they load."""
+    cache_tokens: int | None = Options.cache_tokens
+    """Size of the key/value cache; by default, from free memory."""
+    max_batch_tokens: int = Options.max_batch_tokens
+    """Tokens in one forward pass; longer prompts go in chunks."""
+    max_beam_width: int = Options.max_beam_width
+    """The widest beam that a request may ask for."""
+    max_catalog_bytes: int = Options.max_catalog_bytes
+    """Memory for all named catalogs together."""
+    max_logits_bytes: int = Options.max_logits_bytes
+    """Memory for the logits of one forward pass."""
+    plugin: Pairs = Field(default=[])
+    """A logits processor, as NAME=module:attr or NAME=file.py:attr."""
+    catalog: Pairs = Field(default=[])
+    """A catalog, as NAME=FILE (.txt, .jsonl or .csv)."""
+    chat_template: FilePath | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    speculate: Literal["lookup", "lookahead", "draft"] | None = Options.speculate
+    """Where speculative decoding takes its drafts from."""
+    draft_model: str | None = Options.draft_model
+    """The smaller model of --speculate draft."""
+    draft_tokens: int | None = Options.draft_tokens
+    """The longest draft; 0 turns every kind of draft off."""
+    enable_beam_search_kernel: bool = Options.enable_beam_search_kernel
+    """Fused candidate selection, or the plain torch reference."""
+    enable_model_kernels: bool = Options.enable_model_kernels
+    """Fused layers and prepacked weights, or transformers' own modules."""
+    enable_cuda_graphs: bool = Options.enable_cuda_graphs
+    """Replay decoding steps from captured CUDA graphs."""
+    enable_prefix_cache: bool = Options.enable_prefix_cache
+    """Reuse the keys and values of earlier prompts."""
+
+    def options(self) -> Options:
+        values: dict[str, Any] = self.model_dump(include={field.name for field in fields(Options)})
+        values["plugins"] = dict(pair.split("=", 1) for pair in self.plugin)
+        if self.chat_template:
+            values["chat_template"] = "".join(read_lines(self.chat_template))
+        return Options(**values)
+
+
+class Settings(EngineSettings):
+    """What a server needs besides."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    served_model_name: Repeated = Field(default=[])
+    """What clients call the model; by default, MODEL. Responses carry the first."""
+    api_key: Key | None = None
+    """The bearer token for all but /health, /ready and static pages."""
+    admin_key: Key | None = None
+    """The bearer token for changing catalogs."""
+    allow_origin: Repeated = Field(default=[])
+    """A web origin whose pages may call the server."""
+    max_queue: int = 1024
+    """Waiting requests, beyond which new ones get 429."""
+    max_body_bytes: int = Field(default=8 << 20, gt=0)
+    """The largest request body."""
+    max_upload_bytes: int = Field(default=64 << 20, gt=0)
+    """The largest body of a catalog upload."""
+    request_timeout: Seconds | None = None
+    """Seconds after which a request gets 504."""
+    step_timeout: Seconds = 300
+    """Seconds after which one step counts as hung and /health fails."""
+    drain_timeout: Seconds = 25
+    """Seconds that open requests get to finish after SIGTERM."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug adds the requests to /health, /ready and /metrics."""
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"

@@ -1,0 +1,1 @@
+"""The JSON of requests and responses, and its translation to and from the engine's types."""

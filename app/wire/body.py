@@ -1,0 +1,111 @@
+"""Strict JSON in and out, and validation errors that say what to change."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError, from_json, to_json
+
+from ...engine.errors import InvalidRequest, nearest, quote
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Items = Annotated[list[T], FailFast()]  # A million bad items make one error.
+
+
+def parse_json(text: str | bytes, param: str | None = None) -> Any:
+    """Refuses NaN, Infinity, lone surrogates and nesting deeper than 200."""
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        problem = str(error).replace("at line 1 column", "at column")
+        if "recursion" in problem:
+            problem = "it nests deeper than 200 levels"
+        elif "hex escape" in problem:
+            problem = f"a lone surrogate ({problem})"
+        elif isinstance(text, bytes) and text.startswith(b"\xef\xbb\xbf"):
+            problem = "it starts with a byte order mark"
+        elif problem.startswith("expected value"):
+            problem += " (NaN, Infinity and unquoted text are not JSON)"
+        subject = f"{param} is not valid JSON" if param else "Not valid JSON"
+        raise InvalidRequest(f"{subject}: {problem}.", param) from error
+
+
+def event(data: object) -> bytes:
+    """One server-sent event. Compact JSON holds no line break."""
+    return b"data: %b\n\n" % to_json(data)
+
+
+def expects(what: str) -> WrapValidator:
+    """Gives a union one error, in place of one for each alternative."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            raise ValueError(f"must be {what}") from error
+
+    return WrapValidator(validate)
+
+
+class Body(BaseModel):
+    """A JSON object whose every field takes effect or is refused by name. Null means unset."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+    # Fields that Hornbeam lacks, each with the values that ask for nothing.
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @classmethod
+    def read(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise explain(error.errors()[0]) from error
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            raise ValueError("must be a JSON object")
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name, value in data.items():
+            if name in known or value is None or value in cls.neutral.get(name, ()):
+                continue
+            problem = f"is not a known field. {nearest(name, known)}"
+            if name in cls.neutral:
+                problem = f"is not supported with the value {quote(value)}. Leave it out."
+            raise PydanticCustomError("field", "{problem}", {"name": name, "problem": problem})
+        return {name: value for name, value in data.items() if name in known and value is not None}
+
+
+def explain(error: Mapping[str, Any]) -> InvalidRequest:
+    """One of pydantic's errors as a sentence about a field."""
+    path = [*error["loc"], *([error["ctx"]["name"]] if error["type"] == "field" else [])]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)
+    param = "".join(steps).removeprefix(".")
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+    if error["type"] == "missing":
+        problem = "is required"
+    joint = ": " if problem[0].isupper() else " "
+    end = "" if problem.endswith((".", "?")) else "."
+    return InvalidRequest(f"{param or 'The request'}{joint}{problem}{end}", param or None)
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    code: str
+    param: str | None
+
+
+class ErrorResponse(BaseModel):
+    error: ErrorDetail

@@ -1,0 +1,255 @@
+"""OpenAI's responses and chunks. Both are made of the same pieces, so they cannot disagree."""
+
+import time
+from abc import ABC, abstractmethod
+from codecs import getincrementaldecoder
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+from uuid import uuid4
+
+from ...engine.params import Params
+from ...engine.results import Output, Progress, Result, TokenLogprob
+from .body import Json
+from .formats import ForcedCall
+from .openai import OpenAIFields
+
+
+@dataclass(frozen=True)
+class Piece:
+    """All or part of a choice."""
+
+    index: int  # over all prompts: choice i belongs to prompt i // n
+    text: str
+    logprobs: list[TokenLogprob] | None
+    opens: bool
+    closes: bool
+    output: Output | None = None  # in the closing piece, unless the choice has no legal output
+
+
+class Choices(ABC):
+    """Lays out the choices of one request. A subclass spells a piece as its route does."""
+
+    prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # of a response and of a chunk
+
+    def __init__(self, model: str, request: OpenAIFields, params: Params) -> None:
+        self.request = request
+        self.params = params
+        self._head = {
+            "id": f"{self.prefix}-{uuid4().hex}",
+            "object": self.objects[request.stream],
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._opened: set[int] = set()
+        self._streamed_tokens = 0
+        self.prompt_tokens = 0  # known beforehand only if the request counts as it streams
+
+    @abstractmethod
+    def spell(self, piece: Piece) -> Json: ...
+
+    def response(self, results: Sequence[Result]) -> Json:
+        choices = [
+            choice
+            for prompt, result in enumerate(results)
+            for choice in self._close(prompt, result, fill=len(results) > 1)
+        ]
+        return self._head | {"choices": choices, "usage": _usage(results)}
+
+    def progress(self, prompt: int, progress: Progress) -> Json | None:
+        index = prompt * self.request.n + progress.index
+        opens = index not in self._opened
+        if not (progress.delta or progress.logprobs):
+            return None
+        self._opened.add(index)
+        self._streamed_tokens += len(progress.logprobs or ())
+        piece = Piece(index, progress.delta, progress.logprobs, opens, closes=False)
+        return self._chunk(self.spell(piece))
+
+    def endings(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
+        return (self._chunk(choice) for choice in self._close(prompt, result, fill))
+
+    def usage(self, results: Sequence[Result]) -> Json:
+        return self._head | {"choices": [], "usage": _usage(results)}
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk: Json = self._head | {"choices": [choice]}
+        if self.request.counts_as_it_streams:
+            chunk["usage"] = _counts(self.prompt_tokens, self._streamed_tokens)
+        return chunk
+
+    def _close(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
+        """What is left to say of a prompt's choices: everything, unless some were streamed."""
+        n, outputs = self.request.n, result.outputs
+        if self.params.output_count > n:  # best_of
+            best = sorted(outputs, key=lambda output: -output.score)[:n]
+            outputs = [replace(output, index=rank) for rank, output in enumerate(best)]
+        by_index = {prompt * n + output.index: output for output in outputs}
+        beside = {"proven": result.proven, "warning": result.warning, "trace": result.trace}
+        for index in range(prompt * n, (prompt + 1) * n):
+            output, opens = by_index.get(index), index not in self._opened
+            if output and opens:
+                self._streamed_tokens += len(output.token_ids)
+                piece = Piece(index, output.text, output.logprobs, opens, True, output)
+            elif fill or not opens:  # Clients group by position, so a gap gets an empty choice.
+                piece = Piece(index, "", None, opens, True, output)
+            else:
+                continue
+            choice = self.spell(piece) | {"score": output.score if output else None}
+            if output and output.entries is not None:
+                choice |= {"entry": output.entry, "entries": output.entries}
+            yield choice | {key: value for key, value in beside.items() if value is not None}
+            beside = {}
+
+
+def _finish_reason(piece: Piece) -> str | None:
+    return piece.output.finish_reason if piece.output else "stop" if piece.closes else None
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+
+
+def _usage(results: Sequence[Result]) -> Json:
+    def total(name: str) -> int:
+        return sum(getattr(result.usage, name) for result in results)
+
+    return _counts(total("prompt_tokens"), total("completion_tokens")) | {
+        "prompt_tokens_details": {"cached_tokens": total("cached_tokens")},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": total("accepted_tokens"),
+            "rejected_prediction_tokens": total("drafted_tokens") - total("accepted_tokens"),
+        },
+    }
+
+
+@dataclass
+class Echo:
+    """A prompt, as `echo` puts it before each of its choices."""
+
+    text: str
+    first: TokenLogprob  # Nothing predicts the first token, so its value is not used.
+    rest: list[TokenLogprob] = field(default_factory=list)
+
+
+class _Offsets:
+    """Where each token starts in a choice's text, in characters."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self._decoder = getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, token: TokenLogprob) -> int:
+        start = self.position
+        self.position += len(self._decoder.decode(token.bytes))
+        return start
+
+
+class CompletionChoices(Choices):
+    prefix = "cmpl"
+    objects = ("text_completion", "text_completion")
+
+    def __init__(
+        self, model: str, request: OpenAIFields, params: Params, logprobs: bool, echoes: list[Echo]
+    ) -> None:
+        super().__init__(model, request, params)
+        self._logprobs = logprobs
+        self._echoes = echoes
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+
+    def progress(self, prompt: int, progress: Progress) -> Json | None:
+        if self._echoes and progress.prompt_logprobs:
+            self._echoes[prompt].rest = progress.prompt_logprobs
+        return super().progress(prompt, progress)
+
+    def _close(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
+        if self._echoes:
+            self._echoes[prompt].rest = result.prompt_logprobs or []
+        return super()._close(prompt, result, fill)
+
+    def spell(self, piece: Piece) -> Json:
+        is_gap = piece.closes and piece.output is None
+        echoes = self._echoes and piece.opens and not is_gap
+        echo = self._echoes[piece.index // self.request.n] if echoes else None
+        return {
+            "index": piece.index,
+            "text": echo.text + piece.text if echo else piece.text,
+            "logprobs": self._spell_logprobs(piece, echo) if self._logprobs else None,
+            "finish_reason": _finish_reason(piece),
+        }
+
+    def _spell_logprobs(self, piece: Piece, echo: Echo | None) -> Json:
+        offsets = self._offsets[piece.index]
+        tokens = [echo.first, *echo.rest] if echo else []
+        starts = [offsets.advance(token) for token in tokens]
+        if echo:
+            offsets.position = len(echo.text)
+        starts += [offsets.advance(token) for token in piece.logprobs or ()]
+        tokens += piece.logprobs or ()
+        values: list[float | None] = [token.logprob for token in tokens]
+        tops: list[Json | None] = [_top_by_text(token) for token in tokens]
+        if echo:
+            values[0] = tops[0] = None
+        return {
+            "tokens": [token.token for token in tokens],
+            "token_logprobs": values,
+            "top_logprobs": tops,
+            "text_offset": starts,
+        }
+
+
+def _top_by_text(token: TokenLogprob) -> Json:
+    """The alternatives and the token itself. Of two that read alike, the likelier stays."""
+    top: Json = {}
+    for candidate in (*token.top, token):
+        top.setdefault(candidate.token, candidate.logprob)
+    return top
+
+
+class ChatChoices(Choices):
+    prefix = "chatcmpl"
+    objects = ("chat.completion", "chat.completion.chunk")
+
+    def __init__(
+        self,
+        model: str,
+        request: OpenAIFields,
+        params: Params,
+        logprobs: bool,
+        call: ForcedCall | None,
+    ) -> None:
+        super().__init__(model, request, params)
+        self._logprobs = logprobs
+        self._call = call
+
+    def progress(self, prompt: int, progress: Progress) -> Json | None:
+        # A call is known only once it can be parsed, so it arrives whole.
+        return None if self._call else super().progress(prompt, progress)
+
+    def spell(self, piece: Piece) -> Json:
+        streams, reason = self.request.stream, _finish_reason(piece)
+        message: Json = {"role": "assistant"} if piece.opens else {}
+        message["content"] = piece.text
+        if self._call and (call := self._call.parse(piece.text, complete=reason == "stop")):
+            message |= {"content": None, "tool_calls": [call | {"index": 0} if streams else call]}
+            reason = "tool_calls" if reason == "stop" else reason
+        content = [
+            _chat_token(token) | {"top_logprobs": [_chat_token(top) for top in token.top]}
+            for token in (piece.logprobs or () if self._logprobs else ())
+        ]
+        return {
+            "index": piece.index,
+            "delta" if streams else "message": message,
+            "logprobs": {"content": content, "refusal": None} if self._logprobs else None,
+            "finish_reason": reason,
+        }
+
+
+def _chat_token(token: TokenLogprob) -> Json:
+    return {"token": token.token, "logprob": token.logprob, "bytes": list(token.bytes)}

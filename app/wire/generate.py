@@ -1,0 +1,124 @@
+"""The request, response and events of `/generate`."""
+
+from typing import Annotated, NotRequired
+from uuid import uuid4
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from ...engine.params import Params, Prompt
+from ...engine.results import (
+    Entry,
+    FinishReason,
+    Output,
+    Progress,
+    Result,
+    TokenLogprob,
+    TraceStep,
+    Usage,
+)
+from .body import Json, expects
+from .messages import ChatFields
+from .search import Integer, SearchFields, TokenIds
+
+
+class GenerateRequest(ChatFields, SearchFields):
+    prompt: Annotated[str | TokenIds, expects("text or a list of token ids")] | None = None
+    """Text, or token ids used exactly as given."""
+    logprobs: Integer | None = None
+    """Return each token's log-probability, with this many alternatives."""
+    prompt_logprobs: Integer | None = None
+    """The same for the prompt, from its second token on."""
+
+    def translate(self) -> tuple[Prompt, Params]:
+        return self.prompt_or_chat(self.prompt), self._params()
+
+
+class Candidate(TypedDict):
+    id: int
+    token: str
+    logprob: float
+
+
+class Logprob(Candidate):
+    top: list[Candidate]
+
+
+class GenerateOutput(TypedDict):
+    text: str
+    token_ids: list[int]
+    score: float
+    cumulative_logprob: float
+    finish_reason: FinishReason
+    index: NotRequired[int]
+    logprobs: NotRequired[list[Logprob]]
+    entry: NotRequired[Entry | None]
+    entries: NotRequired[list[Entry]]
+
+
+class GenerateResponse(TypedDict):
+    id: str
+    model: str
+    outputs: list[GenerateOutput]
+    proven: int | None
+    usage: Usage
+    prompt_logprobs: NotRequired[list[Logprob]]
+    warning: NotRequired[str]
+    trace: NotRequired[list[TraceStep]]
+
+
+def response_json(model: str, params: Params, result: Result) -> GenerateResponse:
+    numbered = not params.uses_beams
+    response: GenerateResponse = {
+        "id": f"gen-{uuid4().hex}",
+        "model": model,
+        "outputs": [_output(output, numbered) for output in result.outputs],
+        "proven": result.proven,
+        "usage": result.usage,
+    }
+    if result.prompt_logprobs is not None:
+        response["prompt_logprobs"] = _logprobs(result.prompt_logprobs)
+    if result.warning is not None:
+        response["warning"] = result.warning
+    if result.trace is not None:
+        response["trace"] = result.trace
+    return response
+
+
+def progress_json(params: Params, progress: Progress) -> Json:
+    data: Json = {"delta": progress.delta, "beams": progress.beams}
+    if not params.uses_beams:
+        data["index"] = progress.index
+    if progress.logprobs is not None:
+        data["logprobs"] = _logprobs(progress.logprobs)
+    return data
+
+
+def _output(output: Output, numbered: bool) -> GenerateOutput:
+    data: GenerateOutput = {
+        "text": output.text,
+        "token_ids": output.token_ids,
+        "score": output.score,
+        "cumulative_logprob": output.cumulative_logprob,
+        "finish_reason": output.finish_reason,
+    }
+    if numbered:
+        data["index"] = output.index
+    if output.logprobs is not None:
+        data["logprobs"] = _logprobs(output.logprobs)
+    if output.entries is not None:
+        data["entry"], data["entries"] = output.entry, output.entries
+    return data
+
+
+def _logprobs(tokens: list[TokenLogprob]) -> list[Logprob]:
+    return [
+        {
+            "id": token.id,
+            "token": token.token,
+            "logprob": token.logprob,
+            "top": [
+                {"id": top.id, "token": top.token, "logprob": top.logprob} for top in token.top
+            ],
+        }
+        for token in tokens
+    ]

@@ -1,0 +1,82 @@
+"""The fields that every generating route shares. `Params` checks their ranges."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, Strict
+
+from ...engine.params import Params
+from .body import Body, Items, Json, expects
+
+Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+TokenIds = Items[Integer]
+_PARAMS = {field.name for field in fields(Params)}
+
+
+class SearchFields(Body):
+    model: str | None = None
+    """If given, a name that the model is served under."""
+    beam_width: Annotated[
+        Integer | Items[Integer], expects("an integer, or a list with one for each step")
+    ] = 1
+    """1 is greedy or sampling. A list is one width per step, the last repeating."""
+    n: Integer | None = None
+    """Outputs returned, best first; at width 1, independent samples."""
+    max_tokens: Integer | None = None
+    """The most tokens to generate. With a catalog, by default what its longest entry needs."""
+    min_tokens: Integer = Params.min_tokens
+    """No end token comes before this many tokens."""
+    length_penalty: float = Params.length_penalty
+    """score = cumulative_logprob / length ** length_penalty."""
+    early_stopping: Annotated[bool | Literal["never"], expects('true, false or "never"')] = False
+    """true, false or never, as in transformers."""
+    renormalize: bool = Params.renormalize
+    """Take log-softmax after the processors, not before."""
+    beam_groups: Integer = Params.beam_groups
+    """Groups for diverse beam search."""
+    diversity_penalty: float = Params.diversity_penalty
+    """What a group pays for a token that an earlier group chose at the same step."""
+    temperature: float = Params.temperature
+    """Above 0, width 1 samples. Under beams it scales the logits."""
+    top_k: Integer | None = None
+    """Keep each row's k likeliest tokens."""
+    top_p: float = Params.top_p
+    """Keep each row's likeliest tokens up to this total probability."""
+    min_p: float = Params.min_p
+    """Keep the tokens at least this fraction as likely as the likeliest."""
+    seed: Integer | None = None
+    """Makes samples repeatable."""
+    stop: Annotated[str | Items[str], expects("a string or a list of strings")] = Field(default=[])
+    """Strings that end an output, and are cut from its text."""
+    stop_token_ids: TokenIds = Field(default=[])
+    """Further end tokens."""
+    ignore_eos: bool = Params.ignore_eos
+    """Go on past the model's own end tokens."""
+    logits_processors: Items[Annotated[str | Json, expects('a name or {"name", "args"}')]] = Field(
+        default=[]
+    )
+    """Names, or {"name", "args"}, applied in order."""
+    repetition_penalty: float = Params.repetition_penalty
+    """Above 1, makes the tokens of the prompt and output less likely."""
+    presence_penalty: float = Params.presence_penalty
+    """Subtracted from each token already generated."""
+    frequency_penalty: float = Params.frequency_penalty
+    """Subtracted from a token for each time it was generated."""
+    logit_bias: Annotated[
+        dict[Annotated[Integer, Strict(False)], float], expects("a map of token ids to numbers")
+    ] = Field(default={})
+    """Token id to a number that is added to its logit."""
+    allowed_token_ids: TokenIds | None = None
+    """The only tokens that may be generated."""
+    prediction: str | None = None
+    """Text that the answer is expected to resemble, used as a draft."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prompts."""
+    trace: bool = Params.trace
+    """Return the whole search tree, step by step."""
+    stream: bool = False
+    """Answer with server-sent events."""
+
+    def _params(self, **translated: Any) -> Params:
+        """The fields that `Params` has under the same name, and those that needed translating."""
+        return Params(**{name: value for name, value in self if name in _PARAMS} | translated)
