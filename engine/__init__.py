@@ -1,9 +1,22 @@
 """Hornbeam's engine, for use without HTTP. These names are its whole public interface."""
 
+from typing import TYPE_CHECKING
+
 from .errors import HornbeamError
 from .options import Options
 from .params import Chat, Params
 from .results import Output, Progress, Result
-from .worker import Engine
 
 __all__ = ["Chat", "Engine", "HornbeamError", "Options", "Output", "Params", "Progress", "Result"]
+
+if TYPE_CHECKING:
+    from .worker import Engine
+else:
+
+    def __getattr__(name: str) -> type:
+        """`Engine` brings in torch, which takes seconds. A server opens its port before that."""
+        if name != "Engine":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .worker import Engine
+
+        return Engine
