@@ -28,17 +28,18 @@ cli = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's table cuts long flags short.
 )
 _MODEL_HELP = "A Hub name or a local folder."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 
 
 @cli.command()
-@flags_of(Settings, "Server")
-@flags_of(EngineSettings, "Engine")
+@flags_of(Settings)
 def serve(
     model: Annotated[
-        str | None, typer.Argument(help=_MODEL_HELP, show_default=DEFAULT_MODEL)
+        str | None,
+        typer.Argument(help=f"{_MODEL_HELP} [default: {DEFAULT_MODEL}]", metavar="MODEL"),
     ] = None,
     **flags: Any,
 ) -> None:
@@ -49,8 +50,8 @@ def serve(
 
 
 @cli.command()
-@flags_of(EngineSettings, "Engine")
-@flags_of(GenerateRequest, "Request", without=["stream", *ChatFields.model_fields])
+@flags_of(EngineSettings)
+@flags_of(GenerateRequest, without=["stream", *ChatFields.model_fields])
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")],
@@ -74,7 +75,7 @@ def generate(
 
 
 @cli.command()
-@flags_of(EngineSettings, "Engine")
+@flags_of(EngineSettings)
 def batch(
     model: Model,
     source: Annotated[Path, typer.Argument(help="JSON Lines of requests.", metavar="IN")],

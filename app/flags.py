@@ -16,9 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 S = TypeVar("S", bound=BaseSettings)
 
 
-def flags_of(
-    model: type[BaseModel], panel: str, without: Collection[str] = ()
-) -> Callable[[Command], Command]:
+def flags_of(model: type[BaseModel], without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Adds an option for each field to a command, which receives them as `**flags`."""
 
     def add(command: Command) -> Command:
@@ -26,9 +24,7 @@ def flags_of(
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         taken = {*signature.parameters, *without}
         options = [
-            _option(name, field, panel)
-            for name, field in model.model_fields.items()
-            if name not in taken
+            _option(name, field) for name, field in model.model_fields.items() if name not in taken
         ]
         command.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
         return command
@@ -52,30 +48,26 @@ def read_settings(kind: type[S], **flags: Any) -> S:
         raise LoadError(explain({**error, "loc": [source]}).message) from invalid
 
 
-def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
+def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, for pydantic to convert; a flag that is not given is None."""
-    types = list(_types(field.annotation))
-    kind: Any = str
-    if field.annotation is bool:
-        kind = bool
-    elif field.default == []:
-        kind = list[str]
-    choices = [value for t in types if get_origin(t) is Literal for value in get_args(t)]
-    metavar = "N" if int in types or float in types else "JSON" if field.default == {} else "TEXT"
-    option = typer.Option(
-        help=f"{field.description}{' Repeatable.' if field.default == [] else ''}",
-        metavar="|".join(choices)
-        if choices and bool not in types
-        else None
-        if kind is bool
-        else metavar,
-        show_default=False if field.default in (None, [], {}) else str(field.default).lower(),
-        rich_help_panel=panel,
-    )
+    repeats = field.default == []
+    kind: Any = bool if field.annotation is bool else list[str] if repeats else str
+    notes = [str(field.description), *["Repeatable."] * repeats]
+    if field.default not in (None, [], {}):
+        notes.append(f"[default: {str(field.default).lower()}]")
+    option = typer.Option(help=" ".join(notes), metavar=_metavar(field), show_default=False)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def _metavar(field: FieldInfo) -> str:
+    types = list(_types(field.annotation))
+    choices = [value for t in types if get_origin(t) is Literal for value in get_args(t)]
+    if choices and bool not in types:
+        return "|".join(choices)
+    return "JSON" if field.default == {} else "N" if int in types or float in types else "TEXT"
 
 
 def _types(annotation: object) -> Iterator[object]:

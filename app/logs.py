@@ -31,3 +31,10 @@ def log_as_json(level: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("hornbeam").setLevel(level.upper())
     logging.captureWarnings(True)
+
+
+def adopt_library_logs() -> None:
+    """These two set up plain-text handlers of their own as they are imported."""
+    for logger in map(logging.getLogger, ("transformers", "huggingface_hub")):
+        logger.handlers.clear()
+        logger.propagate = True

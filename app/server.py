@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fastapi import Depends, FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
@@ -23,7 +22,7 @@ from .middleware.keys import Keys
 from .middleware.reporting import Reporting
 from .routes import catalogs, generate, openai, operations, tokens
 from .service import Service
-from .wire.body import ErrorResponse, explain
+from .wire.body import ErrorResponse
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -37,8 +36,8 @@ def create_app(service: Service) -> FastAPI:
         Middleware(Connection, settings),
     ]
     if origins := settings.allow_origin:
-        cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
-        middleware.insert(0, cors)
+        rules: Any = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+        middleware.insert(0, Middleware(CORSMiddleware, origins, **rules))
     app = FastAPI(
         title="Hornbeam",
         summary="Beam search under constraints",
@@ -47,7 +46,7 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_oauth2_redirect_url=None,
         middleware=middleware,
         lifespan=_watch_engine,
-        exception_handlers={RequestValidationError: _invalid_body, HTTPException: _no_route},
+        exception_handlers={HTTPException: _no_route},
         # `Keys` does the checking; this only puts a field for the key on /docs.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
         responses={"4XX": {"model": ErrorResponse}, "5XX": {"model": ErrorResponse}},
@@ -77,15 +76,8 @@ async def _playground(request: Request) -> FileResponse:
     return FileResponse(_STATIC / "index.html")
 
 
-# These two raise the framework's errors again as Hornbeam's, which `Reporting` answers.
-
-
-async def _invalid_body(request: Request, error: RequestValidationError) -> NoReturn:
-    first = error.errors()[0]
-    raise explain({**first, "loc": first["loc"][1:]})
-
-
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
+    """Raises the framework's error again as Hornbeam's, which `Reporting` answers."""
     path = quote(request.scope["path"])
     if error.status_code == 404:
         raise UnknownRoute(f"There is no route {path}. /docs lists them.")

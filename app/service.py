@@ -1,12 +1,17 @@
 """An engine's life in a server: loading, serving, draining."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engine.errors import InvalidRequest, Unavailable, nearest, quote
+from jinja2 import TemplateSyntaxError
+
+from ..engine.errors import InvalidRequest, LoadError, Unavailable, nearest, quote
+from ..engine.params import Chat
 from .catalog_files import CatalogFile
 from .errors import UnknownModel
+from .logs import adopt_library_logs
 from .metrics import Metrics
 from .settings import EngineSettings, Settings
 
@@ -23,13 +28,27 @@ def load_engine(settings: EngineSettings) -> "Engine":
 
     from ..engine.worker import Engine  # torch takes seconds to import
 
-    engine = Engine(settings.model, options)
-    for name, file in files.items():
-        try:
-            engine.catalogs.put(name, file)
-        except InvalidRequest as error:
-            raise file.explain(error) from error
+    adopt_library_logs()
+    with ExitStack() as on_failure:
+        engine = on_failure.enter_context(Engine(settings.model, options))
+        if settings.chat_template:
+            _check_template(engine, settings.chat_template)
+        for name, file in files.items():
+            try:
+                engine.catalogs.put(name, file)
+            except InvalidRequest as error:
+                raise file.explain(error) from error
+        on_failure.pop_all()
     return engine
+
+
+def _check_template(engine: "Engine", path: Path) -> None:
+    """A template may refuse this one chat, but must be Jinja."""
+    try:
+        engine.vocabulary.encode_prompt(Chat([{"role": "user", "content": "Hello"}]))
+    except InvalidRequest as error:
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise LoadError(f"{path}, line {cause.lineno}: {cause.message}") from error
 
 
 class Service:

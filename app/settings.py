@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, FilePath, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from ..engine.errors import quote
+from ..engine.errors import LoadError, quote
 from ..engine.options import Options
 from .files import read_lines
 
@@ -15,7 +15,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _split_commas(value: object) -> object:
-    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
 
 
 def _check_pairs(pairs: list[str]) -> list[str]:
@@ -86,6 +88,8 @@ class EngineSettings(BaseSettings):
         values["plugins"] = dict(pair.split("=", 1) for pair in self.plugin)
         if self.chat_template:
             values["chat_template"] = "".join(read_lines(self.chat_template))
+            if not values["chat_template"].strip():
+                raise LoadError(f"The chat template {self.chat_template} is empty.")
         return Options(**values)
 
 

@@ -77,8 +77,10 @@ async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Re
         results = await jobs.results()
         return await json_response(lambda: choices.response(results))
     if choices.request.counts_as_it_streams:
-        encoded = map(jobs.engine.vocabulary.encode_prompt, prompts)
-        choices.prompt_tokens = await asyncio.to_thread(sum, map(len, encoded))
+        encode = jobs.engine.vocabulary.encode_prompt
+        choices.prompt_tokens = await asyncio.to_thread(
+            lambda: sum(len(encode(p)) for p in prompts)
+        )
     return event_response(_events(jobs, choices, several=len(prompts) > 1))
 
 

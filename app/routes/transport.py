@@ -14,6 +14,7 @@ from ..service import Service
 from ..wire.body import parse_json
 
 DONE = b"data: [DONE]\n\n"
+_SMALL_BODY = 32 << 10  # read in about the time that a hop to a thread takes
 
 
 async def _service(request: Request) -> Service:
@@ -32,21 +33,29 @@ class _ParsedRequest(Request):
 
 
 class JsonRoute(APIRoute):
-    """Parses with `parse_json`, as FastAPI's own parser lets NaN and lone surrogates through."""
+    """Reads the body itself: FastAPI would do so on the loop, and let NaN and surrogates by."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        if self.body_field is None:
+            return handle
+        model: Any = self.body_field.field_info.annotation
 
-        async def parse_and_handle(request: Request) -> Response:
+        def read(body: bytes) -> object:
+            return model.read(parse_json(body))
+
+        async def read_and_handle(request: Request) -> Response:
             # A page on another site can post any other type without the browser asking first.
             media_type = request.headers.get("content-type", "").partition(";")[0]
             if media_type.strip().lower() != "application/json":
                 raise InvalidRequest("Send JSON, with the header 'Content-Type: application/json'.")
             request = _ParsedRequest(request.scope, request.receive)
-            request.parsed = parse_json(await request.body())
+            body = await request.body()
+            small = len(body) < _SMALL_BODY
+            request.parsed = read(body) if small else await asyncio.to_thread(read, body)
             return await handle(request)
 
-        return parse_and_handle if self.body_field else handle
+        return read_and_handle
 
 
 async def json_response(build: Callable[[], object]) -> Response:

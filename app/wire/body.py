@@ -3,21 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    FailFast,
-    ValidationError,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError, from_json, to_json
 
 from ...engine.errors import InvalidRequest, nearest, quote
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Items = Annotated[list[T], FailFast()]  # A million bad items make one error.
+Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
+Neutral = Mapping[str, tuple[object, ...]]
 
 
 def parse_json(text: str | bytes, param: str | None = None) -> Any:
@@ -62,7 +56,7 @@ class Body(BaseModel):
         strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
     # Fields that Hornbeam lacks, each with the values that ask for nothing.
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    neutral: ClassVar[Neutral] = {}
 
     @classmethod
     def read(cls, data: object) -> Self:

@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 from uuid import uuid4
 
 from pydantic import Field
 
 from ...engine.errors import InvalidRequest, nearest, quote
-from .body import Body, Items, Json, expects, parse_json
+from .body import Body, Items, Json, Neutral, expects, parse_json
 
 _CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*')
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -42,7 +42,10 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    neutral = {"disable_any_whitespace": (True, False), "disable_additional_properties": (False,)}
+    neutral: ClassVar[Neutral] = {
+        "disable_any_whitespace": (True, False),  # One fixed style satisfies both.
+        "disable_additional_properties": (False,),
+    }
 
     choice: Items[str] | None = None
     regex: str | None = None

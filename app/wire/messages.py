@@ -1,12 +1,12 @@
 """Chats in OpenAI's shape, turned into what chat templates expect."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ...engine.errors import InvalidRequest, quote
 from ...engine.params import Chat
-from .body import Body, Items, Json, parse_json
+from .body import Body, Items, Json, Neutral, parse_json
 
 
 class TextPart(Body):
@@ -48,7 +48,12 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    neutral = {"annotations": ([],), "refusal": (), "audio": (), "function_call": ()}
+    neutral: ClassVar[Neutral] = {
+        "annotations": ([],),
+        "refusal": (),
+        "audio": (),
+        "function_call": (),
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""

@@ -1,13 +1,13 @@
 """OpenAI's two requests, translated into the engine's."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ...engine import limits
 from ...engine.errors import InvalidRequest
 from ...engine.params import Chat, Params
-from .body import Body, Items, Json, expects
+from .body import Body, Items, Json, Neutral, expects
 from .formats import ForcedCall, ResponseFormat, StructuredOutputs, Tool, ToolChoice
 from .messages import ChatFields, Content, Messages
 from .search import Integer, SearchFields, TokenIds
@@ -18,7 +18,7 @@ COMPLETION_TOKENS = 16
 
 
 class StreamOptions(Body):
-    neutral = {"include_obfuscation": (False,)}
+    neutral: ClassVar[Neutral] = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -37,7 +37,7 @@ def _predicted_text(value: object) -> object:
 
 
 class OpenAIFields(SearchFields):
-    neutral = {
+    neutral: ClassVar[Neutral] = {
         "store": (False,),
         "service_tier": ("auto", "default"),
         "modalities": (["text"],),
@@ -104,7 +104,7 @@ class OpenAIFields(SearchFields):
 
     def _width(self) -> int | list[int] | None:
         """None unless beams are asked for. Every spelling that is used must agree."""
-        names = [name for name in ("beam_width", "num_beams") if name in self.model_fields_set]
+        names = sorted(self.model_fields_set & {"beam_width", "num_beams"})
         beams = self.use_beam_search or any(getattr(self, name) != 1 for name in names)
         if beams and self.best_of is not None and (self.best_of != 1 or not names):
             names.append("best_of")
@@ -128,7 +128,7 @@ class OpenAIFields(SearchFields):
 
 
 class CompletionRequest(OpenAIFields):
-    neutral = {**OpenAIFields.neutral, "add_special_tokens": (True,)}
+    neutral: ClassVar[Neutral] = {**OpenAIFields.neutral, "add_special_tokens": (True,)}
 
     prompt: Annotated[
         str | TokenIds | Items[str | TokenIds], expects("text, token ids, or a list of either")
@@ -140,7 +140,7 @@ class CompletionRequest(OpenAIFields):
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return prompt if several else [prompt]  # type: ignore[no-any-return]
+        return prompt if several else [prompt]
 
     def params(self) -> Params:
         # The engine generates nothing only for a request that scores its prompt.
@@ -175,7 +175,7 @@ class CompletionRequest(OpenAIFields):
 
 
 class ChatRequest(ChatFields, OpenAIFields):
-    neutral = {**OpenAIFields.neutral, "add_special_tokens": (False,)}
+    neutral: ClassVar[Neutral] = {**OpenAIFields.neutral, "add_special_tokens": (False,)}
 
     messages: Messages
     max_completion_tokens: Integer | None = None

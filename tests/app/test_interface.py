@@ -29,7 +29,8 @@ FIELDS = {
     "TokenizeRequest": f"{CHAT} model prompt tools add_special_tokens return_token_strs",
     "CatalogUpload": "entries prefixes",
     "GenerateResponse": "id model outputs proven usage prompt_logprobs warning trace",
-    "GenerateOutput": "text token_ids score cumulative_logprob finish_reason index logprobs entry entries",
+    "GenerateOutput": """text token_ids score cumulative_logprob finish_reason index logprobs entry
+    entries""",
     "Usage": "prompt_tokens completion_tokens cached_tokens drafted_tokens accepted_tokens",
 }
 ENGINE_FLAGS = """device dtype quantize cache-tokens max-batch-tokens max-beam-width
