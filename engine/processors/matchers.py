@@ -1,7 +1,9 @@
 """llguidance, set up for one vocabulary. Imported when the first grammar is."""
 
 import json
+import re
 import threading
+import time
 from typing import Any
 from weakref import proxy
 
@@ -9,14 +11,21 @@ import numpy as np
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from .. import limits
 from ..arrays import Array
 from ..errors import InvalidRequest
 from ..model.vocabulary import Vocabulary
+from .rehearsal import Rehearsal
 
-_CACHED_GRAMMARS = 64
-# llguidance counts work, not seconds. These hold a compilation to about a second and a step to
-# some milliseconds for each beam.
-_LIMITS = LLParserLimits(max_grammar_size=100_000, max_lexer_states=50_000, verbose_errors=False)
+_CACHED_GRAMMARS = 64  # fewer if they were slow to compile: those are the ones that hold memory
+_LIMITS: dict[str, Any] = {
+    "max_grammar_size": 100_000,
+    "max_lexer_states": 50_000,
+    "step_max_items": 20_000,
+    "verbose_errors": False,
+}
+# llguidance has all the text that a grammar forces tokenized again at each step, for each beam.
+_FORCED_CHARACTERS = 1024
 
 
 class _Spelling:
@@ -36,7 +45,8 @@ class _Spelling:
         self.tokens.append(b"\xff<end>")
 
     def __call__(self, text: str) -> list[int]:
-        """The usual tokens for as much of `text` as can be spelled."""
+        """The usual tokens for as much of the start of `text` as can be spelled."""
+        text = text[:_FORCED_CHARACTERS]
         while (tokens := self._vocabulary.spell_all(["" + text])[0]) is None:
             text = text[:-1]
         return list(tokens)
@@ -45,33 +55,47 @@ class _Spelling:
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._lead, self._words = vocabulary.lead, -(-vocabulary.size // 32)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Spelling(vocabulary)))
-        self._cache: LRUCache[str, LLMatcher] = LRUCache(_CACHED_GRAMMARS)
+        spelling = _Spelling(vocabulary)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(spelling))
+        self._rehearsal = Rehearsal(spelling.tokens, _LIMITS, limits.GRAMMAR_SECONDS)
+        self._cache: LRUCache[str, tuple[LLMatcher, float]] = LRUCache(1, lambda item: item[1])
         self._lock = threading.Lock()
 
     def compile(self, lark: str) -> LLMatcher:
         """A matcher at the start of the grammar, for the caller alone."""
         with self._lock:
-            matcher = self._cache.get(lark)
-        if matcher is None:
-            grammars: list[dict[str, Any]] = [{"name": "body", "lark_grammar": lark}]
-            if self._lead:
-                grammars.insert(0, {"lark_grammar": f"start: {json.dumps(self._lead)} @body"})
-            source = json.dumps({"grammars": grammars})
-            matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
-            if problems := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-                raise InvalidRequest(_one_line(problems))
-            self.mask(matcher)  # The first is the dearest, and so belongs off the engine's thread.
+            cached = self._cache.get(lark)
+        if cached is None:
+            began = time.thread_time()
+            matcher = self._compile(lark)
+            cached = matcher, min(1, max(1 / _CACHED_GRAMMARS, time.thread_time() - began))
         with self._lock:
-            self._cache[lark] = matcher
-            return matcher.deep_copy()
+            self._cache[lark] = cached
+            return cached[0].deep_copy()
+
+    def _compile(self, lark: str) -> LLMatcher:
+        grammars: list[dict[str, Any]] = [{"name": "body", "lark_grammar": lark}]
+        if self._lead:
+            grammars.insert(0, {"lark_grammar": f"start: {json.dumps(self._lead)} @body"})
+        source = json.dumps({"grammars": grammars})
+        if not self._rehearsal.survives(source):
+            seconds = limits.GRAMMAR_SECONDS
+            raise InvalidRequest(f"it nests too deeply or takes over {seconds} s to compile.")
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(**_LIMITS))
+        if problems := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+            raise InvalidRequest(_one_line(problems))
+        self.mask(matcher)  # The first is the dearest, and so belongs off the engine's thread.
+        return matcher
 
     def mask(self, matcher: LLMatcher) -> Array:
         words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]
         if matcher.is_error():
-            if matcher.stop_reason() == "NoExtensionBias":  # The vocabulary has no way on.
+            if "NoExtensionBias" in matcher.get_error():  # The vocabulary has no way on.
                 return np.zeros_like(words)
             message = f"The grammar cannot be followed: {_one_line(matcher.get_error())}"
+            raise InvalidRequest(message, "logits_processors")
+        if len(matcher.compute_ff_bytes()) > limits.FORCED_BYTES:  # Each beam holds a copy.
+            message = f"The grammar forces more than {limits.FORCED_BYTES} bytes in a row."
             raise InvalidRequest(message, "logits_processors")
         return words
 
@@ -84,8 +108,13 @@ class Compiler:
         return tokens, matcher.is_stopped()
 
     def tokenize(self, text: bytes) -> list[int]:
-        return self._tokenizer.tokenize_bytes(text)
+        pieces = (
+            text[at : at + _FORCED_CHARACTERS] for at in range(0, len(text), _FORCED_CHARACTERS)
+        )
+        return [token for piece in pieces for token in self._tokenizer.tokenize_bytes(piece)]
 
 
 def _one_line(message: str) -> str:
-    return " ".join(message.split())[:500]
+    """Without the listing of the grammar and the backtrace, which would bury the reason."""
+    message = re.sub(r"(?m)^ *\d* \|.*|^ *\^+$|(?s:<backtrace>.*)|<non-verbose/>", "", message)
+    return " ".join(word for line in message.splitlines() for word in line[:200].split())[:600]
