@@ -61,7 +61,8 @@ class TraceNode:
     logprob: float  # what this token added to the sum
     cumulative_logprob: float
     # finished: end_token, stop_string, entry or length.
-    # pruned: outscored, merged (same text as a better beam) or illegal (stopped in a constraint).
+    # pruned: outscored, merged (same text as a better beam), illegal (stopped in a constraint)
+    # or search_stopped.
     reason: str | None = None
     score: float | None = None  # of a finished hypothesis
 

@@ -15,10 +15,12 @@ from typing import Self
 from .core import Core
 from .errors import HornbeamError, QueueFull, Unavailable
 from .intake import Intake
+from .model.vocabulary import Vocabulary
 from .options import Options
 from .params import Params, Prompt
 from .processors.catalogs import Catalogs
 from .processors.registry import Registry
+from .report import Report
 from .request import Request, Snapshot, Update
 from .results import Progress, Result, Stats
 from .streaming import Settler
@@ -29,8 +31,10 @@ log = logging.getLogger(__name__)
 class Job:
     """A submitted request. Whoever stops waiting for it must `cancel` it."""
 
-    def __init__(self, request: Request, withdraw: Callable[[], None]) -> None:
-        self._request = request
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, withdraw: Callable[[], None]
+    ) -> None:
+        self._request, self._vocabulary = request, vocabulary
         self._withdraw = withdraw
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
@@ -42,13 +46,13 @@ class Job:
         try:
             while isinstance(await self._next(), Snapshot):
                 pass
-            return await asyncio.to_thread(self._request.result)
+            return await asyncio.to_thread(Report(self._request, self._vocabulary).result)
         finally:
             self.cancel()
 
     async def events(self) -> AsyncIterator[Progress | Result]:
         """Progress until all the text is out, then the result."""
-        settler = Settler(self._request)
+        settler = Settler(self._request, self._vocabulary)
         self._request.streams = True
         try:
             while isinstance(update := await self._next(), Snapshot):
@@ -108,11 +112,13 @@ class Engine:
             target=self._run, args=(model, loaded), name="hornbeam-engine", daemon=True
         )
         self._thread.start()
-        self._core = loaded.result()
-        self.info = self._core.model.info
-        self.vocabulary = self._core.model.vocabulary
+        core = self._core = loaded.result()
+        self.info = core.model.info
+        self.vocabulary = core.model.vocabulary
         self.catalogs = Catalogs(self.vocabulary, self.options.max_catalog_bytes)
-        self._intake = Intake(self._core, self.processors, self.catalogs, self.options)
+        self._intake = Intake(
+            core.model, core.slots, core.draft_model, self.processors, self.catalogs, self.options
+        )
 
     async def generate(self, prompt: Prompt, params: Params | None = None) -> Result:
         return await (await self.submit(prompt, params)).result()
@@ -132,7 +138,7 @@ class Engine:
         self._check_room()
         request = await asyncio.to_thread(self._intake.prepare, prompt, params or Params())
         self._check_room()
-        job = self._jobs[request] = Job(request, partial(self._withdraw, request))
+        job = self._jobs[request] = Job(request, self.vocabulary, partial(self._withdraw, request))
         self._inbox.put(partial(self._core.scheduler.add, request))
         if self._failure:  # It came too late for the check above to see.
             job._post(self._failure)
@@ -210,7 +216,7 @@ class Engine:
         self._step_began = time.monotonic()
         updates = core.step()
         self._step_began = None
-        if self.on_step:
+        if self.on_step and core.last_rows:
             self.on_step(core.last_rows)
         for request, update in updates:
             look_up = self._jobs.get if isinstance(update, Snapshot) else self._jobs.pop

@@ -10,7 +10,7 @@ from .loaded import Model
 
 class Logits:
     def __init__(self, model: Model, hidden: Tensor, with_drafts: bool = False) -> None:
-        self._model, self._hidden = model, hidden
+        self._model, self._hidden, self.piece_rows = model, hidden, model.piece_rows
         # Drafts are read a few rows at a time, and the head's weights should be read once.
         fits = with_drafts and len(hidden) <= model.piece_rows
         self._all = model.project(hidden) if fits else None

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ..arrays import Array
 from ..errors import InvalidRequest, quote
 from ..params import Chat, Prompt
 
@@ -66,6 +68,10 @@ class Vocabulary:
         self.check_ids(ids, "prompt")
         return ids  # type: ignore[return-value]
 
+    def encode_output(self, text: str) -> list[int]:
+        """The tokens in which the model would most likely write `text`."""
+        return [token for token in self._encode([text])[0] if token < self.size]
+
     def spell(self, text: str, param: str) -> list[int]:
         """Tokens whose bytes are exactly `text`: the usual ones wherever those are exact."""
         (tokens,) = self.spell_all([text])
@@ -112,6 +118,10 @@ class Vocabulary:
             tokens.append(self._ids[data[start:end]][-1])  # Byte fallbacks have the lower ids.
             start = end
         return tokens
+
+    @cached_property
+    def piece_array(self) -> Array:
+        return np.array(self.pieces, object)
 
     @cached_property
     def _ids(self) -> dict[bytes, list[int]]:

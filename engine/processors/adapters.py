@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Adapter(Processor):
+    is_plugin = True
     treats_rows_independently = False
 
     def __init__(self, name: str, plugin: Any, setting: Setting, lowers: bool) -> None:

@@ -48,6 +48,7 @@ class Processor:
     """Edits scores."""
 
     name = ""
+    is_plugin = False
     only_lowers_scores = True  # No value at or below 0 is lifted above 0.
     treats_rows_independently = True
 
@@ -84,18 +85,15 @@ class Constraint(Restriction):
 
     closed = False  # An output is complete only when this constraint ends it.
     merges_texts = False
+    ends_without_token = False
     longest: int | None = None  # the most tokens that an output can have
 
-    def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools] | None:
-        """For outputs with no end token: which candidates complete one, and which can go on."""
-        return None
-
-    def holds_after(self, states: Array, tokens: Ints) -> Bools:
-        """Which candidates would be complete if `max_tokens` ended them here."""
-        return np.zeros(len(tokens), np.bool_)
+    def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
+        """If `ends_without_token`: which candidates complete an output, and which can go on."""
+        raise NotImplementedError
 
     def accepts(self, text: bytes) -> bool:
-        """Whether what a stop string leaves of an output is legal."""
+        """Whether an output that ends early, as at a stop string, is legal."""
         return False
 
     def runs(self, states: Array, limit: int) -> Ints:

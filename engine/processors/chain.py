@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Array, Bools, Ints
-from .adapters import Adapter
+from ..arrays import Array, Ints
 from .base import Constraint, Plan, Processor, Restriction
 from .mask import Mask
 
@@ -36,7 +35,11 @@ class Chain:
         constraints = [p for p in processors if isinstance(p, Constraint)]
         self.closed = any(constraint.closed for constraint in constraints)
         self.merges_texts = any(constraint.merges_texts for constraint in constraints)
-        self._ends = Mask.of(bounds.end_tokens, bounds.vocab)
+        self.ends_without_token = any(constraint.ends_without_token for constraint in constraints)
+        self.treats_rows_independently = all(p.treats_rows_independently for p in processors)
+        self.longest = longest_output(processors, bounds.forced_first)
+        self._no_end = Mask(1, bounds.vocab)
+        self._no_end.remove(Mask.of(bounds.end_tokens, bounds.vocab))
 
         self._forced: dict[int, int] = {}
         if bounds.forced_first is not None:
@@ -58,22 +61,25 @@ class Chain:
                 yield processor, states
 
     def mask(self, beams: slice) -> Mask | None:
-        """What all the restrictions together leave, if they rule anything out."""
-        restrictions = [] if self.forced is not None else list(self.each(Restriction))
-        mask = self._own_mask(beams)
+        """What all the restrictions together leave. It has one row, if that stands for all."""
+        own = self._own_mask()
+        if self.forced is not None or not (restrictions := list(self.each(Restriction))):
+            return own
+        mask = Mask(beams.stop - beams.start, self.bounds.vocab)
+        if own:
+            mask.keep(own)
         for restriction, states in restrictions:
-            mask = mask or Mask(beams.stop - beams.start, self.bounds.vocab)
             restriction.restrict(states[beams], mask)
         return mask
 
     def apply(self, scores: Tensor, beams: slice) -> Tensor:
         """Every processor in order, on whole rows, which it may edit in place."""
         binding = []  # A later plugin cannot give back what these took.
-        if mask := self._own_mask(beams):
+        if mask := self._own_mask():
             scores = mask.apply(scores if self.forced is None else torch.zeros_like(scores))
             binding.append(mask)
         for processor, states in self.each(Processor):
-            if self.forced is not None and not isinstance(processor, Adapter):
+            if self.forced is not None and not processor.is_plugin:
                 continue
             if isinstance(processor, Restriction):
                 mask = Mask(len(scores), self.bounds.vocab)
@@ -82,7 +88,7 @@ class Chain:
                 binding += [mask] if isinstance(processor, Constraint) else []
             else:
                 scores = processor.apply(states[beams], scores)
-                for mask in binding if isinstance(processor, Adapter) else ():
+                for mask in binding if processor.is_plugin else ():
                     scores = mask.apply(scores)
         return scores
 
@@ -95,13 +101,6 @@ class Chain:
         ]
         self.length += 1
 
-    def holds_after(self, parents: Ints, tokens: Ints) -> Bools:
-        """Which candidates meet every constraint, if they end here without an end token."""
-        holds = np.full(len(tokens), not (self.closed and self.forced is not None))
-        for constraint, states in self.each(Constraint):
-            holds &= constraint.holds_after(states[parents], tokens)
-        return holds
-
     def runs(self, limit: int) -> Ints | None:
         """The longest of the constraints' forced runs."""
         runs = [constraint.runs(states, limit) for constraint, states in self.each(Constraint)]
@@ -111,12 +110,13 @@ class Chain:
         before_start = self.length == 0 and self.bounds.forced_first is not None
         return before_start and isinstance(processor, Constraint)
 
-    def _own_mask(self, beams: slice) -> Mask | None:
-        if self.forced is None and self.length >= self.bounds.min_tokens:
-            return None
-        mask = Mask(beams.stop - beams.start, self.bounds.vocab)
-        if self.forced is None:
-            mask.remove(self._ends)
-        else:
-            mask.keep(Mask.of(np.array([self.forced]), self.bounds.vocab))
-        return mask
+    def _own_mask(self) -> Mask | None:
+        if self.forced is not None:
+            return Mask.of(np.array([self.forced]), self.bounds.vocab)
+        return self._no_end if self.length < self.bounds.min_tokens else None
+
+
+def longest_output(processors: Sequence[Processor], forced_first: int | None) -> int | None:
+    """The most tokens that the constraints leave an output, if they set a limit."""
+    limits = [p.longest for p in processors if isinstance(p, Constraint) and p.longest]
+    return min(limits) + (forced_first is not None) if limits else None

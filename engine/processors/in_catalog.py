@@ -44,6 +44,7 @@ class InCatalog(Constraint):
         )
         self._trie = self._catalog.trie(self._prefix)
         self.longest = self._trie.longest + self._scores_end
+        self.ends_without_token = not self._scores_end
         self.needs_beams = self._trie.is_nested and not self._scores_end
 
         # With `include`, the listed entries and nodes are the open ones; else the closed ones.
@@ -65,12 +66,11 @@ class InCatalog(Constraint):
         rows, children = self._children(states)
         legal = mask.empty()
         legal.allow(rows, self._trie.tokens(children))
-        legal.set_ends(self._end_tokens, self._is_entry(states) & self._scores_end)
+        if self._scores_end:
+            legal.set_ends(self._end_tokens, self._is_entry(states))
         mask.keep(legal)
 
-    def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools] | None:
-        if self._scores_end:
-            return None
+    def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
         nodes = self._trie.step(states, tokens)
         return self._is_entry(nodes), self._trie.has_children(nodes)
 

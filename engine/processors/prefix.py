@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import Array, Bools, Ints, offsets
+from ..arrays import Array, Ints, offsets
 from ..errors import InvalidRequest
 from .base import Constraint, Plan, Setting
 from .mask import Mask
@@ -40,9 +40,6 @@ class ForcePrefix(Constraint):
                 tokens = self._tokens[self._starts == written]
             legal = Mask.of(np.setdiff1d(tokens, self._end_tokens), mask.vocab)
             mask.words[states == written] &= legal.words
-
-    def holds_after(self, states: Array, tokens: Ints) -> Bools:
-        return self.advance(states, tokens) >= len(self._text)
 
     def accepts(self, text: bytes) -> bool:
         return text.startswith(self._text)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .. import limits
-from ..arrays import Array, Bools, Ints
+from ..arrays import Array, Ints
 from ..errors import InvalidRequest, NoLegalOutput
 from .automaton import Automaton
 from .base import Constraint, Plan, Setting
@@ -78,9 +78,6 @@ class Require(Constraint):
             legal = Mask(len(tight), mask.vocab, legal=False)
             legal.allow(rows, self._offers[offers])
             mask.words[tight] &= legal.words
-
-    def holds_after(self, states: Array, tokens: Ints) -> Bools:
-        return self.needed(self.advance(states, tokens)) == 0  # type: ignore[no-any-return]
 
     def accepts(self, text: bytes) -> bool:
         text = text.removeprefix(self._lead)

@@ -1,0 +1,43 @@
+"""What a drafter is. None can change an answer: a draft counts only if the search picks it."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..arrays import Ints
+from ..cache.span import Drafts
+
+
+class Drafter:
+    """Guesses how one sequence goes on."""
+
+    def propose(self, history: Ints, depth: int, room: int) -> Drafts:
+        """At most `room` drafts, at most `depth` deep, after the prompt and output so far."""
+        raise NotImplementedError
+
+    def watched(self) -> Ints | None:
+        """The rows of the last proposal whose likeliest tokens it wants to `observe`."""
+        return None
+
+    def observe(self, likeliest: Ints) -> None:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Frees what it holds. It may be asked to propose again."""
+
+
+def line(tokens: Ints) -> Drafts:
+    """One run after the only tip."""
+    return Drafts(np.arange(len(tokens)), tokens, np.arange(1, len(tokens) + 1))
+
+
+def tree(paths: Iterable[Sequence[int]]) -> tuple[Drafts, Ints]:
+    """Runs after the only tip, with their common beginnings shared; and each run's last row."""
+    rows: dict[tuple[int, int, int], int] = {}
+    ends = []
+    for path in paths:
+        row = 0
+        for depth, token in enumerate(path, 1):
+            row = rows.setdefault((row, token, depth), len(rows) + 1)
+        ends.append(row)
+    return Drafts(*np.array(list(rows), np.int64).reshape(-1, 3).T), np.array(ends, np.int64)

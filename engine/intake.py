@@ -1,0 +1,226 @@
+"""From a prompt and parameters to a request that is known to fit. Runs off the engine's thread."""
+
+from itertools import count
+
+import numpy as np
+
+from . import limits
+from .arrays import Ints
+from .cache.slots import Slots
+from .cache.span import NOTHING
+from .cache.tree import Tree
+from .drafts.base import Drafter
+from .drafts.draft_model import DraftModel, ModelDrafter
+from .drafts.lookahead import Lookahead
+from .drafts.lookup import Lookup, Prediction
+from .drafts.speculation import DEPTH, Speculation
+from .errors import InvalidRequest
+from .model.loaded import Model
+from .options import Options
+from .params import Chat, Params, Prompt
+from .processors.bans import AllowedTokens
+from .processors.base import Processor, Setting
+from .processors.catalogs import Catalogs
+from .processors.chain import Bounds, Chain, longest_output
+from .processors.in_catalog import InCatalog
+from .processors.penalties import OccurrencePenalty, RepetitionPenalty
+from .processors.registry import Registry
+from .request import Request
+from .search.base import Search
+from .search.beam import BeamSearch
+from .search.diverse import DiverseSearch
+from .search.endings import Endings
+from .search.prompt_scores import PromptScores
+from .search.sampling import Sampling
+from .search.trace import PRUNED
+
+
+class Intake:
+    def __init__(
+        self,
+        model: Model,
+        slots: Slots,
+        draft_model: DraftModel | None,
+        registry: Registry,
+        catalogs: Catalogs,
+        options: Options,
+    ) -> None:
+        self._model, self._info, self._vocabulary = model, model.info, model.vocabulary
+        self._slots, self._draft_model = slots, draft_model
+        self._registry, self._catalogs, self._options = registry, catalogs, options
+        self._numbers = count(1)
+
+    def prepare(self, prompt: Prompt, params: Params) -> Request:
+        info, field = self._info, "messages" if isinstance(prompt, Chat) else "prompt"
+        if (width := max(params.widths)) > (most := self._options.max_beam_width):
+            message = f"beam_width {width} exceeds this server's --max-beam-width of {most}."
+            raise InvalidRequest(message, "beam_width")
+        tokens = np.array(self._vocabulary.encode_prompt(prompt), np.int64)
+        if prompt == "" or not len(tokens):
+            raise InvalidRequest("The prompt is empty.", field)
+        self._check_prompt(len(tokens), params, field)
+        source, history = NOTHING, tokens
+        if info.decoder_start is not None:
+            source, history = tokens, np.array([info.decoder_start])
+
+        continues_word = isinstance(prompt, str) and not (prompt[-1].isspace() or len(source))
+        chain = self._chain(params, history, " " * continues_word)
+        search = self._search(params, chain)
+        self._check_size(search, len(tokens))
+
+        scores = None
+        if params.prompt_logprobs is not None:
+            scores = PromptScores(tokens, params.prompt_logprobs)
+        # A cached prefix has no logits to score, and a decoder's keys depend on the encoder's.
+        shares = self._options.enable_prefix_cache and not scores and not len(source)
+        tree = Tree(self._slots, history, source=source, shares=shares, salt=params.cache_salt)
+        return Request(
+            tokens, tree, search, self._speculation(params, chain, source, history), scores
+        )
+
+    def _check_prompt(self, length: int, params: Params, field: str) -> None:
+        info = self._info
+        if length > info.context:
+            part = "encoder takes" if info.is_encoder_decoder else "model's context is"
+            message = f"The prompt has {length} tokens, and the {part} {info.context}. Shorten it."
+            raise InvalidRequest(message, field)
+        step = params.widths[0] if params.uses_beams else params.output_count
+        if length + info.is_encoder_decoder + step > self._slots.capacity:
+            raise InvalidRequest(
+                f"The prompt's {length} tokens and one step of {step} do not fit the cache of "
+                f"{self._slots.capacity} tokens. Shorten the prompt, or raise --cache-tokens.",
+                field,
+            )
+        if params.prompt_logprobs is not None and info.is_encoder_decoder:
+            message = "An encoder-decoder gives its prompt no log-probabilities (echo)."
+            raise InvalidRequest(message, "prompt_logprobs")
+
+    def _chain(self, params: Params, history: Ints, default_prefix: str) -> Chain:
+        info, vocabulary = self._info, self._vocabulary
+        vocabulary.check_ids(params.stop_token_ids, "stop_token_ids")
+        vocabulary.check_ids(list(params.logit_bias), "logit_bias")
+        own_ends = () if params.ignore_eos else info.end_tokens
+        ends = np.unique(np.array([*own_ends, *params.stop_token_ids], np.int64))
+        setting = Setting(
+            next(self._numbers), vocabulary, history, ends, default_prefix, self._catalogs
+        )
+        processors = _shorthands(params, setting)
+        processors += [self._registry.build(spec, setting) for spec in params.logits_processors]
+
+        for catalog in (p for p in processors if isinstance(p, InCatalog)):
+            if catalog.needs_beams and not params.uses_beams:
+                raise InvalidRequest(
+                    'catalog: some entries begin others, which end "none" cannot choose between '
+                    'at width 1. Use end "eos", or a beam_width above 1.',
+                    "logits_processors",
+                )
+            if catalog.ends_without_token:  # Its ids may be any tokens, the model's end included.
+                ends = np.array(params.stop_token_ids, np.int64)
+        max_tokens = self._max_tokens(params, processors, len(history))
+        forced_last = None if params.ignore_eos else info.forced_last
+        bounds = Bounds(
+            info.vocab_size, ends, params.min_tokens, max_tokens, info.forced_first, forced_last
+        )
+        return Chain(processors, bounds)
+
+    def _max_tokens(self, params: Params, processors: list[Processor], before: int) -> int:
+        room = self._info.context - before
+        if params.max_tokens is not None:
+            max_tokens = params.max_tokens
+        elif longest := longest_output(processors, self._info.forced_first):
+            max_tokens = max(longest, params.min_tokens)
+        elif params.default_max_tokens is not None:
+            max_tokens = params.default_max_tokens
+        else:
+            max_tokens = max(1, min(room, limits.RESPONSE_VALUES // _values_per_step(params)))
+        if max_tokens > room:
+            raise InvalidRequest(
+                f"max_tokens is {max_tokens}, but the prompt leaves {room} of the model's context "
+                f"of {self._info.context} tokens. Lower max_tokens, or shorten the prompt.",
+                "max_tokens",
+            )
+        if params.min_tokens > max_tokens:
+            message = f"min_tokens {params.min_tokens} exceeds max_tokens {max_tokens}."
+            raise InvalidRequest(message, "min_tokens")
+        return max_tokens
+
+    def _search(self, params: Params, chain: Chain) -> Search:
+        endings = Endings(chain, params.stops, self._vocabulary)
+        if not params.uses_beams:
+            return Sampling(params, chain, endings)
+        if chain.bounds.max_tokens == 0:
+            raise InvalidRequest("max_tokens must be at least 1 under beams.", "max_tokens")
+        search = (DiverseSearch if params.beam_groups > 1 else BeamSearch)(params, chain, endings)
+        if search.most_candidates > limits.CANDIDATES:
+            raise InvalidRequest(
+                f"A step would rank {search.most_candidates} candidates; the limit is "
+                f"{limits.CANDIDATES}. Lower beam_width, or use fewer stop_token_ids.",
+                "beam_width",
+            )
+        return search
+
+    def _check_size(self, search: Search, prompt_length: int) -> None:
+        params, steps = search.params, search.chain.bounds.max_tokens
+        values = steps * _values_per_step(params) + prompt_length * (params.prompt_logprobs or 0)
+        if values > limits.RESPONSE_VALUES:
+            raise InvalidRequest(
+                f"The search could come to hold {values} tokens and log-probabilities; the limit "
+                f"is {limits.RESPONSE_VALUES}. Lower max_tokens, logprobs, n or beam_width.",
+                "max_tokens",
+            )
+        if params.trace and (nodes := (2 * params.max_rows + PRUNED) * steps) > limits.TRACE_NODES:
+            raise InvalidRequest(
+                f"The trace could have {nodes} nodes; the limit is {limits.TRACE_NODES}. "
+                "Lower max_tokens or beam_width, or drop trace.",
+                "trace",
+            )
+        most_rows = self._options.max_logits_bytes // (4 * self._info.vocab_size)
+        if params.max_rows > max(1, most_rows) and not search.chain.treats_rows_independently:
+            plugin = next(p for p in search.chain.processors if not p.treats_rows_independently)
+            raise InvalidRequest(
+                f"The plugin {plugin.name} sees all rows at once, and --max-logits-bytes holds "
+                f"{most_rows}. Lower beam_width or n.",
+                "beam_width" if params.uses_beams else "n",
+            )
+
+    def _speculation(
+        self, params: Params, chain: Chain, source: Ints, history: Ints
+    ) -> Speculation:
+        options = self._options
+        depth = DEPTH if options.draft_tokens is None else options.draft_tokens
+        drafter: Drafter | None = None
+        known = np.concatenate([source, history])
+        if params.prediction is not None:
+            if params.max_rows > 1 or not depth:
+                need = (
+                    "beam_width 1 and n 1" if depth else "drafts, which --draft-tokens 0 turns off"
+                )
+                raise InvalidRequest(f"prediction needs {need}.", "prediction")
+            # No more of it is read than the output could possibly reach.
+            text = params.prediction[
+                : limits.PREDICTION_CHARACTERS * (chain.bounds.max_tokens + 64)
+            ]
+            expected = self._vocabulary.encode_output(text)
+            drafter = Prediction(np.array(expected, np.int64), len(known))
+        elif params.max_rows > 1:
+            pass
+        elif self._draft_model:
+            drafter, known = ModelDrafter(self._draft_model, source), history
+        elif options.speculate:
+            drafter = Lookup() if options.speculate == "lookup" else Lookahead(known)
+        return Speculation(chain, drafter, known, depth)
+
+
+def _shorthands(params: Params, setting: Setting) -> list[Processor]:
+    processors: list[Processor] = []
+    if params.allowed_token_ids is not None:
+        processors.append(AllowedTokens(setting, list(params.allowed_token_ids)))
+    if params.repetition_penalty != 1:
+        processors.append(RepetitionPenalty(setting, params.repetition_penalty))
+    if params.presence_penalty or params.frequency_penalty:
+        processors.append(OccurrencePenalty(params.presence_penalty, params.frequency_penalty))
+    return processors
+
+
+def _values_per_step(params: Params) -> int:
+    return params.max_rows * (1 if params.logprobs is None else 2 + params.logprobs)

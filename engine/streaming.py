@@ -1,0 +1,100 @@
+"""Settled text, worked out by the reader from whichever snapshots it finds time to read."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+
+import numpy as np
+
+from .model.vocabulary import Vocabulary
+from .report import Report, decode
+from .request import Request, Snapshot
+from .results import LiveBeam, Progress, Result, TokenLogprob
+from .search.candidates import GOES_ON, Hypotheses
+
+_LEADING_BEAMS = 8
+
+
+@dataclass
+class _Stream:
+    """One output's progress."""
+
+    depth: int = 0  # tokens that are settled and reported
+    spelled: bytes = b""  # by those tokens
+    sent: int = 0  # characters
+    is_whole: bool = False
+
+
+class Settler:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self._search, self._vocabulary = request.search, vocabulary
+        self._report = Report(request, vocabulary)
+        self._streams: dict[int, _Stream] = defaultdict(_Stream)
+        self._began = False
+
+    def advance(self, snapshot: Snapshot) -> Iterator[Progress]:
+        live, count = snapshot.live, len(snapshot.live)
+        going = Hypotheses.of(
+            live, snapshot.length, 0, np.full(count, GOES_ON), np.empty(count, object)
+        )
+        both = Hypotheses.join([going, snapshot.finished]) if len(snapshot.finished) else going
+        if self._search.params.uses_beams:
+            yield self._first(self._settle(0, both, count))
+            return
+        for row, index in enumerate(both.last.pools.tolist()):
+            if not self._streams[index].is_whole:
+                self._streams[index].is_whole = row >= count
+                yield self._first(self._settle(index, both[row : row + 1], int(row < count)))
+
+    def finish(self, result: Result) -> Iterator[Progress]:
+        for output in result.outputs[:1] if self._search.params.uses_beams else result.outputs:
+            stream = self._streams[output.index]
+            logprobs = output.logprobs and output.logprobs[stream.depth :]
+            if (delta := output.text[stream.sent :]) or logprobs or not self._began:
+                yield self._first(Progress(output.index, delta, [], logprobs))
+
+    def _first(self, progress: Progress) -> Progress:
+        if self._began:
+            return progress
+        self._began = True
+        return replace(progress, prompt_logprobs=self._report.prompt_logprobs())
+
+    def _settle(self, index: int, rivals: Hypotheses, live: int) -> Progress:
+        """Any of `rivals` may yet become the output; the first `live` of them are still growing."""
+        stream, endings = self._streams[index], self._search.endings
+        paths = self._search.lineage.paths(rivals.last, rivals.lengths, stream.depth)
+
+        def text_of(row: int) -> bytes:
+            tokens = paths.tokens[row, : rivals.lengths[row] - stream.depth].tolist()
+            return endings.spell(tokens, rivals.endings[row], stream.spelled)
+
+        leading = (-rivals.last.sums[:live]).argsort(kind="stable")[:_LEADING_BEAMS].tolist()
+        texts = [text_of(row) for row in leading or [0]]
+        settled = commonprefix(texts)
+        for row in range(len(rivals)) if len(rivals) > len(texts) else ():
+            if len(decode(settled)) <= stream.sent:
+                break
+            settled = commonprefix([settled, text_of(row)])
+        text = decode(settled[: endings.safe_length(settled)] if live else settled)
+        delta, stream.sent = text[stream.sent :], max(stream.sent, len(text))
+
+        # Tokens are settled once all rivals have them and their text is out. A finished rival's
+        # last token waits, since an end token or a stop string spells less than it seems to.
+        agreed = (paths.tokens == paths.tokens[0]).all(axis=0)
+        agreed[rivals.lengths[live:].min(initial=rivals.lengths.max() + 1) - stream.depth - 1 :] = (
+            False
+        )
+        count, out = 0, len(text.encode()) + len(self._vocabulary.lead)
+        for token in paths.tokens[0, : np.append(agreed, False).argmin()].tolist():
+            if len(spelled := stream.spelled + self._vocabulary.pieces[token]) > out:
+                break
+            stream.spelled, count = spelled, count + 1
+        logprobs: list[TokenLogprob] | None = None
+        if self._search.params.logprobs is not None:
+            logprobs = self._report.logprobs(paths, 0, count, stream.depth)
+        stream.depth += count
+
+        sums = rivals.last.sums[leading].tolist()
+        beams = [LiveBeam(decode(t)[stream.sent :], s) for t, s in zip(texts, sums, strict=False)]
+        return Progress(index, delta, beams, logprobs)
