@@ -1,0 +1,27 @@
+// Builds elements. Strings become text nodes, so nothing here is ever parsed as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function html(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.filter(Boolean));
+  return element;
+}
+
+export function svg(tag, attributes = {}, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children.filter(Boolean));
+  return element;
+}
+
+/** A button that removes the `.item` around it. */
+export function removeButton(ariaLabel, focusNext) {
+  const onclick = ({ target }) => {
+    target.closest(".item").remove();
+    focusNext.focus();
+  };
+  return html("button", { type: "button", className: "remove", ariaLabel, onclick }, "×");
+}
+
+export const decimal = (value, digits) => value.toFixed(digits).replace("-", "−");

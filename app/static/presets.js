@@ -1,0 +1,40 @@
+// The one-click examples, written for the default model.
+
+const ask = (content) => [{ role: "user", content }];
+const using = (name, args) => [{ name, args }];
+
+export const PRESETS = {
+  "Continue a text": { prompt: "The best thing about autumn is", beam_width: 4, max_tokens: 8 },
+  "Pick from a catalog": {
+    prompt: "The Statue of Liberty stands in",
+    beam_width: 4,
+    logits_processors: using("catalog", {
+      entries: ["New York", "New York Harbor", "New Jersey", "New Orleans", "Paris", "San Francisco"],
+    }),
+  },
+  "Match a regex": {
+    prompt: "Apollo 11 landed on the Moon on",
+    beam_width: 4,
+    length_penalty: 0,
+    logits_processors: using("regex", { pattern: " [A-Z][a-z]+ \\d{1,2}, \\d{4}" }),
+  },
+  "Require words": {
+    prompt: "On her way home, she",
+    beam_width: 8,
+    max_tokens: 12,
+    logits_processors: using("require", { phrases: ["violin", "rain"] }),
+  },
+  "Extract JSON": {
+    messages: ask("Ada Lovelace was born in London in 1815. Give her city and year of birth as JSON."),
+    beam_width: 4,
+    logits_processors: using("json_schema", {
+      schema: {
+        properties: { city: { type: "string" }, year: { type: "integer" } },
+        required: ["city", "year"],
+        additionalProperties: false,
+        type: "object",
+      },
+    }),
+  },
+  "Search wide": { prompt: "The secret of a good soup is", beam_width: 64, max_tokens: 6 },
+};

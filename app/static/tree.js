@@ -1,0 +1,120 @@
+// The tree's panel: how much is drawn, which path is lit, and which node is described.
+
+import { byId, decimal, html } from "./dom.js";
+import { draw, visible } from "./drawing.js";
+import { layOut } from "./layout.js";
+import { growTree, pathTo } from "./trace.js";
+
+const MANY_NODES = 200; // A larger tree opens with only the outputs' paths.
+const DETAILS = {
+  outputs: (node) => node.rank < Infinity,
+  beams: (node) => node.kind !== "pruned",
+  pruned: () => true,
+};
+// By a node's kind and reason. A kept node has a reason if its beam went no further.
+const FATES = {
+  kept: {
+    finished: "kept, then finished",
+    outscored: "kept, then every continuation was pruned",
+    no_legal_token: "kept, then no token was legal",
+    search_stopped: "kept, then the search stopped",
+  },
+  finished: {
+    end_token: "finished: an end token",
+    stop_string: "finished: a stop string",
+    entry: "finished: a whole entry",
+    length: "finished: no tokens left",
+  },
+  pruned: {
+    outscored: "pruned: better candidates filled the beam",
+    merged: "pruned: a better beam spells the same text",
+    illegal: "pruned: it stops inside a constraint",
+    search_stopped: "pruned: the search stopped here",
+  },
+};
+const [canvas, caption, detail, fit] = ["canvas", "node", "detail", "fit"].map(byId);
+let tree, columns, lit, current;
+
+detail.onchange = () => tree && redraw();
+fit.onchange = () => canvas.classList.toggle("fit", fit.checked);
+
+export function clearTree(message = "") {
+  tree = undefined;
+  canvas.replaceChildren();
+  caption.textContent = message;
+}
+
+export function showTree(response, promptLabel) {
+  tree = growTree(response, promptLabel);
+  lit = tree.ends[0];
+  detail.querySelector(`[value=${tree.size > MANY_NODES ? "outputs" : "beams"}]`).checked = true;
+  redraw();
+  canvas.scrollTo(0, 0);
+}
+
+export function lightOutput(rank) {
+  if (!tree) return;
+  light(tree.ends[rank]);
+  // Only the panel scrolls: on a narrow screen, the page must stay at the list of outputs.
+  const [box, frame] = [lit.box, canvas].map((element) => element.getBoundingClientRect());
+  if (box.top < frame.top || box.bottom > frame.bottom) {
+    canvas.scrollBy(0, box.top - frame.top - frame.height / 2);
+  }
+}
+
+function redraw() {
+  const isShown = DETAILS[detail.querySelector(":checked").value];
+  columns = layOut(tree.root, isShown);
+  const { fontSize, fontFamily } = getComputedStyle(canvas);
+  const picture = draw(columns, `${fontSize} ${fontFamily}`);
+  const nodeAt = ({ target }) => target.closest(".node")?.node;
+  picture.onclick = (event) => nodeAt(event) && light(nodeAt(event));
+  picture.onpointerover = (event) => describe(nodeAt(event) ?? current);
+  picture.onpointerleave = () => describe(current);
+  picture.onkeydown = move;
+  canvas.replaceChildren(picture);
+  light(pathTo(lit).findLast(isShown));
+}
+
+/** Lights the path to `end`, and puts the cursor on `node`, which is on that path. */
+function light(end, node = end) {
+  for (const element of canvas.querySelectorAll(".lit")) element.classList.remove("lit", "current");
+  [lit, current] = [end, node];
+  for (const { box, edge } of pathTo(end)) {
+    box.classList.add("lit");
+    edge?.classList.add("lit");
+    edge?.parentNode.append(edge);
+  }
+  node.box.classList.add("current");
+  canvas.firstChild.setAttribute("aria-activedescendant", node.box.id);
+  describe(node);
+}
+
+function move(event) {
+  const [column, path] = [columns[current.step], pathTo(lit)];
+  const next = {
+    ArrowLeft: current.parent,
+    ArrowRight: path[current.step + 1] ?? current.shown[0],
+    ArrowUp: column[column.indexOf(current) - 1],
+    ArrowDown: column[column.indexOf(current) + 1],
+    Home: tree.root,
+    End: lit,
+  };
+  if (!(event.key in next)) return;
+  event.preventDefault();
+  const node = next[event.key] ?? current;
+  light(path.includes(node) ? lit : node, node);
+  node.box.scrollIntoView({ block: "nearest", inline: "nearest" });
+}
+
+function describe({ kind, token, id, logprob, cumulative_logprob: sum, score, reason }) {
+  if (kind === "root") return caption.replaceChildren("The prompt, which every beam shares.");
+  const figure = (name, value) => html("span", {}, `${name} `, html("b", {}, value));
+  caption.replaceChildren(
+    html("code", { title: `Token ${id}` }, visible(token)),
+    figure("log-probability", decimal(logprob, 3)),
+    figure("sum", decimal(sum, 3)),
+    score == null ? "" : figure("score", decimal(score, 3)),
+    html("span", {}, FATES[kind][reason] ?? kind),
+  );
+}
