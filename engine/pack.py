@@ -24,7 +24,8 @@ class Packed:
 
 
 def pack(plan: list[Grant]) -> Packed:
-    spans, rows, offset, has_drafts = [], {}, 0, False
+    rows: dict[Request, Ints] = {}
+    spans, offset, has_drafts = [], 0, False
     # Context requests first, then generation requests.
     for grant in sorted(plan, key=lambda grant: grant.request.search.length > 0):
         span = grant.request.grow(grant.tokens, grant.room)

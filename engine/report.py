@@ -127,4 +127,4 @@ def _nothing_legal(search: Search) -> str:
     if not causes:
         return "The model gave no token a finite value. Try the server with --dtype float32."
     advice = "Relax one of them" if len(causes) > 1 else "Relax it"
-    return f"The search found no legal output under {' and '.join(causes)}. {advice}, or widen the beam."
+    return f"No legal output was found under {' and '.join(causes)}. {advice}, or widen the beam."

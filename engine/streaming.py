@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 
 import numpy as np
 
@@ -71,11 +70,11 @@ class Settler:
 
         leading = (-rivals.last.sums[:live]).argsort(kind="stable")[:_LEADING_BEAMS].tolist()
         texts = [text_of(row) for row in leading or [0]]
-        settled = commonprefix(texts)
+        settled = _common_prefix(texts)
         for row in range(len(rivals)) if len(rivals) > len(texts) else ():
             if len(decode(settled)) <= stream.sent:
                 break
-            settled = commonprefix([settled, text_of(row)])
+            settled = _common_prefix([settled, text_of(row)])
         text = decode(settled[: endings.safe_length(settled)] if live else settled)
         delta, stream.sent = text[stream.sent :], max(stream.sent, len(text))
 
@@ -98,3 +97,8 @@ class Settler:
         sums = rivals.last.sums[leading].tolist()
         beams = [LiveBeam(decode(t)[stream.sent :], s) for t, s in zip(texts, sums, strict=False)]
         return Progress(index, delta, beams, logprobs)
+
+
+def _common_prefix(texts: list[bytes]) -> bytes:
+    first, last = min(texts), max(texts)
+    return first[: next((at for at, byte in enumerate(first) if byte != last[at]), len(first))]

@@ -102,7 +102,7 @@ class Tree:
         if childless.any():
             self._pool.free(np.setdiff1d(self._slots[childless], self._slots[~childless]))
         if accepted is None:
-            slots = np.zeros(len(parents), np.int32)
+            slots: Ints = np.zeros(len(parents), np.int32)
         else:
             slots = self._draft_slots[accepted]
             self._draft_slots[accepted] = -1

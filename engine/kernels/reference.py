@@ -48,7 +48,7 @@ class ReferenceKernels:
         self, qkv: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, rotary: Rotary | None
     ) -> Tensor:
         kv_heads = cache.shape[1]
-        query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        query, key, value = qkv.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if rotary:
             angles = rotary.table[positions, None]
             query = _rotate(rms_norm(query, rotary.query_norm), angles)

@@ -105,7 +105,7 @@ AttentionInterface.register(_ATTENTION, _attend)
 
 def _project(projection: Projection, dtype: torch.dtype, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
-    return projection(rows).unflatten(0, x.shape[:-1]).to(x.dtype)
+    return torch.unflatten(projection(rows), 0, x.shape[:-1]).to(x.dtype)
 
 
 def weights_of(*linears: Any) -> Weights:

@@ -18,8 +18,10 @@ class CacheShape:
 
 
 class Runner(Protocol):
-    head: Head
     cache_shape: CacheShape
+
+    @property
+    def head(self) -> Head: ...
 
     def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
         """Stores the spans' keys and values; returns the head's input for each logit row.

@@ -66,7 +66,7 @@ class Vocabulary:
             )
         ids = list(prompt)
         self.check_ids(ids, "prompt")
-        return ids  # type: ignore[return-value]
+        return ids
 
     def encode_output(self, text: str) -> list[int]:
         """The tokens in which the model would most likely write `text`."""

@@ -87,7 +87,5 @@ def _words(schema: Schema) -> str:
         return " or ".join(map(repr, schema["enum"]))
     if "items" in schema:
         return f"an array, each item {_words(schema['items'])}"
-    kind = schema.get("type", "anything")
-    return {"null": "null", "anything": kind}.get(
-        kind, f"{'an' if kind[0] in 'aio' else 'a'} {kind}"
-    )  # type: ignore[no-any-return]
+    kind: str = schema.get("type", "anything")
+    return kind if kind in ("null", "anything") else f"{'an' if kind[0] in 'aio' else 'a'} {kind}"

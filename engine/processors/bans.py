@@ -48,7 +48,7 @@ class _Followers:
     def ban(self, recent: Ints, mask: Mask) -> None:
         if recent.shape[1] >= self._width:
             keys = self._keys(recent[:, recent.shape[1] - self._width :])
-            starts, stops = (self._contexts.searchsorted(keys, side) for side in ("left", "right"))  # type: ignore[call-overload]
+            starts, stops = (self._contexts.searchsorted(keys, side) for side in ("left", "right"))
             rows, found = expand(starts, stops)
             mask.ban(rows, self._last[found])
 

@@ -51,15 +51,16 @@ class Catalog:
             raise InvalidRequest("A catalog needs at least one entry.", "entries")
 
         self._tries = [
-            Trie(*map(np.concatenate, zip(*chunks, strict=True)), vocabulary.size)  # type: ignore[call-arg]
+            Trie(tokens, lengths, vocabulary.size)
             for chunks in spelled[: len(spelled) if self.has_text else 1]
+            for tokens, lengths in [map(np.concatenate, zip(*chunks, strict=True))]
         ]
         self._names, unsorted = np.concatenate(names), np.concatenate(hashes)
         self._by_hash = unsorted.argsort().astype(np.int32)
         self._hashes = unsorted[self._by_hash]
         self.longest = max(trie.longest for trie in self._tries)
         lengths = np.strings.str_len(self._names)
-        arrays = (self._names, self._hashes, self._by_hash, *self._tries)
+        arrays: list[Array | Trie] = [self._names, self._hashes, self._by_hash, *self._tries]
         # Names of more than 15 bytes are stored outside the array.
         self.nbytes = sum(part.nbytes for part in arrays) + int(lengths[lengths > 15].sum())
 

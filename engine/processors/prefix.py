@@ -30,7 +30,7 @@ class ForcePrefix(Constraint):
     def advance(self, states: Array, tokens: Ints) -> Array:
         if states.min(initial=len(self._text)) >= len(self._text):
             return states
-        return np.minimum(states + self._lengths(tokens), len(self._text))  # type: ignore[no-any-return]
+        return np.minimum(states + self._lengths(tokens), len(self._text))
 
     def restrict(self, states: Array, mask: Mask) -> None:
         for written in np.unique(states[states < len(self._text)]):

@@ -36,7 +36,7 @@ class Allocation:
         return both[np.unique(keys, axis=0, return_index=True)[1]].best_first()
 
     def share(self, candidates: Candidates, width: int) -> Ints:
-        """Picks from candidates that stand best first: the stages take turns, the furthest first."""
+        """Of candidates that stand best first, the stages pick in turns, the furthest first."""
         stages = np.zeros(len(candidates), np.int64)
         for require, states in self._chain.each(Require):
             stages += require.needed(require.advance(states[candidates.parents], candidates.tokens))

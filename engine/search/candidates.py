@@ -42,7 +42,7 @@ class Candidates(_Columns):
         return self[np.lexsort((self.tokens, self.parents, -self.sums, self.pools))]
 
 
-ROOT = Candidates(*np.zeros((3, 1), np.int64), *np.zeros((2, 1), np.float32))  # type: ignore[call-arg]
+ROOT = Candidates(*np.zeros((3, 1), np.int64), *np.zeros((2, 1), np.float32))
 
 
 @dataclass(frozen=True)

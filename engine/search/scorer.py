@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Ints
+from ..arrays import Array, Ints
 from ..kernels.interface import Normalize
 from ..kernels.transfer import upload
 from ..params import Params
@@ -19,7 +19,7 @@ class Scorer:
     def __init__(self, params: Params, chain: Chain) -> None:
         self.params, self.chain = params, chain
         self._beams = params.uses_beams
-        self._bias = [
+        self._bias: list[Array] = [
             np.fromiter(params.logit_bias, np.int64),
             np.fromiter(params.logit_bias.values(), np.float32),
         ]
