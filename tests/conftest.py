@@ -1,0 +1,55 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hornbeam.engine import Options
+
+# xdist's workers already fill the cores. torch and numba read these when they are first imported,
+# here and in every process that a test starts.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-beam-search-kernel",
+        action="store_true",
+        help="choose candidates in plain torch, in every engine and server that the tests start",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--no-beam-search-kernel"):
+        os.environ["HORNBEAM_ENABLE_BEAM_SEARCH_KERNEL"] = "false"
+        Options.__init__.__kwdefaults__["enable_beam_search_kernel"] = False
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `kernel` runs with the beam-search kernel and without it."""
+    if "kernel" in metafunc.fixturenames:
+        ways = [False] if metafunc.config.getoption("--no-beam-search-kernel") else [True, False]
+        metafunc.parametrize("kernel", ways, ids=lambda on: "kernel" if on else "torch")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture, **config)` is the folder of a tiny checkpoint. Leave it as it is."""
+    from tests.tiny import save_model  # Imports torch, which has to come after the thread limits.
+
+    @cache
+    def tiny(architecture="llama", **config):
+        return save_model(tmp_path_factory.mktemp(architecture), architecture, **config)
+
+    return tiny

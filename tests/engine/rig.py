@@ -1,0 +1,99 @@
+"""The engine without its thread: a test takes each step itself, so every batch is known."""
+
+import math
+from functools import cache
+
+from hornbeam.engine import HornbeamError, Options, Params
+from hornbeam.engine.core import Core
+from hornbeam.engine.intake import Intake
+from hornbeam.engine.model.loaded import Model
+from hornbeam.engine.model.loading import load_model
+from hornbeam.engine.model.memory import piece_rows
+from hornbeam.engine.processors.catalogs import Catalogs
+from hornbeam.engine.processors.registry import Registry
+from hornbeam.engine.report import Report
+
+_MOST_STEPS = 5000  # turns a hang into a failure
+
+
+class Rig:
+    """`options` are fields of `Options`. Rigs share loaded weights, so a new one costs little."""
+
+    def __init__(self, model, **options):
+        options = Options(**{"device": "cpu", "dtype": "float64", "cache_tokens": 4096} | options)
+        draft = _model(options.draft_model, options) if options.draft_model else None
+        self.core = core = Core(_model(model, options), options, draft)
+        self.info, self.vocabulary = core.model.info, core.model.vocabulary
+        self.stats = core.scheduler.stats
+        self.catalogs = Catalogs(self.vocabulary, options.max_catalog_bytes)
+        registry = Registry(options.plugins)
+        self.intake = Intake(
+            core.model, core.slots, core.draft_model, registry, self.catalogs, options
+        )
+
+    def generate(self, prompt, **params):
+        """One request's `Result`; `params` are fields of `Params`."""
+        request = self.add(prompt, **params)
+        self.run()
+        return self.result(request)
+
+    def generate_all(self, requests):
+        """Runs (prompt, params) pairs together. Each gives its `Result`, or its error."""
+        added = [self.add(prompt, **params) for prompt, params in requests]
+        self.run()
+        return [self.outcome(request) for request in added]
+
+    def add(self, prompt, **params):
+        request = self.intake.prepare(prompt, Params(**params))
+        self.core.scheduler.add(request)
+        return request
+
+    def step(self, count=1):
+        return [update for _ in range(count) for update in self.core.step()]
+
+    def run(self):
+        for _ in range(_MOST_STEPS):
+            if self.core.scheduler.idle:
+                return
+            self.step()
+        raise AssertionError("The engine never went idle.")
+
+    def result(self, request):
+        if request.error:
+            raise request.error
+        return Report(request, self.vocabulary).result()
+
+    def outcome(self, request):
+        try:
+            return self.result(request)
+        except HornbeamError as error:
+            return error
+
+
+def processor(name, /, **args):
+    """An item of `logits_processors`."""
+    return {"name": name, "args": args}
+
+
+def _model(name, options):
+    loaded = _load(
+        name, options.device, options.dtype, options.quantize, options.enable_model_kernels
+    )
+    rows = piece_rows(loaded.info, options)
+    model = Model(loaded.info, loaded.vocabulary, loaded.runner, options.cache_tokens, rows)
+    for layer in model.cache:  # Reading a slot that nobody wrote spoils the answer.
+        layer.fill_(math.nan)
+    return model
+
+
+@cache
+def _load(name, device, dtype, quantize, enable_model_kernels):
+    options = Options(
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        enable_model_kernels=enable_model_kernels,
+        enable_cuda_graphs=False,
+        cache_tokens=1,
+    )
+    return load_model(name, options)
