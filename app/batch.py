@@ -15,7 +15,7 @@ from .errors import UnknownModel, error_json
 from .files import read_rows
 from .service import load_engine
 from .settings import EngineSettings
-from .wire.body import parse_json
+from .wire.body import parse_line
 from .wire.generate import GenerateRequest, response_json
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ async def _answer_all(
 
 async def _answer(engine: "Engine", model: str, number: int, row: str) -> Answer:
     try:
-        request = GenerateRequest.read(parse_json(row))
+        request = GenerateRequest.read(parse_line(row))
         if request.stream:
             raise InvalidRequest("stream has no meaning in a batch. Leave it out.", "stream")
         if request.model not in (None, model):

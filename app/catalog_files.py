@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..engine.errors import InvalidEntry, InvalidRequest, LoadError, quote
 from .files import read_lines, read_rows
-from .wire.body import parse_json
+from .wire.body import parse_json, parse_line
 
 Rows = Iterator[tuple[int, object]]  # line number, entry
 
@@ -50,7 +50,7 @@ def _at(path: Path, line: int, problem: str) -> LoadError:
 def _read_jsonl(path: Path) -> Rows:
     for line, row in read_rows(path):
         try:
-            yield line, parse_json(row)
+            yield line, parse_line(row)
         except InvalidRequest as error:
             raise _at(path, line, error.message) from error
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -88,6 +89,8 @@ def batch(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # A model can say more than a terminal can spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -98,8 +98,9 @@ async def _merge(
                 if not isinstance(event, Result):
                     pending[pull(number)] = number
     finally:
-        # Gathering marks the others' errors as seen.
-        asyncio.gather(*pending, return_exceptions=True).cancel()
+        for task in pending:
+            task.cancel()
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())  # seen
 
 
 async def _jobs(service: CurrentService) -> AsyncIterator[Jobs]:

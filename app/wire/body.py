@@ -32,6 +32,13 @@ def parse_json(text: str | bytes, param: str | None = None) -> Any:
         raise InvalidRequest(f"{subject}: {problem}.", param) from error
 
 
+def parse_line(line: str) -> Any:
+    try:
+        return parse_json(line)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{error.message} Write one whole value on each line.") from error
+
+
 def event(data: object) -> bytes:
     """One server-sent event. Compact JSON holds no line break."""
     return b"data: %b\n\n" % to_json(data)

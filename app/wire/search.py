@@ -3,13 +3,20 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, Strict
+from pydantic import BeforeValidator, Field, Strict
 
 from ...engine.params import Params
 from .body import Body, Items, Json, expects
 
-Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
-TokenIds = Items[Integer]
+
+def _whole(value: object) -> object:
+    """JSON does not tell 4.0 from 4, and a data frame with gaps writes the former."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Integer = Annotated[Int64, BeforeValidator(_whole)]
+TokenIds = Items[Int64]
 _PARAMS = {field.name for field in fields(Params)}
 
 
@@ -17,7 +24,7 @@ class SearchFields(Body):
     model: str | None = None
     """If given, a name that the model is served under."""
     beam_width: Annotated[
-        Integer | Items[Integer], expects("an integer, or a list with one for each step")
+        Integer | Items[Int64], expects("an integer, or a list with one for each step")
     ] = 1
     """1 is greedy or sampling. A list is one width per step, the last repeating."""
     n: Integer | None = None
@@ -63,7 +70,7 @@ class SearchFields(Body):
     frequency_penalty: float = Params.frequency_penalty
     """Subtracted from a token for each time it was generated."""
     logit_bias: Annotated[
-        dict[Annotated[Integer, Strict(False)], float], expects("a map of token ids to numbers")
+        dict[Annotated[Int64, Strict(False)], float], expects("a map of token ids to numbers")
     ] = Field(default={})
     """Token id to a number that is added to its logit."""
     allowed_token_ids: TokenIds | None = None

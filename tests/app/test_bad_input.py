@@ -18,7 +18,7 @@ JSON = {"Content-Type": "application/json"}
         ('{"prompt": "a", "logits_processors": ["regx"]}', "logits_processors", "regex"),
         ('{"prompt": "a", "continue_final_message": true}', "continue_final_message", "messages"),
         ('{"prompt": ["1"]}', "prompt", "token ids"),
-        ('{"prompt": [99999999]}', "prompt", "vocabulary"),
+        ('{"prompt": [99999999]}', "prompt", "99999999"),
         ('{"messages": [{"role": "user", "contnet": "a"}]}', "messages[0].contnet", "content"),
         ("{}", "prompt", "either prompt or messages"),
         ("[]", None, "JSON object"),

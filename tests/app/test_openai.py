@@ -128,7 +128,7 @@ def test_chunks_validate_and_end_with_usage(chat):
 
 
 def test_stop_takes_effect_under_beams(complete):
-    [choice] = complete(beam_width=3, stop="cd", **regex("abcdef")).choices
+    [choice] = complete(beam_width=3, stop="cd", min_tokens=3, **regex("ab(cdef)?")).choices
     assert (choice.text, choice.finish_reason) == ("ab", "stop")
 
 
