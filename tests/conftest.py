@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from importlib import import_module
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,8 @@ from hornbeam.engine import Options
 # here and in every process that a test starts.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
+# Triton reads this once, when it is imported, and transformers imports it.
+os.environ["TRITON_INTERPRET"] = "0" if import_module("torch").cuda.is_available() else "1"
 
 settings.register_profile(
     "seeded",

@@ -1,10 +1,13 @@
 """Which device, dtype and kernels run. The fast ones are imported only when they are chosen."""
 
+from importlib.util import find_spec
+
 import torch
 
 from ..errors import LoadError, quote
 from ..options import Options
 from . import reference
+from .cuda.check import check_select
 from .host import cpu_quota
 from .interface import Kernels, Select
 
@@ -37,9 +40,40 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def multiprocessors(device: torch.device) -> int:
+    """How many a GPU has; 0 for a CPU."""
+    if device.type != "cuda":
+        return 0
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count
+
+
+def runs_triton(device: torch.device, dtype: torch.dtype, options: Options) -> bool:
+    """Whether the forward pass does. Its kernels sum in float32, too coarse for float64."""
+    return options.enable_model_kernels and dtype != torch.float64 and multiprocessors(device) > 0
+
+
 def model_kernels(device: torch.device, dtype: torch.dtype, options: Options) -> Kernels:
+    if options.quantize and multiprocessors(device):
+        raise LoadError(f"--quantize {options.quantize} runs only with --device cpu")
+    if runs_triton(device, dtype, options):
+        _require_triton("--no-enable-model-kernels")
+        from .cuda.layers import TritonKernels
+
+        return TritonKernels(dtype, multiprocessors(device))
     return reference.ReferenceKernels(dtype)
 
 
 def select_kernel(device: torch.device, options: Options) -> Select:
+    if options.enable_beam_search_kernel and multiprocessors(device):
+        _require_triton("--no-enable-beam-search-kernel")
+        from .cuda.select import select as triton_select
+
+        check_select(triton_select, device)
+        return triton_select
     return reference.select
+
+
+def _require_triton(flag: str) -> None:
+    if find_spec("triton") is None:
+        raise LoadError(f"The GPU kernels need Triton; install it, or use {flag}.")

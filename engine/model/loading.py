@@ -7,11 +7,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from ..errors import LoadError
-from ..kernels.devices import choose_device, choose_dtype, model_kernels
+from ..kernels.cuda.check import check_kernels
+from ..kernels.devices import choose_device, choose_dtype, model_kernels, runs_triton
+from ..kernels.interface import Kernels
 from ..options import Options
 from . import bart, check, t5
 from .decoder import Decoder
 from .fused import FusedDecoder, can_fuse
+from .graphs import GraphedDecoder
 from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, piece_rows
 from .runner import Runner
@@ -54,7 +57,12 @@ def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> 
     context = context_length(network.config)
     plain = check.Check(network, tokenizer.encode, context)
     info = _describe(name, network, plain.vocab_size, context)
-    runner = _runner(network, options, context)
+    device, dtype = network.device, network.dtype
+    kernels = model_kernels(device, dtype, options)
+    runner = _runner(network, kernels, options, context)
+    if triton := runs_triton(device, dtype, options):
+        heads, shape = network.config.get_text_config().num_attention_heads, runner.cache_shape
+        check_kernels(kernels, device, heads, shape.kv_heads, shape.head_dim)
 
     error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
     exact = network.dtype.itemsize >= 4 and not options.quantize
@@ -71,11 +79,22 @@ def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> 
         "Loaded %s on %s in %s: context %d, cache %d tokens",
         *(name, info.device, info.dtype, context, cache_tokens),
     )
-    return Model(info, vocabulary, runner, cache_tokens, rows)
+    model = Model(info, vocabulary, runner, cache_tokens, rows)
+    if triton and options.enable_cuda_graphs:
+        _add_graphs(model, kernels, options)
+    return model
 
 
-def _runner(network: Any, options: Options, context: int) -> Runner:
-    kernels = model_kernels(network.device, network.dtype, options)
+def _add_graphs(model: Model, kernels: Kernels, options: Options) -> None:
+    # transformers' own modules may wait for the device, which no graph can hold.
+    if not isinstance(model.runner, FusedDecoder):
+        log.info("No CUDA graphs: they cover the Llama, Mistral and Qwen families")
+        return
+    most = max(options.max_batch_tokens, options.max_beam_width)
+    model.runner = GraphedDecoder(model.runner, kernels, model.cache, most)
+
+
+def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> Runner:
     log.info("Forward pass: %s", kernels.description)
     if network.config.model_type == "t5":
         return t5.convert(network, kernels)

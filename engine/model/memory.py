@@ -1,21 +1,30 @@
 """How much memory the cache and the logits get."""
 
+import numpy as np
 import torch
 
+from ..cache.slots import Slots
+from ..cache.span import NOTHING
+from ..cache.tree import Tree
+from ..errors import LoadError
 from ..kernels.host import free_memory
 from ..options import Options
-from .loaded import ModelInfo
+from .loaded import ModelInfo, allocate_cache
 from .runner import Runner
 
 _MOST_CACHE_TOKENS = 1 << 20
 _CPU_SHARE = 0.25  # of free memory; the rest is for catalogs, logits and other programs
-_CUDA_SHARE = 0.8
-_PIECE_BYTES = {"cpu": 128 << 20, "cuda": 1 << 30}
+_CUDA_SHARE = 0.9  # of what a step leaves; the rest is for fragmentation and kernels' code
+_CPU_PIECE_BYTES = 128 << 20
+_CUDA_PIECE_SHARE = 1 / 64  # of the card
+_LOGIT_COPIES = 8  # the logits, and what processors and a sampler's sort make of them
 
 
 def piece_rows(info: ModelInfo, options: Options) -> int:
-    most = min(_PIECE_BYTES[torch.device(info.device).type], options.max_logits_bytes)
-    return max(1, min(most // (4 * info.vocab_size), 4096))
+    most = _CPU_PIECE_BYTES
+    if info.device != "cpu":
+        most = int(torch.cuda.mem_get_info(info.device)[1] * _CUDA_PIECE_SHARE)
+    return max(1, min(min(most, options.max_logits_bytes) // (4 * info.vocab_size), 4096))
 
 
 def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> int:
@@ -24,5 +33,36 @@ def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> i
     if info.device == "cpu":
         room = free_memory() * _CPU_SHARE
     else:
-        room = torch.cuda.mem_get_info(info.device)[0] * _CUDA_SHARE - options.max_logits_bytes
+        room = _cuda_room(runner, info, options) * _CUDA_SHARE
     return max(1, min(int(room // slot), _MOST_CACHE_TOKENS))
+
+
+def _cuda_room(runner: Runner, info: ModelInfo, options: Options) -> int:
+    """The bytes that are free beside the largest step."""
+    # CUDA graphs keep working memory of their own, beside that of the passes too large for them.
+    step = 2 * _largest_pass(runner, info, options)
+    step += _LOGIT_COPIES * piece_rows(info, options) * info.vocab_size * 4
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    if free <= step:
+        raise LoadError(
+            f"a step needs {step >> 20} MiB of the GPU's memory, and the weights leave "
+            f"{free >> 20}; lower --max-batch-tokens, --max-beam-width or --max-logits-bytes"
+        )
+    return free - step
+
+
+def _largest_pass(runner: Runner, info: ModelInfo, options: Options) -> int:
+    """Runs as many tokens as a step may hold, all of them scored; returns the bytes it took."""
+    tokens = max(options.max_batch_tokens, options.max_beam_width)
+    prompts = [
+        np.zeros(min(info.context, tokens - start), np.int32)
+        for start in range(0, tokens, info.context)
+    ]
+    slots = Slots(2 * tokens if info.is_encoder_decoder else tokens)
+    trees = [Tree(slots, p, source=p if info.is_encoder_decoder else NOTHING) for p in prompts]
+    cache = allocate_cache(runner, slots.capacity, info)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    runner.forward([tree.grow(slots.capacity, scoring=True) for tree in trees], cache)
+    return torch.cuda.max_memory_allocated() - before

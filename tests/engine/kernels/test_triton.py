@@ -1,0 +1,263 @@
+"""Each Triton kernel against its reference: compiled on a GPU, else in Triton's interpreter."""
+
+from dataclasses import astuple, replace
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton", reason="Triton runs on Linux only")
+
+from hornbeam.engine.cache.slots import Slots
+from hornbeam.engine.cache.span import NO_DRAFTS, Drafts
+from hornbeam.engine.cache.tree import Tree
+from hornbeam.engine.kernels import reference
+from hornbeam.engine.kernels.cuda.layers import TritonKernels
+from hornbeam.engine.kernels.cuda.select import select
+from hornbeam.engine.kernels.interface import (
+    Contest,
+    Norm,
+    Normalize,
+    Rotary,
+    Scoring,
+    Sight,
+    Weights,
+    decode_keys,
+)
+from hornbeam.engine.kernels.transfer import download, upload
+from hornbeam.engine.model.batch import Batch
+from hornbeam.engine.model.encoder_decoder import _all_visible
+
+# The interpreter computes with NumPy, which warns of every infinity.
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CAPACITY = 2000
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = list(TOLERANCE)[: 3 if DEVICE.type == "cuda" else 2]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def draw(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def both(dtype=torch.float32, multiprocessors=2):
+    return TritonKernels(dtype, multiprocessors), reference.ReferenceKernels(dtype)
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCE[expected.dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def scattered_slots():
+    slots = Slots(CAPACITY)
+    slots.free(np.random.default_rng(0).permutation(slots.allocate(CAPACITY)))
+    return slots
+
+
+def chunk(slots, done, size):
+    tree = Tree(slots, np.zeros(done + size, np.int32))
+    tree.grow(done)
+    return tree.grow(size)
+
+
+def beams(slots, prompt, width, depth, drafts=NO_DRAFTS):
+    tree = Tree(slots, np.zeros(prompt, np.int32))
+    for _ in range(depth):
+        tree.grow(CAPACITY)
+        # The first and last beams never meet, so the branches stay private.
+        parents = np.linspace(0, 1, width) ** 2 * (tree.tips - 1)
+        tree.fork(parents.astype(np.int32), np.zeros(width, np.int32))
+    return tree.grow(CAPACITY, drafts)
+
+
+def mixed_sight():
+    slots = scattered_slots()
+    drafts = Drafts(np.array([0, 1, 2, 2, 4]), np.zeros(5, np.int32), np.array([1, 1, 2, 2, 3]))
+    spans = [
+        chunk(slots, 0, 1),  # nothing is shared
+        chunk(slots, 70, 35),
+        beams(slots, 67, 5, 3),
+        beams(slots, 5, 2, 40),  # several blocks of private slots
+        beams(slots, 9, 2, 1, drafts),
+    ]
+    return Batch.of(spans).sight
+
+
+def assert_attends(host, scoring, shape=(2, 1, 16), dtype=torch.float32, multiprocessors=2):
+    heads, kv_heads, dim = shape
+    cache = draw(2, kv_heads, CAPACITY, dim, dtype=dtype)
+    unwritten = np.setdiff1d(np.arange(CAPACITY), np.r_[host.shared, host.private])
+    cache[:, :, unwritten] = torch.nan
+    query = draw(len(host.visible), heads + 2, dim, dtype=dtype)[:, :heads]
+    sight = Sight(*upload(astuple(host), DEVICE))
+    fast, plain = both(dtype, multiprocessors)
+    # With no host arrays to read, nothing of this batch can be baked into a graph.
+    attend = fast.attention(None, sight)
+    assert_close(attend(query, cache, scoring), plain.attention(host, sight)(query, cache, scoring))
+    return attend
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention_mixes_chunks_beams_and_drafts_in_one_launch(dtype):
+    assert_attends(mixed_sight(), Scoring(0.25), (4, 2, 16), dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 8), (7, 1, 24), (20, 1, 5), (2, 2, 256)], ids=str)
+def test_attention_takes_any_group_and_head_size(shape):
+    slots = scattered_slots()
+    sight = Batch.of([chunk(slots, 20, 11), beams(slots, 18, 3, 2)]).sight
+    assert_attends(sight, Scoring(shape[2] ** -0.5), shape)
+
+
+@pytest.mark.parametrize("window", [1, 4, 37])
+def test_a_window_spans_the_shared_and_private_parts(window):
+    assert_attends(mixed_sight(), Scoring(0.25, window=window))
+
+
+def test_attention_caps_scores_then_adds_the_position_bias():
+    assert_attends(mixed_sight(), Scoring(1.0, softcap=3.0, bias=draw(2, 13)))
+
+
+def test_an_encoder_sees_keys_ahead_of_the_query():
+    sight = _all_visible(np.array([0, 7, 10]), [np.arange(7), np.arange(100, 170)])
+    assert_attends(sight, Scoring(0.25, bias=draw(2, 9)))
+
+
+@pytest.mark.parametrize("window", [0, 2, 300])
+def test_a_long_trunk_is_split_between_idle_programs(window):
+    slots = scattered_slots()
+    sight = Batch.of([beams(slots, 700, 3, 3), chunk(slots, 0, 3), chunk(slots, 520, 2)]).sight
+    attend = assert_attends(sight, Scoring(0.25, window=window), multiprocessors=8)
+    assert [int(plan.splits) for plan in attend._plans.values()] == [3]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotates", "norms"),
+    [(4, 2, 16, True, True), (9, 3, 24, True, False), (2, 2, 7, False, False), (0, 3, 8, 0, 0)],
+)
+def test_keys_are_normed_rotated_and_stored(heads, kv_heads, dim, rotates, norms, dtype):
+    head_norms = [Norm(draw(dim, dtype=dtype), eps) for eps in (1e-6, 0.5) if norms]
+    rotary = Rotary(draw(50, dim).sin(), *head_norms) if rotates else None
+    qkv = draw(3, heads + 2 * kv_heads, dim, dtype=dtype)
+    positions, slots = upload([np.int32([49, 0, 7]), np.int32([4, 10, 0])], DEVICE)
+    caches = [cache := draw(2, kv_heads, 11, dim, dtype=dtype), cache.clone()]
+    queries = [
+        kernels.rotate_and_store(qkv.clone(), positions, slots, cache, rotary)
+        for kernels, cache in zip(both(dtype), caches, strict=True)
+    ]
+    assert_close(*queries)
+    assert_close(*caches)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("activation", [None, "relu", "swiglu"])
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_projections_norm_activate_and_add_in_place(tokens, activation, dtype):
+    x, norm = draw(tokens, 37, dtype=dtype), Norm(draw(37, dtype=dtype), 0.1)
+    plain = Weights(draw(2100, 37, dtype=dtype) / 9, activation=activation)
+    for weights in (plain, replace(plain, bias=draw(2100, dtype=dtype), norm=norm)):
+        fast, slow = (kernels.projection(weights) for kernels in both(dtype))
+        assert_close(fast(x), slow(x))
+        residual = torch.randn_like(slow(x))
+        expected = slow(x, residual.clone())
+        assert fast(x, residual) is residual
+        assert_close(residual, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_logits_are_not_rounded_to_the_weights_dtype(dtype):
+    x, weights = draw(3, 40, dtype=dtype), Weights(draw(51, 40, dtype=dtype), draw(51, dtype=dtype))
+    logits = torch.empty(3, 51, device=DEVICE)
+    both(dtype)[0].head(weights)(x, logits)
+    assert_close(logits, (x.double() @ weights.weight.double().T + weights.bias).float())
+
+
+def contest_of(logits, pools, legal=None, normalize=Normalize.ALL):
+    """`pools` are (rows, count). The first rows have the masks in `legal` [masks, vocab]."""
+    heights, counts = np.array(pools).T
+    size, random = heights.sum(), np.random.default_rng(0)
+    legal = np.ones((0, logits.shape[1]), bool) if legal is None else legal
+    padded = np.pad(legal, [(0, 0), (0, -legal.shape[1] % 32)], constant_values=True)
+    return Contest(
+        rows=np.arange(size)[::-1],
+        sums=-random.random(size, np.float32),
+        normalize=np.resize(normalize, size),
+        mask_rows=np.where(np.arange(size) < len(legal), np.arange(size), -1),
+        masks=np.packbits(padded, axis=1, bitorder="little").view(np.uint32),
+        pool_bounds=np.r_[0, heights.cumsum()],
+        counts=counts,
+    )
+
+
+def assert_selects(logits, contest):
+    """Returns how many of the candidates are possible."""
+    keys = download([select(logits, contest), reference.select(logits, contest)])
+    (sums, indices), (right_sums, right_indices) = map(decode_keys, keys)
+    np.testing.assert_allclose(sums, right_sums, atol=1e-5)
+    possible = right_sums > -np.inf
+    np.testing.assert_array_equal(indices[possible], right_indices[possible])
+    return possible.sum()
+
+
+@pytest.mark.parametrize("vocab", [33, 128, 4099])
+def test_selection_serves_pools_of_every_size_at_once(vocab):
+    pools = [(1, 1), (9, 18), (2, 5), (1, 40), (3, 4), (1, 1)]
+    legal = np.random.default_rng(1).random((12, vocab)) < 0.3
+    logits = draw(17, vocab) * 4
+    assert assert_selects(logits, contest_of(logits, pools, legal, list(Normalize))) > 55
+
+
+def test_selection_covers_a_vocabulary_of_many_programs():
+    logits = draw(2, 70_001)
+    logits[0, -1] = logits[1, 65_536] = 9
+    assert_selects(logits, contest_of(logits, [(2, 6)]))
+
+
+def test_ties_go_to_the_earlier_row_then_the_lower_token():
+    logits = torch.zeros(3, 700, device=DEVICE)
+    logits[:, 5::100] = 1
+    contest = replace(contest_of(logits, [(3, 10)]), sums=np.zeros(3, np.float32))
+    _, indices = decode_keys(*download([select(logits, contest)]))
+    assert indices.tolist() == [5, 105, 205, 305, 405, 505, 605, 705, 805, 905]
+
+
+def test_the_best_candidates_may_all_lie_in_one_block():
+    logits = draw(4, 600)
+    logits[2, 130:150] += 20
+    assert_selects(logits, contest_of(logits, [(4, 16)], normalize=Normalize.NOTHING))
+
+
+@pytest.mark.parametrize("normalize", list(Normalize))
+def test_a_pool_with_too_few_legal_tokens_ends_in_impossible_candidates(normalize):
+    legal = np.zeros((3, 300), bool)
+    legal[0, [31, 32, 299]] = True
+    logits = draw(4, 300)
+    logits[0] = -torch.inf  # the last pool's row, which has no mask
+    assert (
+        assert_selects(logits, contest_of(logits, [(2, 8), (1, 2), (1, 400)], legal, normalize))
+        == 3
+    )
+
+
+def test_masked_logits_may_hold_anything():
+    legal = np.random.default_rng(0).random((1, 300)) < 0.1
+    logits = draw(1, 300)
+    logits[0, np.flatnonzero(~legal)] = torch.nan
+    logits[0, np.flatnonzero(~legal)[::2]] = torch.inf
+    assert assert_selects(logits, contest_of(logits, [(1, 9)], legal, Normalize.LEGAL)) == 9
+
+
+def test_a_nan_is_never_chosen_and_hides_no_neighbour():
+    logits = draw(2, 300)
+    logits[:, 7], logits[:, 8], logits[:, 200] = torch.nan, 50, torch.inf
+    contest = contest_of(logits, [(1, 2), (1, 2)], normalize=[Normalize.NOTHING, Normalize.ALL])
+    assert assert_selects(logits, contest) == 2
