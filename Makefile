@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test test-ray check-deploy lint bench
+.PHONY: serve test test-gpu bench-gpu test-ray check-deploy lint bench bench-peers
 
 serve: $(VENV)/.serve
 	$(BIN)/hornbeam serve $(ARGS)
@@ -17,8 +17,25 @@ lint: $(VENV)/.test build/src/hornbeam
 	$(BIN)/mypy -p hornbeam
 	PYTHONPATH=build/src $(BIN)/lint-imports
 
-bench: $(VENV)/.test
+bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# OpenVINO's exporter needs an older transformers, and brings a torchvision that may not import.
+bench-peers:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt \
+		ctranslate2 openvino-genai optimum-intel sentencepiece torch
+	.venv-peers/bin/pip uninstall --quiet --yes torchvision
+
+# These two install nothing: a GPU host has its own torch, and may have no network.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_TESTS := tests/gpu tests/engine/kernels/test_triton.py tests/engine/kernels/test_triton_engine.py
+
+test-gpu: build/src/hornbeam
+	PYTHONPATH=build/src $(GPU_PYTHON) -m pytest -rs -m "gpu or triton" $(GPU_TESTS) $(ARGS)
+
+bench-gpu: build/src/hornbeam
+	PYTHONPATH=build/src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # Ray brings uvloop, which uvicorn would pick up, so it gets an environment of its own.
 test-ray:
@@ -36,6 +53,10 @@ check-deploy: $(VENV)/.schemas
 	kubectl kustomize deploy/kubernetes/cpu --output build/cpu.yaml
 	kubectl kustomize deploy/kubernetes/gpu --output build/gpu.yaml
 	$(BIN)/kubernetes-validate --strict build/cpu.yaml build/gpu.yaml
+
+$(VENV)/.bench: $(VENV)/.serve
+	$(INSTALL) '.[bench]'
+	touch $@
 
 $(VENV)/.ray: $(VENV)/.test
 	$(INSTALL) '.[ray]'

@@ -1,0 +1,71 @@
+"""How everything is timed: in turns, on the same fresh input, and by the median."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import TypeVar
+
+Input = TypeVar("Input")
+
+_PAUSE = 0.25  # OpenMP threads spin for up to 0.2 s after their work, on the next one's cores.
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    passes: float = 0  # Hornbeam's forward passes
+    is_final: bool = False  # too slow to repeat
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the command line chose."""
+
+    model: str
+    rounds: int = 5
+    peers: Sequence[str] = ()
+    patience: float = math.inf
+    shrink: int = 1
+
+    def sized(self, size: int) -> int:
+        return max(size // self.shrink, min(size, 2))
+
+    def race(
+        self, draw: Callable[[], Input], entrants: Mapping[str, Callable[[Input], Timing]]
+    ) -> dict[str, Timing]:
+        """The entrants take turns, so that the machine's noise falls on all of them alike."""
+
+        def play(names: Sequence[str]) -> dict[str, Timing]:
+            given, timings = draw(), {}
+            for name in names:
+                time.sleep(_PAUSE)
+                timings[name] = entrants[name](given)
+            return timings
+
+        warm_up = play(list(entrants))
+        quick = [name for name, timing in warm_up.items() if not timing.is_final]
+        rounds = [play(quick) for _ in range(self.rounds)]
+        return warm_up | {
+            name: Timing(
+                median(timings[name].seconds for timings in rounds),
+                median(timings[name].passes for timings in rounds),
+            )
+            for name in quick
+        }
+
+
+@dataclass(frozen=True)
+class Load:
+    """Requests that are sent at once. Every beam is exactly `tokens` long."""
+
+    prompts: list[list[int]]
+    width: int
+    tokens: int
+
+    def check(self, beams: Sequence[Sequence[object]]) -> None:
+        """A time counts only if the work was done."""
+        lengths = [len(beam) for beam in beams]
+        if lengths != [self.tokens] * (len(self.prompts) * self.width):
+            raise RuntimeError(f"Asked for beams of {self.tokens} tokens, and got {lengths}.")
