@@ -55,7 +55,7 @@ class Intake:
         if (width := max(params.widths)) > (most := self._options.max_beam_width):
             message = f"beam_width {width} exceeds this server's --max-beam-width of {most}."
             raise InvalidRequest(message, "beam_width")
-        tokens = np.array(self._vocabulary.encode_prompt(prompt), np.int64)
+        tokens = np.array(self._vocabulary.encode_prompt(prompt, give_up_at=info.context), np.int64)
         if prompt == "" or not len(tokens):
             raise InvalidRequest("The prompt is empty.", field)
         self._check_prompt(len(tokens), params, field)

@@ -1,6 +1,7 @@
 """Bounds on one request, far above real use. docs/limits.md lists them."""
 
 SAMPLES = 4096
+WIDTHS = 4096  # in a list with one for each step
 LOGPROBS = 100
 STOPS = 64
 STOP_BYTES = 256
@@ -12,9 +13,11 @@ PHRASE_BYTES = 2048  # all the phrases of one `require` together
 BAD_WORDS = 10_000
 INLINE_ENTRIES = 100_000
 ENTRY_TOKENS = 1024
+ENTRY_CHARACTERS = 16 * 1024
+CATALOG_PREFIX_CHARACTERS = 64  # It is tokenized with every entry.
 GRAMMAR_BYTES = 256 * 1024
 GRAMMAR_SECONDS = 0.5  # of processor time, to compile one
-FORCED_BYTES = 16 * 1024  # that a grammar may dictate in a row
+FORCED_BYTES = 16 * 1024  # that a grammar or `force_prefix` may dictate in a row
 RESPONSE_VALUES = 4_000_000  # tokens and log-probabilities that a response may come to hold
 TRACE_NODES = 100_000
 CANDIDATES = 4_000_000  # that one step may have to rank

@@ -86,6 +86,7 @@ class Params:
         self._check_ranges()
         self._check_beams()
         for name, items, most in (
+            ("beam_width", self.widths, limits.WIDTHS),
             ("stop", self.stops, limits.STOPS),
             ("stop_token_ids", self.stop_token_ids, limits.STOP_TOKENS),
             ("logits_processors", self.logits_processors, limits.PROCESSORS),

@@ -16,6 +16,7 @@ from ..errors import InvalidRequest, quote
 from ..params import Chat, Prompt
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_SLICE, _TOKENS_FROM_A_CUT = 1 << 16, 64
 _CHAT_ARGUMENTS = {
     *("self", "conversation", "messages", "chat_template", "tools", "tokenize", "padding"),
     *("add_generation_prompt", "continue_final_message", "truncation", "max_length"),
@@ -56,11 +57,18 @@ class Vocabulary:
             message = f"{param} holds token id {quote(bad)}; ids run from 0 to {self.size - 1}."
             raise InvalidRequest(message, param)
 
-    def encode_prompt(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+    def encode_prompt(
+        self, prompt: Prompt, add_special_tokens: bool = True, give_up_at: int | None = None
+    ) -> list[int]:
+        """Text with far more tokens than `give_up_at` is refused without being read to its end."""
+        field = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
             prompt, add_special_tokens = self._render(prompt), False
         if isinstance(prompt, str):
+            if give_up_at is not None and self._surely_exceeds(prompt, give_up_at):
+                message = f"The prompt is longer than the limit of {give_up_at} tokens. Shorten it."
+                raise InvalidRequest(message, field)
             prompt = self.tokenizer.encode(
                 prompt, add_special_tokens=add_special_tokens, verbose=False
             )
@@ -95,6 +103,14 @@ class Vocabulary:
             tokens += self._ids[self._sorted[index]]
             index += 1
         return tokens
+
+    def _surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Tokenizing a megabyte takes a second and 150 MB, so a long text is counted in slices."""
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            tokens -= len(self._encode([text[start : start + _SLICE]])[0]) - _TOKENS_FROM_A_CUT
+            if tokens < 0:
+                return True
+        return False
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         side = "text_target" if self._has_encoder else "text"

@@ -84,7 +84,7 @@ class BadWords(Remembering, Restriction):
     """Never generate these words' usual tokens, with or without a space before them."""
 
     def __init__(self, setting: Setting, words: list[str]) -> None:
-        if len(words) > limits.BAD_WORDS or not all(0 < len(w.strip()) <= 256 for w in words):
+        if len(words) > limits.BAD_WORDS or not all(w.strip() and len(w) <= 256 for w in words):
             most = limits.BAD_WORDS
             raise InvalidRequest(f"words takes up to {most} words of 1 to 256 characters.")
         by_length = defaultdict(set)

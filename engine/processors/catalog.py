@@ -25,6 +25,8 @@ class Catalog:
     def __init__(
         self, entries: Iterable[Any], prefixes: Sequence[str], vocabulary: Vocabulary, room: int
     ) -> None:
+        if max(map(len, prefixes)) > (most := limits.CATALOG_PREFIX_CHARACTERS):
+            raise InvalidRequest(f"A prefix takes at most {most} characters.", "prefixes")
         self._vocabulary = vocabulary
         self.prefixes = list(dict.fromkeys(prefixes))
         spelled: list[list[tuple[Ints, Ints]]] = [[] for _ in self.prefixes]
@@ -146,6 +148,8 @@ def _parse(entry: Any, number: int) -> tuple[str, Content]:
         raise InvalidEntry(number, f"is {quote(entry)}; give a string, token ids or an object")
     if not content:
         raise InvalidEntry(number, "is empty")
+    if type(content) is str and len(content) > limits.ENTRY_CHARACTERS:
+        raise InvalidEntry(number, f"is longer than {limits.ENTRY_CHARACTERS} characters")
     return _key(name), content
 
 

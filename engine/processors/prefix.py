@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .. import limits
 from ..arrays import Array, Ints, offsets
 from ..errors import InvalidRequest
 from .base import Constraint, Plan, Setting
@@ -15,8 +16,8 @@ class ForcePrefix(Constraint):
     # Beside a catalog or grammar, whose tokens may cross the text's end, any spelling will do.
 
     def __init__(self, setting: Setting, text: str) -> None:
-        if not text:
-            raise InvalidRequest("text must not be empty.")
+        if not 0 < len(text.encode()) <= limits.FORCED_BYTES:
+            raise InvalidRequest(f"text must not be empty, nor over {limits.FORCED_BYTES} bytes.")
         self._vocabulary, self._end_tokens = setting.vocabulary, setting.end_tokens
         text = self._vocabulary.lead + text
         self._text = text.encode()
