@@ -1,10 +1,13 @@
 """The `hornbeam serve` process: listen at once, load meanwhile, drain on a signal."""
 
+import asyncio
+import gc
 import logging
 import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 import uvicorn
@@ -18,6 +21,7 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 3  # for the errors of requests that outlast the drain to reach their clients
+_THREADS = 32  # so that a few slow grammars or catalogs cannot hold up other requests' results
 
 
 def serve(settings: Settings) -> None:
@@ -72,7 +76,12 @@ class _Server(uvicorn.Server):
         except BaseException as error:
             self.load_error = error
         else:
+            gc.freeze()  # A full collection would walk all of torch and transformers, and stall.
             log.info("Ready at %s", url)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        await super().startup(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the drain."""

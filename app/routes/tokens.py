@@ -5,20 +5,22 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from ...engine.errors import InvalidRequest
-from ..wire.body import Body, Items, Json
-from ..wire.formats import Tool
+from ..service import Service
+from ..wire.body import Body, Json
+from ..wire.formats import Tools
 from ..wire.messages import ChatFields
 from ..wire.search import TokenIds
 from .transport import CurrentService, JsonRoute
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokenizer"])
+MAX_TOKENS = 131_072
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 class TokenizeRequest(ChatFields):
     model: str | None = None
     prompt: str | None = None
-    tools: Items[Tool] = Field(default=[])
+    tools: Tools = Field(default=[])
     add_special_tokens: bool = True
     """For a prompt. A chat template writes its own."""
     return_token_strs: bool = False
@@ -37,7 +39,7 @@ def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
     prompt = body.prompt_or_chat(body.prompt, tools)
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
         raise InvalidRequest("A chat template writes its own special tokens.", "add_special_tokens")
-    ids = engine.vocabulary.encode_prompt(prompt, body.add_special_tokens)
+    ids = engine.vocabulary.encode_prompt(prompt, body.add_special_tokens, _most_tokens(service))
     names = (
         engine.vocabulary.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
     )
@@ -55,6 +57,8 @@ def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
 def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
     service.model_name(body.model)
     vocabulary = service.engine.vocabulary
+    if len(body.tokens) > (most := _most_tokens(service)):
+        raise InvalidRequest(f"tokens takes at most {most} ids.", "tokens")
     vocabulary.check_ids(body.tokens, "tokens")
     return {"prompt": vocabulary.tokenizer.decode(body.tokens)}
 
@@ -70,3 +74,8 @@ def tokenizer_info(service: CurrentService) -> Json:
         "chat_template": engine.vocabulary.chat_template,
         **{name: getattr(tokenizer, name) for name in _SPECIAL_TOKENS},
     }
+
+
+def _most_tokens(service: Service) -> int:
+    """More than the context, since clients tokenize a text to learn where to cut it."""
+    return max(MAX_TOKENS, 2 * service.engine.info.context)

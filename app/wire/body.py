@@ -1,6 +1,8 @@
 """Strict JSON in and out, and validation errors that say what to change."""
 
+import gc
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
@@ -16,6 +18,7 @@ Neutral = Mapping[str, tuple[object, ...]]
 
 def parse_json(text: str | bytes, param: str | None = None) -> Any:
     """Refuses NaN, Infinity, lone surrogates and nesting deeper than 200."""
+    gc.disable()  # It would walk a body of a million lists again and again, holding the GIL.
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError as error:
@@ -30,6 +33,8 @@ def parse_json(text: str | bytes, param: str | None = None) -> Any:
             problem += " (NaN, Infinity and unquoted text are not JSON)"
         subject = f"{param} is not valid JSON" if param else "Not valid JSON"
         raise InvalidRequest(f"{subject}: {problem}.", param) from error
+    finally:
+        gc.enable()
 
 
 def parse_line(line: str) -> Any:
@@ -77,7 +82,7 @@ class Body(BaseModel):
     def _check_names(cls, data: object) -> object:
         if not isinstance(data, dict):
             raise ValueError("must be a JSON object")
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _names(cls)
         for name, value in data.items():
             if name in known or value is None or value in cls.neutral.get(name, ()):
                 continue
@@ -86,6 +91,11 @@ class Body(BaseModel):
                 problem = f"is not supported with the value {quote(value)}. Leave it out."
             raise PydanticCustomError("field", "{problem}", {"name": name, "problem": problem})
         return {name: value for name, value in data.items() if name in known and value is not None}
+
+
+@cache
+def _names(model: type[Body]) -> set[str]:
+    return {field.alias or name for name, field in model.model_fields.items()}
 
 
 def explain(error: Mapping[str, Any]) -> InvalidRequest:

@@ -82,6 +82,9 @@ class Tool(Body):
     function: Function
 
 
+Tools = Annotated[Items[Tool], Field(max_length=128)]
+
+
 class NamedTool(Body):
     type: Literal["function"]
     function: FunctionName

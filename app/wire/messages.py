@@ -8,6 +8,8 @@ from ...engine.errors import InvalidRequest, quote
 from ...engine.params import Chat
 from .body import Body, Items, Json, Neutral, parse_json
 
+MAX_ITEMS = 10_000
+
 
 class TextPart(Body):
     type: Literal["text"]
@@ -17,6 +19,8 @@ class TextPart(Body):
 def _join_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
+    if len(content) > MAX_ITEMS:
+        raise ValueError(f"takes at most {MAX_ITEMS} parts")
     for part in content:
         if isinstance(part, dict) and part.get("type", "text") != "text":
             raise ValueError(f"has a part of type {quote(part['type'])}; only text is supported")
@@ -66,7 +70,16 @@ class Message(Body):
         return self.model_dump(exclude_none=True) | {"role": role}
 
 
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=10_000)]
+def _count_items(messages: object) -> object:
+    """Before they are read, which takes far longer than counting them."""
+    if isinstance(messages, list):
+        values = (v for message in messages if isinstance(message, dict) for v in message.values())
+        if len(messages) + sum(len(v) for v in values if isinstance(v, list)) > MAX_ITEMS:
+            raise ValueError(f"takes at most {MAX_ITEMS} messages, parts and tool calls in all")
+    return messages
+
+
+Messages = Annotated[Items[Message], Field(min_length=1), BeforeValidator(_count_items)]
 
 
 class ChatFields(Body):

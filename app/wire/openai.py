@@ -8,7 +8,7 @@ from ...engine import limits
 from ...engine.errors import InvalidRequest
 from ...engine.params import Chat, Params
 from .body import Body, Items, Json, Neutral, expects
-from .formats import ForcedCall, ResponseFormat, StructuredOutputs, Tool, ToolChoice
+from .formats import ForcedCall, ResponseFormat, StructuredOutputs, ToolChoice, Tools
 from .messages import ChatFields, Content, Messages
 from .search import Integer, SearchFields, TokenIds
 
@@ -181,7 +181,7 @@ class ChatRequest(ChatFields, OpenAIFields):
     max_completion_tokens: Integer | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=limits.LOGPROBS)
-    tools: Items[Tool] = Field(default=[], max_length=128)
+    tools: Tools = Field(default=[])
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True  # It permits several calls; there is always one.
 
