@@ -38,9 +38,11 @@ bench-gpu: build/src/hornbeam
 	PYTHONPATH=build/src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # Ray brings uvloop, which uvicorn would pick up, so it gets an environment of its own.
+# Its replicas listen on every interface, so the tests run where there is only loopback.
+ISOLATE ?= unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 test-ray:
 	$(MAKE) VENV=.venv-ray .venv-ray/.ray
-	.venv-ray/bin/pytest --timeout 600 tests/deploy/test_ray_serve.py $(ARGS)
+	$(ISOLATE) .venv-ray/bin/pytest --timeout 600 tests/deploy/test_ray_serve.py $(ARGS)
 
 # Needs promtool, kubectl and Docker Compose, but no Docker engine and no cluster.
 COMPOSE ?= docker compose
