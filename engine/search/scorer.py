@@ -88,7 +88,7 @@ class Scorer:
         """
         keys = torch.tensor(_signed(self._seed))
         for part in torch.tensor(self.chain.length), torch.from_numpy(samples):
-            keys = _mix(_mix(keys) + part)
+            keys = _mix(_mix(keys + _GOLDEN) + part)  # Unshifted, seed 0 would hash to 0.
         (keys,) = upload([keys.numpy()], device)
         bits = _mix(keys[:, None] + torch.arange(vocab, device=device) * _GOLDEN)
         # The winners come from near 0, where a float is finest.
