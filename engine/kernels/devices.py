@@ -61,17 +61,25 @@ def model_kernels(device: torch.device, dtype: torch.dtype, options: Options) ->
         from .cuda.layers import TritonKernels
 
         return TritonKernels(dtype, multiprocessors(device))
+    if options.enable_model_kernels and dtype in (torch.bfloat16, torch.float32):
+        from .cpu.layers import CpuKernels
+
+        return CpuKernels(dtype, quantize=options.quantize is not None)
+    if options.quantize:
+        raise LoadError(f"--quantize {options.quantize} needs --dtype bfloat16 or float32")
     return reference.ReferenceKernels(dtype)
 
 
 def select_kernel(device: torch.device, options: Options) -> Select:
-    if options.enable_beam_search_kernel and multiprocessors(device):
+    if not options.enable_beam_search_kernel:
+        return reference.select
+    if multiprocessors(device):
         _require_triton("--no-enable-beam-search-kernel")
-        from .cuda.select import select as triton_select
-
-        check_select(triton_select, device)
-        return triton_select
-    return reference.select
+        from .cuda.select import select
+    else:
+        from .cpu.select import select
+    check_select(select, device)  # which also compiles it
+    return select
 
 
 def _require_triton(flag: str) -> None:

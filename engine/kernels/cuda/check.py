@@ -84,6 +84,6 @@ def check_select(select: Select, device: torch.device) -> None:
         (sums, indices), (right_sums, right_indices) = map(decode_keys, keys)
         if not (np.array_equal(indices, right_indices) and np.allclose(sums, right_sums, 0, 1e-3)):
             raise LoadError(
-                "Triton's beam-search kernel differs from its reference; "
+                "The beam-search kernel differs from its reference; "
                 "use --no-enable-beam-search-kernel"
             )

@@ -1,0 +1,234 @@
+"""Every numba kernel against its reference."""
+
+import math
+import os
+import subprocess
+import sys
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hornbeam.engine.arrays import offsets
+from hornbeam.engine.kernels import reference
+from hornbeam.engine.kernels.cpu.layers import CpuKernels
+from hornbeam.engine.kernels.cpu.memory import Workspace
+from hornbeam.engine.kernels.cpu.projections import OneDnn, Packed
+from hornbeam.engine.kernels.cpu.select import select
+from hornbeam.engine.kernels.interface import (
+    Contest,
+    Norm,
+    Normalize,
+    Rotary,
+    Scoring,
+    Sight,
+    Weights,
+    decode_keys,
+)
+
+PLAIN = reference.ReferenceKernels(torch.float64)
+DTYPES = [torch.float32, torch.bfloat16]
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+quick = settings(max_examples=60, deadline=None, derandomize=True)
+seeds = st.integers(0, 1 << 30)
+threads = st.integers(1, 5)  # Work is shared out by this number, whatever threads there are.
+
+
+def drawing(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(shape, generator=generator)
+
+
+def close(actual, expected, tolerance):
+    scale = float(expected.abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * max(scale, 1))
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "onednn"])
+@quick
+@given(
+    seed=seeds,
+    shape=st.tuples(
+        st.sampled_from([0, 1, 5, 7, 40, 300]), st.integers(1, 400), st.integers(1, 150)
+    ),
+    has=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    activation=st.sampled_from([None, "relu", "swiglu"]),
+    threads=threads,
+)
+def test_projection_equals_reference(kind, seed, shape, has, activation, threads):
+    draw, (rows, depth, width), (bias, norm, residual) = drawing(seed), shape, has
+    dtype = torch.bfloat16 if kind == "bfloat16" else torch.float32
+    outputs = width * (2 if activation == "swiglu" else 1)
+    parts = [
+        part.to(dtype) for part in (draw(outputs, depth) / depth**0.5, draw(outputs), draw(depth))
+    ]
+
+    def weights(weight, offset, gain):
+        return Weights(
+            weight, offset if bias else None, Norm(gain, 1e-5) if norm else None, activation
+        )
+
+    space = Workspace()
+    space.threads = threads
+    if kind == "onednn" and not (rows and OneDnn.works(dtype)):
+        return
+    own = weights(*parts)
+    project = OneDnn(own) if kind == "onednn" else Packed(own, kind == "int8", space)
+    x, before = draw(rows, depth), draw(rows, width)
+    plain = PLAIN.projection(weights(*(part.double() for part in parts)))
+    expected = plain(x.double(), before.double() if residual else None)
+    actual = project(x, before if residual else None)
+    close(actual, expected, 3e-2 if kind == "int8" else TOLERANCE[dtype])
+
+
+def test_int8_sums_cannot_overflow():
+    x, weight = torch.ones(1, 8192), torch.ones(1, 8192)
+    assert float(Packed(Weights(weight), True, Workspace())(x)) == pytest.approx(8192, rel=1e-3)
+
+
+@quick
+@given(seed=seeds, columns=st.sets(st.integers(0, 999), max_size=20))
+def test_sparse_head_gives_the_full_heads_values(seed, columns):
+    draw, columns = drawing(seed), np.array(sorted(columns), np.int64)
+    head, x = (
+        CpuKernels(torch.float32, False).head(Weights(draw(1000, 24), draw(1000))),
+        draw(7, 24),
+    )
+    full, sparse = torch.empty(7, 1000), torch.full((7, 1000), math.nan)
+    head(x, full)
+    head(x, sparse, columns)
+    assert torch.equal(sparse[:, columns], full[:, columns])
+
+
+@st.composite
+def sights(draw):
+    """Prompt chunks, beams of mixed depths, and segments that see everything, in one pass."""
+    visible, depth, positions, sizes, lengths = [], [], [], [], []
+    for _ in range(draw(st.integers(1, 3))):
+        size, length = (
+            draw(st.sampled_from([1, 2, 5, 19, 70])),
+            draw(st.sampled_from([0, 3, 64, 333])),
+        )
+        kind = draw(st.sampled_from(["chunk", "beams", "encoder"]))
+        if kind == "beams":
+            depths = draw(st.lists(st.integers(1, 40), min_size=size, max_size=size))
+            visible += [length] * size
+            depth += depths
+            positions += [length + d - 1 for d in depths]
+        else:
+            length += size
+            visible += range(length - size + 1, length + 1) if kind == "chunk" else [length] * size
+            depth += [0] * size
+            positions += range(length - size, length)
+        sizes.append(size)
+        lengths.append(length)
+    random = np.random.default_rng(draw(seeds))
+    shared, private = (random.integers(0, 500, sum(counts) + 1) for counts in (lengths, depth))
+    arrays = positions, visible, depth, offsets(depth)[:-1], offsets(sizes), offsets(lengths)
+    return Sight(*(np.array(array, np.int32) for array in (*arrays, shared, private)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@quick
+@given(
+    seed=seeds,
+    sight=sights(),
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 4), st.sampled_from([5, 16, 24, 64, 80])),
+    window=st.sampled_from([0, 0, 1, 7, 100]),
+    softcap=st.sampled_from([0.0, 0.0, 1.5]),
+    has_bias=st.booleans(),
+    threads=threads,
+)
+def test_attention_equals_reference(dtype, seed, sight, shape, window, softcap, has_bias, threads):
+    draw, (kv_heads, group, dim) = drawing(seed), shape
+    query, cache = (
+        draw(len(sight.depth), kv_heads * group, dim),
+        draw(2, kv_heads, 501, dim).to(dtype),
+    )
+    cache[:, :, 500] = math.nan  # never written, and next to slots that are
+    scoring = Scoring(
+        2 * dim**-0.5, window, softcap, draw(kv_heads * group, 19) if has_bias else None
+    )
+    tensors = Sight(*map(torch.from_numpy, vars(sight).values()))
+    kernels = CpuKernels(dtype, False)
+    kernels._space.threads = threads
+    expected = PLAIN.attention(sight, tensors)(query.double(), cache.double(), scoring)
+    close(kernels.attention(sight, tensors)(query, cache, scoring), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@quick
+@given(
+    seed=seeds,
+    tokens=st.sampled_from([1, 9, 200]),
+    shape=st.tuples(st.integers(0, 4), st.integers(1, 3), st.sampled_from([2, 10, 32, 72])),
+    kind=st.sampled_from(["none", "rotary", "normed"]),
+)
+def test_rotate_and_store_equals_reference(dtype, seed, tokens, shape, kind):
+    draw, (heads, kv_heads, dim), random = drawing(seed), shape, np.random.default_rng(seed)
+    norms = [Norm(draw(dim), 1e-6), Norm(draw(dim), 1e-3)] if kind == "normed" else []
+    rotary = None if kind == "none" else Rotary(draw(50, dim), *norms)
+    qkv, cache = draw(tokens, heads + 2 * kv_heads, dim), draw(2, kv_heads, 300, dim).to(dtype)
+    where = [
+        torch.tensor(x).int()
+        for x in (random.integers(0, 50, tokens), random.permutation(300)[:tokens])
+    ]
+    expected_cache = cache.double()
+    expected = PLAIN.rotate_and_store(qkv.double(), *where, expected_cache, rotary)
+    close(CpuKernels(dtype, False).rotate_and_store(qkv, *where, cache, rotary), expected, 2e-5)
+    close(cache, expected_cache, TOLERANCE[dtype])
+
+
+@settings(quick, max_examples=200)
+@given(
+    seed=seeds,
+    vocab=st.sampled_from([1, 7, 16, 33, 100, 2051]),
+    pools=st.lists(st.tuples(st.integers(1, 6), st.integers(1, 40)), min_size=1, max_size=4),
+    density=st.sampled_from([0.0, 0.02, 0.5, 1.0]),
+    threads=threads,
+)
+def test_select_equals_reference(seed, vocab, pools, density, threads):
+    random, (sizes, counts) = np.random.default_rng(seed), np.array(pools).T
+    rows = int(sizes.sum())
+    # On a coarse grid, many candidates of a row tie exactly, and no others come close.
+    logits = random.integers(-12, 12, (rows, vocab)).astype(np.float32) / 2
+    logits[random.random(logits.shape) < 0.1] = logits[random.random(rows) < 0.15] = -np.inf
+    legal = random.random((rows, -(-vocab // 32) * 32)) < density
+    normalize, is_masked = random.integers(0, 3, rows), random.random(rows) < 0.6
+    logits[(is_masked & (normalize == Normalize.LEGAL))[:, None] & ~legal[:, :vocab]] = np.nan
+    order = random.permutation(rows)
+    contest = Contest(
+        rows=order,
+        sums=-random.random(rows, np.float32) * (normalize[order] != Normalize.NOTHING),
+        normalize=normalize[order],
+        mask_rows=np.where(is_masked[order], order, -1),
+        masks=np.packbits(legal, axis=1, bitorder="little").view(np.uint32),
+        pool_bounds=offsets(sizes),
+        counts=counts,
+    )
+    with patch("hornbeam.engine.kernels.cpu.select.thread_count", lambda: threads):
+        sums, places = decode_keys(select(torch.from_numpy(logits), contest).numpy())
+    right_sums, right_places = decode_keys(
+        reference.select(torch.from_numpy(logits), contest).numpy()
+    )
+    np.testing.assert_allclose(sums, right_sums, atol=3e-6)
+    np.testing.assert_array_equal(places[sums > -np.inf], right_places[sums > -np.inf])
+
+
+@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is that run")
+def test_kernels_are_right_on_a_cpu_without_avx512_or_bfloat16(tmp_path):
+    plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "dtype1 or bfloat16 or int8 or select",
+    ]
+    run = subprocess.run(command, env=os.environ | plainest, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
