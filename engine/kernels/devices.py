@@ -7,7 +7,7 @@ import torch
 from ..errors import LoadError, quote
 from ..options import Options
 from . import reference
-from .cuda.check import check_select
+from .check import check_select
 from .host import cpu_quota
 from .interface import Kernels, Select
 

@@ -1,8 +1,9 @@
 """Forward passes padded to a few sizes, over one fixed buffer, and replayed as CUDA graphs."""
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ _MOST_TOKENS = 2048  # beyond this, the launches take less time than the work
 _BUFFER = 1 << 22  # int32s
 _COLUMNS = 9  # all of a batch's arrays but the two lists of slots
 _Buffer = TypeVar("_Buffer", Tensor, Ints)
+_Pass = Callable[[], Tensor]
 
 
 def bucket(tokens: int) -> int:
@@ -43,8 +45,8 @@ class GraphedDecoder:
         self._buffer = cache[0].new_zeros(_BUFFER, dtype=torch.int32)
         self._host: Ints = np.empty(0, np.int32)  # what the buffer holds
         sizes = {bucket(tokens + 1) for tokens in range(min(most_tokens, _MOST_TOKENS))}
-        self._passes: dict[int, Callable[[], Tensor]] = {}
-        capture = _Recorder() if self._buffer.is_cuda else lambda run: run
+        self._passes: dict[int, _Pass] = {}
+        capture = _recorder(self._buffer.device)
         for size in sorted(sizes, reverse=True):  # The smaller ones fit the first one's memory.
             self._load(Batch.of([]), size)
             self._passes[size] = capture(partial(self._run, size))
@@ -90,24 +92,26 @@ def _views(buffer: _Buffer, size: int) -> list[_Buffer]:
     return columns + [buffer[_COLUMNS * stride :]] * 2
 
 
-class _Recorder:
-    """Captures graphs that share their working memory, and so must run one at a time."""
+def _recorder(device: torch.device) -> Callable[[_Pass], _Pass]:
+    """Its graphs share their working memory, and so must run one at a time."""
+    if device.type != "cuda":
+        return lambda run: run
+    gc.collect()  # Freeing a closed engine's graphs during a capture would spoil it.
+    return partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
 
-    def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def __call__(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        # Compiling a kernel and giving cuBLAS a workspace on this stream cannot be captured.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            run()
-        graph = torch.cuda.CUDAGraph()
-        # Entering waits for the device. Other threads may go on using it meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            output = run()
+def _capture(pool: Any, stream: torch.cuda.Stream, run: _Pass) -> _Pass:
+    # Compiling a kernel and giving cuBLAS a workspace on this stream cannot be captured.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    graph = torch.cuda.CUDAGraph()
+    # Entering waits for the device. Other threads may go on using it meanwhile.
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        output = run()
 
-        def replay() -> Tensor:
-            graph.replay()
-            return output
+    def replay() -> Tensor:
+        graph.replay()
+        return output
 
-        return replay
+    return replay

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from ..errors import LoadError
-from ..kernels.cuda.check import check_kernels
+from ..kernels.check import check_kernels
 from ..kernels.devices import choose_device, choose_dtype, model_kernels, runs_triton
 from ..kernels.interface import Kernels
 from ..options import Options

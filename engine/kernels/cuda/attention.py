@@ -42,7 +42,7 @@ class TreeAttention:
         weight = wide * (2 if query.itemsize == 2 else 8)
         rows, keys = (min(64, max(16, room // weight)) for room in (32768, 16384))
         # Slots and keys share the stages: only from five on does a load overlap a multiply.
-        stages = 5 if weight <= 256 else 3
+        stages = 5 if weight <= 256 and scoring.bias is None else 3
         if (shape := (kv_heads, group, rows)) not in self._plans:
             self._plans[shape] = self._plan(*shape)
         plan = self._plans[shape]

@@ -91,7 +91,7 @@ CASES = {
     "qwen": lambda: launch_qwen(7),
     "other sizes": lambda: [launch_qwen(tokens) for tokens in (1, 16, 33)],
     "gemma": lambda: launch_attention(torch.bfloat16, 8, 4, 256, softcap=50.0),
-    "t5": lambda: launch_attention(torch.float16, 8, 8, 64, bias=torch.empty(8, 257)),
+    "t5": lambda: launch_attention(torch.float16, 8, 8, 128, bias=torch.empty(8, 257)),
     "float32": lambda: launch_attention(torch.float32, 8, 4, 256),
 }
 

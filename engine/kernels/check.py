@@ -1,4 +1,4 @@
-"""The load-time comparison of each kernel with its reference, on the card that will run it."""
+"""The load-time comparison of each kernel with its reference, on the device that will run it."""
 
 from collections.abc import Iterator
 from dataclasses import astuple
@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...arrays import offsets
-from ...errors import LoadError
-from .. import reference
-from ..interface import Contest, Kernels, Norm, Rotary, Scoring, Select, Sight, Weights, decode_keys
-from ..transfer import download, upload
+from ..arrays import offsets
+from ..errors import LoadError
+from . import reference
+from .interface import Contest, Kernels, Norm, Rotary, Scoring, Select, Sight, Weights, decode_keys
+from .transfer import download, upload
 
 _TRUNK, _CHUNK, _BEAMS, _DEPTH = 300, 9, 5, 3
 
@@ -26,7 +26,7 @@ def check_kernels(
         error = (actual.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
         if not (worst := float(error.max())) < tolerance:
             raise LoadError(
-                f"Triton's {name} differs from its reference by {worst:.1%}; "
+                f"its {name} kernel differs from the reference by {worst:.1%}; "
                 "use --no-enable-model-kernels"
             )
 
