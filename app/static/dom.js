@@ -24,4 +24,6 @@ export function removeButton(ariaLabel, focusNext) {
   return html("button", { type: "button", className: "remove", ariaLabel, onclick }, "×");
 }
 
-export const decimal = (value, digits) => value.toFixed(digits).replace("-", "−");
+/** With a true minus sign, and none before zero. */
+export const decimal = (value, digits) =>
+  value.toFixed(digits).replace(/^-(?=[0.]+$)/, "").replace("-", "−");

@@ -2,26 +2,27 @@
 
 import { decimal, svg } from "./dom.js";
 
-const [MARGIN, RULER, GAP, HEIGHT, PADDING, BADGE] = [16, 44, 24, 20, 6, 26];
+const [MARGIN, TOP, GAP, HEIGHT, PADDING, BADGE] = [16, 44, 24, 20, 6, 26];
 const ROOMY_ROWS = 24; // Up to here, rows leave room for the lit path's log-probabilities.
+const MARKS = { " ": "·", "\n": "↵", "\t": "⇥", "\r": "␍" };
 const ruler = document.createElement("canvas").getContext("2d");
 
 /** A token with its white space made visible. */
-export const visible = (token) =>
-  token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥").replaceAll("\r", "␍");
+export const visible = (token) => token.replace(/[ \n\t\r]/g, (mark) => MARKS[mark]);
 
 export function draw(columns, font) {
   ruler.font = font;
   const rows = Math.max(...columns.map((column) => column.at(-1).row + 1));
-  const pitch = rows <= ROOMY_ROWS ? 35 : 24;
-  const [steps, edges, boxes] = [svg("g", { class: "steps", "aria-hidden": true }), svg("g"), svg("g")];
+  const [spacing, pitch] = rows <= ROOMY_ROWS ? ["roomy", 35] : ["tight", 24];
+  const steps = svg("g", { class: "steps", "aria-hidden": true });
+  const [edges, boxes] = [svg("g"), svg("g")];
   let x = MARGIN;
   columns.forEach((column, step) => {
     steps.append(svg("text", { x: x + PADDING, y: 18 }, step ? String(step) : "prompt"));
     let widest = 0;
     for (const node of column) {
       const width = Math.ceil(ruler.measureText(label(node)).width) + 2 * PADDING;
-      Object.assign(node, { x, y: RULER + node.row * pitch + HEIGHT / 2, width });
+      Object.assign(node, { x, y: TOP + node.row * pitch + HEIGHT / 2, width });
       boxes.append((node.box = box(node)));
       // Prepended, so that a better sibling's edge lies on top.
       if (node.parent) edges.prepend((node.edge = edge(node)));
@@ -29,10 +30,10 @@ export function draw(columns, font) {
     }
     x += widest + GAP;
   });
-  const [width, height] = [x - GAP + MARGIN, RULER + (rows - 1) * pitch + HEIGHT + MARGIN];
+  const [width, height] = [x - GAP + MARGIN, TOP + (rows - 1) * pitch + HEIGHT + MARGIN];
   const size = { width, height, viewBox: `0 0 ${width} ${height}` };
   const roles = { role: "tree", tabindex: 0, "aria-label": "Tokens; move with the arrow keys" };
-  return svg("svg", { ...size, ...roles, class: rows <= ROOMY_ROWS ? "roomy" : "" }, steps, edges, boxes);
+  return svg("svg", { ...size, ...roles, class: spacing }, steps, edges, boxes);
 }
 
 function label({ kind, token, reason }) {
@@ -42,9 +43,12 @@ function label({ kind, token, reason }) {
 
 const standing = (node) => `${node.kind} ${node.rank < Infinity ? "returned" : ""}`;
 
+const dimSpaces = (part) => (part.startsWith("·") ? svg("tspan", {}, part) : part);
+
 function box(node) {
   const { x, y, width, output } = node;
-  const parts = label(node).split(/(·+)/);
+  const parts = label(node).split(/(·+)/).map(dimSpaces);
+  const text = (name, x, y, ...content) => svg("text", { class: name, x, y }, ...content);
   const element = svg(
     "g",
     {
@@ -56,10 +60,10 @@ function box(node) {
       "aria-describedby": "node",
     },
     svg("rect", { y: -HEIGHT / 2, width, height: HEIGHT, rx: 5 }),
-    svg("text", { class: "token", x: PADDING, y: 4 }, ...parts.map((p, at) => (at % 2 ? svg("tspan", {}, p) : p))),
-    node.parent && svg("text", { class: "logprob", x: width / 2, y: -13 }, decimal(node.logprob, 2)),
+    text("token", PADDING, 4, ...parts),
+    node.parent && text("logprob", width / 2, -13, decimal(node.logprob, 2)),
     output !== undefined && svg("circle", { cx: width + 14, r: 10 }),
-    output !== undefined && svg("text", { class: "rank", x: width + 14, y: 3.5 }, String(output + 1)),
+    output !== undefined && text("rank", width + 14, 3.5, String(output + 1)),
   );
   return Object.assign(element, { node });
 }

@@ -39,7 +39,7 @@ export function field(name, schema, value) {
 
 function choice(values, preset, value) {
   const blank = new Option(preset === undefined ? "" : `${preset} (default)`, "");
-  const options = values.map((each) => new Option(each, JSON.stringify(each), false, each === value));
+  const options = values.map((one) => new Option(one, JSON.stringify(one), false, one === value));
   return readable(html("select", {}, blank, ...options), JSON.parse);
 }
 
@@ -49,5 +49,6 @@ function area(value = "", placeholder, parse) {
 }
 
 function readable(input, parse) {
-  return Object.assign(input, { read: () => (input.value === "" ? undefined : parse(input.value)) });
+  input.read = () => (input.value === "" ? undefined : parse(input.value));
+  return input;
 }

@@ -5,6 +5,7 @@ import { parseJson } from "./fields.js";
 import { readProcessors, writeProcessors } from "./processors.js";
 
 const NUMBERS = ["beam_width", "max_tokens", "length_penalty"];
+const ROLES = ["system", "user", "assistant"];
 const inputs = byId("request").elements;
 const [messageList, addButton] = ["messages", "add-message"].map(byId);
 
@@ -53,10 +54,11 @@ function showKind() {
 }
 
 function message({ role, content }) {
-  const roles = ["system", "user", "assistant"].map((each) => new Option(each, each, false, each === role));
+  const roles = ROLES.map((each) => new Option(each, each, false, each === role));
   const menu = html("select", { ariaLabel: "Role" }, ...roles);
   const text = html("textarea", { ariaLabel: "Message", value: content });
   const read = () => ({ role: menu.value, content: text.value });
-  const heading = html("div", { className: "heading" }, menu, removeButton("Remove message", addButton));
+  const remove = removeButton("Remove message", addButton);
+  const heading = html("div", { className: "heading" }, menu, remove);
   return html("div", { className: "item", read }, heading, text);
 }

@@ -9,7 +9,8 @@ import { offerProcessors } from "./processors.js";
 import { asCurl, asPython } from "./snippets.js";
 import { clearTree, lightOutput, showTree } from "./tree.js";
 
-const [form, keyField, errorLine, status, stopButton] = ["request", "key", "error", "status", "stop"].map(byId);
+const [form, keyField, stopButton] = ["request", "key", "stop"].map(byId);
+const [errorLine, status] = ["error", "status"].map(byId);
 const key = () => keyField.value.trim();
 let running; // the AbortController of the latest request
 
@@ -20,7 +21,7 @@ const reporting = (action) => async () => {
     await action();
   } catch (error) {
     const needsKey = error.code === "invalid_api_key";
-    errorLine.textContent = needsKey ? "This server needs a valid API key: enter it above." : error.message;
+    errorLine.textContent = needsKey ? "Enter a valid API key above." : error.message;
     errorLine.scrollIntoView({ block: "nearest" });
     if (needsKey) keyField.focus();
   }
@@ -28,9 +29,8 @@ const reporting = (action) => async () => {
 
 async function connect() {
   try {
-    const [{ processors }, models] = await Promise.all([get("processors", key()), get("v1/models", key())]);
-    offerProcessors(processors);
-    byId("model").textContent = models.data[0].id;
+    offerProcessors((await get("processors", key())).processors);
+    byId("model").textContent = (await get("v1/models", key())).data[0].id;
   } catch (error) {
     if (error.code !== "unavailable") throw error;
     byId("model").textContent = error.message;

@@ -34,7 +34,7 @@ export function liveBeams() {
 
 export function showOutputs({ outputs, proven, warning }, onChoose) {
   list.replaceChildren();
-  outputs.forEach(({ text, score, cumulative_logprob: sum, finish_reason, entry }, rank) => {
+  outputs.forEach(({ text, score, finish_reason, entry }, rank) => {
     const onchange = () => onChoose(rank);
     const row = html(
       "label",
@@ -45,7 +45,7 @@ export function showOutputs({ outputs, proven, warning }, onChoose) {
       entry != null && entry !== text.trim() && span("tag", `entry ${JSON.stringify(entry)}`),
       finish_reason === "length" && span("tag", "cut off"),
       rank < proven && span("tag proven", "proven"),
-      html("span", { className: "score", title: `Score; the sum is ${decimal(sum, 3)}` }, decimal(score, 3)),
+      span("score", decimal(score, 3)),
     );
     list.append(row);
   });
@@ -56,5 +56,5 @@ function explain(proven, count) {
   if (proven === null) return "";
   if (proven === 0) return "None proven: a discarded candidate might have scored higher.";
   const them = proven === 1 ? "it" : "them";
-  return `${proven} of ${count} proven: nothing that the search discarded could have beaten ${them}.`;
+  return `${proven} of ${count} proven: nothing the search discarded could have beaten ${them}.`;
 }

@@ -6,27 +6,33 @@ const using = (name, args) => [{ name, args }];
 export const PRESETS = {
   "Continue a text": { prompt: "The best thing about autumn is", beam_width: 4, max_tokens: 8 },
   "Pick from a catalog": {
-    prompt: "The Statue of Liberty stands in",
+    prompt: "The Golden Gate Bridge is in",
     beam_width: 4,
+    length_penalty: 0,
     logits_processors: using("catalog", {
-      entries: ["New York", "New York Harbor", "New Jersey", "New Orleans", "Paris", "San Francisco"],
+      entries: ["Los Angeles", "New Orleans", "New York", "San Diego", "San Francisco", "San Jose"],
+      end: "none",
     }),
   },
   "Match a regex": {
     prompt: "Apollo 11 landed on the Moon on",
     beam_width: 4,
     length_penalty: 0,
+    renormalize: true,
     logits_processors: using("regex", { pattern: " [A-Z][a-z]+ \\d{1,2}, \\d{4}" }),
   },
   "Require words": {
-    prompt: "On her way home, she",
+    prompt: "For breakfast, I like",
     beam_width: 8,
-    max_tokens: 12,
-    logits_processors: using("require", { phrases: ["violin", "rain"] }),
+    max_tokens: 10,
+    logits_processors: using("require", { phrases: ["coffee", "honey"] }),
   },
   "Extract JSON": {
-    messages: ask("Ada Lovelace was born in London in 1815. Give her city and year of birth as JSON."),
+    messages: ask(
+      "Ada Lovelace was born in London in 1815. Give her city and year of birth as JSON.",
+    ),
     beam_width: 4,
+    length_penalty: 0,
     logits_processors: using("json_schema", {
       schema: {
         properties: { city: { type: "string" }, year: { type: "integer" } },

@@ -7,13 +7,16 @@ const [list, menu, addButton] = ["processors", "kinds", "add-processor"].map(byI
 let kinds = new Map();
 
 addButton.onclick = () => {
+  if (!menu.value) return menu.focus();
   list.append(card({ name: menu.value }));
+  menu.value = "";
   list.lastChild.querySelector("input, select, textarea")?.focus();
 };
 
 export function offerProcessors(descriptions) {
   kinds = new Map(descriptions.map((kind) => [kind.name, kind]));
-  menu.replaceChildren(...descriptions.map(({ name }) => new Option(name)));
+  menu.replaceChildren(menu.options[0], ...descriptions.map(({ name }) => new Option(name)));
+  menu.value = "";
   addButton.disabled = false;
 }
 
@@ -36,10 +39,11 @@ function card({ name, args = {} }) {
   };
   // A description marks its arguments with backticks.
   const words = description.split("`").map((part, at) => (at % 2 ? html("code", {}, part) : part));
+  const remove = removeButton(`Remove ${name}`, menu);
   return html(
     "div",
     { className: "item card", role: "group", ariaLabel: name, read },
-    html("div", { className: "heading" }, html("h3", {}, name), removeButton(`Remove ${name}`, menu)),
+    html("div", { className: "heading" }, html("h3", {}, name), remove),
     html("p", {}, ...words),
     ...main,
     optional.length > 0 &&

@@ -41,7 +41,8 @@ export function pathTo(node) {
 function follow(root, ids) {
   let nodes = [root];
   for (const id of ids) {
-    nodes = nodes.flatMap(({ children }) => children.filter((n) => n.id === id && n.kind !== "pruned"));
+    const children = nodes.flatMap((node) => node.children);
+    nodes = children.filter((node) => node.id === id && node.kind !== "pruned");
   }
   const free = nodes.filter(({ output }) => output === undefined);
   return free.find(({ kind }) => kind === "finished") ?? free[0];

@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server import serve
+from tests.tiny import save_model
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+expect.set_options(timeout=60_000)  # It only turns a hang into a failure.
+
+
+# Playwright keeps an event loop running in this thread, so it must stop before other tests run.
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        give_up = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
+        give_up("The playground's tests need chromium on PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def model(browser, tmp_path_factory):
+    """Asks for the browser, so that nothing is started for tests that will be skipped."""
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def server(model, request):
+    plugins = request.config.rootpath / "tests/app/plugins.py"
+    flags = [f"--plugin={name}={plugins}:{name}" for name in ("fail_at", "slow")]
+    with serve(model, "--dtype", "float64", "--cache-tokens", "8192", *flags) as server:
+        yield server
+
+
+@pytest.fixture
+def blank_page(browser):
+    """Fails a test during which a script raised."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, errors = context.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        assert not errors
+
+
+@pytest.fixture
+def page(blank_page, server):
+    blank_page.goto(server.url)
+    expect(blank_page.get_by_role("button", name="Add", exact=True)).to_be_enabled()
+    return blank_page
