@@ -1,0 +1,45 @@
+"""Links an ambiguous name to an entry of a catalog. No other answer can come back."""
+
+import asyncio
+import csv
+from pathlib import Path
+
+from hornbeam.engine import Engine, Options, Params
+
+MENTIONS = [
+    ("Mercury", "Mercury orbits the Sun in 88 days."),
+    ("Mercury", "Mercury sang with Queen at Live Aid."),
+    ("Java", "Jakarta lies on the coast of Java."),
+    ("Java", "The compiler rejects my Java code."),
+    ("Amazon", "Amazon delivered my parcel late."),
+    ("Amazon", "We paddled down the Amazon."),
+]
+# The engine computes these lines once, and later prompts reuse them from its cache.
+SHOTS = """\
+"Paris fell in love with Helen of Troy." Here, Paris is the prince Paris
+"Apple released a new phone." Here, Apple is the company Apple
+"We hiked in Georgia, near Tbilisi." Here, Georgia is the country Georgia
+"""
+
+
+async def main() -> None:
+    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
+        with Path(__file__).with_name("entities.csv").open(encoding="utf-8-sig") as file:
+            engine.catalogs.put("entities", csv.DictReader(file))
+        params = Params(
+            beam_width=8,
+            n=2,
+            length_penalty=0,  # A score is then the log-probability of the whole entry.
+            ignore_eos=True,  # As in the prompt, a line break ends an entry.
+            stop_token_ids=engine.vocabulary.tokenizer.encode("\n"),
+            logits_processors=[{"name": "catalog", "args": {"name": "entities"}}],
+        )
+        for name, text in MENTIONS:
+            result = await engine.generate(f'{SHOTS}"{text}" Here, {name} is', params)
+            print(text)
+            for rank, output in enumerate(result.outputs):
+                print(f"{output.score:9.2f}  {output.entry}", "(proven)" * (rank < result.proven))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,88 @@
+"""Each example runs as its command would, but in this process, which spares importing torch."""
+
+import asyncio
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from hornbeam.engine import Engine, HornbeamError, Options, Params
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        names = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return names, capsys.readouterr().out
+
+    return run
+
+
+def ranked(printed):
+    """The text after the score, on each line that starts with one."""
+    return re.findall(r"^ +-\d+\.\d+  (.*?) ?(?:\(proven\))?$", printed, re.MULTILINE)
+
+
+def test_the_recommender_reaches_exhaustive_scoring_as_the_beam_widens(run):
+    _, printed = run("recommender", "--steps", "150", "--customers", "10")
+    rows = re.findall(r"^ +\d+ +([\d.]+)% +([\d.]+)%", printed, re.MULTILINE)
+    recall, proven = ([float(value) for value in column] for column in zip(*rows, strict=True))
+    assert recall[0] < recall[-1] == 100
+    assert all(share <= found for share, found in zip(proven, recall, strict=True))
+
+
+@pytest.mark.hub
+def test_entity_linking_tells_namesakes_apart(run):
+    _, printed = run("entity_linking.py")
+    best = ranked(printed)[::2]
+    assert best[:4] == ["mercury/planet", "mercury/singer", "java/island", "java/language"]
+
+
+@pytest.mark.hub
+def test_only_the_constrained_translations_hold_the_terms(run):
+    _, printed = run("translation.py")
+    holds = [bool(re.search("Firma.*(Wagen|Fahrzeuge)", text)) for text in ranked(printed)]
+    assert holds == [False] * 3 + [True] * 3
+
+
+@pytest.mark.hub
+def test_extraction_ranks_distinct_valid_readings(run):
+    names, printed = run("extraction.py")
+    readings = [json.loads(text) for text in ranked(printed)]
+    for reading in readings:
+        jsonschema.validate(reading, names["SCHEMA"])
+    assert len(set(map(repr, readings))) == 3
+    assert readings[0] == {"name": "Maria", "guests": 4, "day": "Friday"}
+
+
+@pytest.mark.hub
+def test_the_installed_plugin_is_found_by_its_entry_point(tmp_path, monkeypatch):
+    source = shutil.copytree(EXAMPLES / "plugin", tmp_path / "source")  # A build litters it.
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", tmp_path / "site", source], check=True)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+    def chains(shortest):
+        processor = {"name": "word_chain", "args": {"shortest": shortest}}
+        params = Params(beam_width=4, max_tokens=5, logits_processors=[processor])
+        result = asyncio.run(engine.generate("In the forest we saw", params))
+        return [output.text.split() for output in result.outputs]
+
+    with Engine("distilbert/distilgpt2", Options(cache_tokens=1024)) as engine:
+        with pytest.raises(HornbeamError, match="at least 1"):
+            chains(0)
+        found = chains(4)
+    assert [len(words) for words in found] == [5] * 4
+    for words in found:
+        assert min(map(len, words)) >= 4
+        assert all(word[-1] == following[0] for word, following in pairwise(words))
