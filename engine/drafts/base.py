@@ -11,6 +11,9 @@ from ..cache.span import Drafts
 class Drafter:
     """Guesses how one sequence goes on."""
 
+    least_depth = 2  # that it is offered, however badly it does
+    patience = 2  # failures in a row before it has to pause
+
     def propose(self, history: Ints, depth: int, room: int) -> Drafts:
         """At most `room` drafts, at most `depth` deep, after the prompt and output so far."""
         raise NotImplementedError

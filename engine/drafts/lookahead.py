@@ -14,6 +14,10 @@ _GUESSES = 3  # n-grams kept for each first token
 
 
 class Lookahead(Drafter):
+    # The window has to fit, and its first iterations are bound to find nothing.
+    least_depth = _WINDOW + _SIZE - 2
+    patience = 16
+
     def __init__(self, prompt: Ints) -> None:
         self._pool: dict[int, dict[tuple[int, ...], None]] = defaultdict(dict)  # oldest first
         self._read = 0

@@ -32,7 +32,8 @@ class Speculation:
         self._accepted_before = 0
 
     def propose(self, tips: int, room: Room) -> Drafts:
-        self._adapt()
+        if self.drafter:
+            self._adapt(self.drafter)
         # The last token is chosen but never computed.
         depth = min(self._most, self._chain.bounds.max_tokens - self._chain.length - 1)
         drafts = self._forced(min(depth, room.forced // tips))
@@ -62,14 +63,15 @@ class Speculation:
         parents = np.concatenate([tips[:, None], rows[:, :-1]], axis=1)
         return Drafts(parents[drafted], runs[drafted], np.nonzero(drafted)[1] + 1)
 
-    def _adapt(self) -> None:
+    def _adapt(self, drafter: Drafter) -> None:
         """Guesses further after a success, and pauses for longer after each failure in a row."""
         accepted, self._accepted_before = self.accepted - self._accepted_before, self.accepted
         if self.guessed and accepted:
             wanted = 2 * self._depth if accepted == self.guessed else self._depth - 1
-            self._depth, self._failures = min(max(wanted, accepted + 2), self._most), 0
+            self._depth, self._failures = max(wanted, accepted + 2), 0
         elif self.guessed:
             self._failures += 1
-            self._pause = min(max(0, self._failures - 2) ** 2, _LONGEST_PAUSE)
-            self._depth = min(max(2, self._depth - 2), self._most)
+            self._pause = min(max(0, self._failures - drafter.patience) ** 2, _LONGEST_PAUSE)
+            self._depth -= 2
+        self._depth = min(max(self._depth, drafter.least_depth), self._most)
         self.guessed = 0
