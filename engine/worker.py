@@ -38,8 +38,9 @@ class Job:
         self._withdraw = withdraw
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        # Each update replaces the last, so a slow reader skips some and nothing piles up.
-        self._latest: Update | None = None
+        # Each snapshot replaces the last, so a slow reader skips some and nothing piles up.
+        self._snapshot: Snapshot | None = None
+        self._end: Update | None = None  # Kept apart: another thread may end a job in mid-step.
 
     async def result(self) -> Result:
         """Waits for the end. Cancelling the wait cancels the request."""
@@ -70,23 +71,21 @@ class Job:
         self._withdraw()
 
     async def _next(self) -> Update | None:
-        if not self._ended:
+        if not self._end:
             await self._changed.wait()
             self._changed.clear()
-        if isinstance(self._latest, HornbeamError):
-            raise self._latest
-        return self._latest
-
-    @property
-    def _ended(self) -> bool:
-        return self._latest is not None and not isinstance(self._latest, Snapshot)
+        if isinstance(self._end, HornbeamError):
+            raise self._end
+        return self._end or self._snapshot
 
     def _post(self, update: Update) -> None:
         """Callable from any thread."""
-        if not self._ended:
-            self._latest = update
-            with suppress(RuntimeError):  # The caller's loop has closed.
-                self._loop.call_soon_threadsafe(self._changed.set)
+        if isinstance(update, Snapshot):
+            self._snapshot = update
+        else:
+            self._end = self._end or update
+        with suppress(RuntimeError):  # The caller's loop has closed.
+            self._loop.call_soon_threadsafe(self._changed.set)
 
 
 class Engine:
