@@ -117,7 +117,8 @@ def weights_of(*linears: Any) -> Weights:
 
 def sliding_windows(config: Any) -> list[int]:
     """Each layer's window, or 0."""
-    window = getattr(config, "sliding_window", None) or 0
+    # A checkpoint may carry the field although its architecture has no use for it.
+    window = (config.sliding_window or 0) if hasattr(type(config), "sliding_window") else 0
     if kinds := getattr(config, "layer_types", None):
         return [window if kind == "sliding_attention" else 0 for kind in kinds]
     return [window] * int(config.num_hidden_layers)

@@ -13,6 +13,7 @@ from ..errors import LoadError
 log = logging.getLogger(__name__)
 
 _UNBOUNDED_CONTEXT = 4096
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "hybrid"}
 
 
 def refuse_unsupported(config: Any) -> None:
@@ -31,7 +32,7 @@ def refuse_unsupported(config: Any) -> None:
         raise LoadError(f"{kind} is not a causal language model")
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     others = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if getattr(model_class, "_is_stateful", False):
+    if others & _RECURRENT_LAYERS or not hasattr(text, "num_attention_heads"):
         raise LoadError(f"{kind} is recurrent, and its state cannot be shared between beams")
     if others:
         raise LoadError(f"{kind} has layers of an unsupported type: {', '.join(sorted(others))}")
