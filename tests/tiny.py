@@ -11,7 +11,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_CORPUS = (
+CORPUS = (
     "The capital of France is Paris, and New York City is not the capital of New York. "
     'The review is positive, negative or neutral. {"name": "the thing", "answer": true} '
 ) * 2
@@ -73,6 +73,9 @@ ENCODER_DECODERS = {
     "marian": ("MarianConfig", _BART | {"decoder_start_token_id": PAD, "scale_embedding": True}),
 }
 
+# With these weights, the outputs of seed 0 end by themselves at many different lengths.
+TERSE = {"llama": {"end_weight": -4}, "t5": {"end_weight": -2}, "bart": {"end_weight": 2}}
+
 
 def make_tokenizer():
     """Byte-level BPE: it spells any text, and most texts in more than one way."""
@@ -85,7 +88,7 @@ def make_tokenizer():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([_CORPUS], trainer)
+    tokenizer.train_from_iterator([CORPUS], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
@@ -95,9 +98,11 @@ def make_tokenizer():
     )
 
 
-def save_model(folder, architecture="llama", seed=0, **config) -> str:
-    """`config` overrides fields of the architecture's configuration."""
-    tokenizer = make_tokenizer()
+def save_model(folder, architecture="llama", seed=0, tokenizer=None, end_weight=1, **config) -> str:
+    """`config` overrides fields of the architecture's configuration. `end_weight` scales the
+    end token's row of the output layer.
+    """
+    tokenizer = tokenizer or make_tokenizer()
     name, fields = (DECODERS | ENCODER_DECODERS)[architecture]
     ids = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
     config = getattr(transformers, name)(**{"vocab_size": len(tokenizer)} | ids | fields | config)
@@ -109,6 +114,8 @@ def save_model(folder, architecture="llama", seed=0, **config) -> str:
         for vector in [*model.parameters(), getattr(model, "final_logits_bias", torch.zeros(1))]:
             if vector.squeeze().ndim == 1:
                 vector += 0.2 * torch.randn_like(vector)
+        if end_weight != 1:
+            model.get_output_embeddings().weight[EOS] *= end_weight
     if architecture == "bart":
         model.generation_config.forced_bos_token_id = BOS
     model.save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import cycle
 
 from hornbeam.engine import HornbeamError, Options, Params
 from hornbeam.engine.core import Core
@@ -12,6 +13,8 @@ from hornbeam.engine.model.memory import piece_rows
 from hornbeam.engine.processors.catalogs import Catalogs
 from hornbeam.engine.processors.registry import Registry
 from hornbeam.engine.report import Report
+from hornbeam.engine.request import Snapshot
+from hornbeam.engine.streaming import Settler
 
 _MOST_STEPS = 5000  # turns a hang into a failure
 
@@ -42,6 +45,20 @@ class Rig:
         added = [self.add(prompt, **params) for prompt, params in requests]
         self.run()
         return [self.outcome(request) for request in added]
+
+    def stream(self, prompt, reads=(True,), **params):
+        """The progress before the request's end, the progress after it, and the result.
+
+        `reads` says, over and over, which snapshots the reader finds time for.
+        """
+        request, reads = self.add(prompt, **params), cycle(reads)
+        request.streams, settler, early = True, Settler(request, self.vocabulary), []
+        while not request.is_over:
+            for owner, update in self.step():
+                if owner is request and isinstance(update, Snapshot) and next(reads):
+                    early += settler.advance(update)
+        result = self.result(request)
+        return early, list(settler.finish(result)), result
 
     def add(self, prompt, **params):
         request = self.intake.prepare(prompt, Params(**params))
@@ -76,7 +93,7 @@ def processor(name, /, **args):
 
 
 def _model(name, options):
-    loaded = _load(
+    loaded = load_once(
         name, options.device, options.dtype, options.quantize, options.enable_model_kernels
     )
     rows = piece_rows(loaded.info, options)
@@ -87,7 +104,7 @@ def _model(name, options):
 
 
 @cache
-def _load(name, device, dtype, quantize, enable_model_kernels):
+def load_once(name, device, dtype, quantize, enable_model_kernels):
     options = Options(
         device=device,
         dtype=dtype,

@@ -1,0 +1,103 @@
+import logging
+from pathlib import Path
+
+import pytest
+import transformers
+from safetensors.torch import load_file, save_file
+
+from hornbeam.engine import Engine, Options
+from hornbeam.engine.errors import InvalidRequest, LoadError
+from tests.engine.oracles import assert_ranked_as, transformers_beams
+from tests.engine.rig import Rig
+from tests.tiny import save_model
+
+
+def refusal(model, **options):
+    with pytest.raises(LoadError) as raised:
+        Engine(str(model), Options(**{"dtype": "float32", "cache_tokens": 64} | options))
+    assert "\n" not in raised.value.message
+    return raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ("BertConfig", "encoder-only"),
+        ("RobertaConfig", "encoder-only"),
+        ("MambaConfig", "recurrent"),
+        ("RwkvConfig", "recurrent"),
+        ("JambaConfig", "recurrent"),
+        ("Lfm2Config", "conv"),
+        ("Llama4TextConfig", "chunked_attention"),
+        ("BloomConfig", "does not let its attention be replaced"),
+        ("ViTConfig", "not a causal language model"),
+        ("WhisperConfig", "only T5, BART and Marian"),
+    ],
+)
+def test_an_unsupported_architecture_is_refused_with_the_reason(tmp_path, config, reason):
+    fields = {"num_hidden_layers": 2, "full_attn_idxs": [1]} if config == "Lfm2Config" else {}
+    getattr(transformers, config)(**fields).save_pretrained(tmp_path)
+    assert reason in refusal(tmp_path)
+
+
+def test_a_model_whose_packed_run_differs_is_refused(tiny, monkeypatch):
+    """This one mixes each token with the one before it, as a convolution would."""
+    mlp = transformers.models.gpt_neox.modeling_gpt_neox.GPTNeoXMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x + 0.1 * x.roll(1, 1)))
+    assert "a packed run differs from its plain forward pass" in refusal(tiny("gpt_neox"))
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    file = Path(save_model(tmp_path), "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    del weights["model.norm.weight"]
+    save_file(weights, file)
+    assert "lacks weights, such as model.norm.weight" in refusal(tmp_path)
+
+
+def test_a_checkpoint_that_lacks_a_tokenizer_is_refused(tmp_path):
+    for file in Path(save_model(tmp_path, "gpt2")).glob("tokenizer*"):
+        file.unlink()
+    assert "tokenizer" in refusal(tmp_path)
+
+
+def test_a_folder_without_a_model_is_refused(tmp_path):
+    assert f"Cannot load the model {tmp_path}" in refusal(tmp_path)
+
+
+def test_an_unknown_device_is_refused(tiny):
+    assert "--device" in refusal(tiny(), device="tpu")
+
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [2.0, 3.0, 4.0, 5.0],
+    "original_max_position_embeddings": 32,
+}
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rope", "config"),
+    [
+        ("phi3", LONGROPE, {"original_max_position_embeddings": 32}),
+        ("llama", LONGROPE | {"factor": 16.0}, {}),
+        ("llama", DYNAMIC, {"max_position_embeddings": 32}),
+        ("gpt_neox", DYNAMIC | {"partial_rotary_factor": 0.5}, {"max_position_embeddings": 32}),
+    ],
+)
+def test_the_context_ends_where_rotary_scaling_would_switch(
+    tmp_path, caplog, architecture, rope, config
+):
+    model = save_model(tmp_path, architecture, rope_parameters=rope | {"rope_theta": 1e4}, **config)
+    with caplog.at_level(logging.WARNING):
+        rig = Rig(model, dtype="float32")
+    assert f"capped at 32 tokens, where {rope['rope_type']} rotary scaling starts" in caplog.text
+
+    prompt = list(range(100, 126))
+    outputs = rig.generate(prompt, beam_width=3, max_tokens=6).outputs
+    assert_ranked_as(outputs, transformers_beams(model, prompt, 3, 6))
+    with pytest.raises(InvalidRequest, match="context of 32 tokens"):
+        rig.add(prompt, max_tokens=7)
