@@ -78,6 +78,8 @@ class _TreeAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if options.get("s_aux") is not None:
             raise LoadError("attention sinks are not implemented")
+        if key.shape != value.shape:
+            raise LoadError("keys and values of different sizes are not implemented")
         inputs, cache = self._inputs, self._cache[self.layer]
         scoring = Scoring(
             scale=options.get("scaling") or query.shape[-1] ** -0.5,

@@ -9,7 +9,7 @@ from hornbeam.engine import Engine, Options
 from hornbeam.engine.errors import InvalidRequest, LoadError
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig
-from tests.tiny import save_model
+from tests.tiny import DECODERS, save_model
 
 
 def refusal(model, **options):
@@ -38,6 +38,23 @@ def test_an_unsupported_architecture_is_refused_with_the_reason(tmp_path, config
     fields = {"num_hidden_layers": 2, "full_attn_idxs": [1]} if config == "Lfm2Config" else {}
     getattr(transformers, config)(**fields).save_pretrained(tmp_path)
     assert reason in refusal(tmp_path)
+
+
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "fields", "reason"),
+    [
+        ("GptOssConfig", {"num_local_experts": 4, "head_dim": 8}, "attention sinks"),
+        ("DeepseekV3Config", LATENT | {"num_key_value_heads": 4}, "different sizes"),
+    ],
+)
+def test_attention_that_is_not_implemented_is_refused(
+    tmp_path, monkeypatch, config, fields, reason
+):
+    monkeypatch.setitem(DECODERS, "other", (config, DECODERS["llama"][1] | fields))
+    assert reason in refusal(save_model(tmp_path, "other"))
 
 
 def test_a_model_whose_packed_run_differs_is_refused(tiny, monkeypatch):
