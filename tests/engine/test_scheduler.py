@@ -78,6 +78,16 @@ def test_the_newest_request_is_preempted_and_the_oldest_never(rig):
     assert [request.is_over for request in requests] == [True, False, False]
 
 
+def test_a_preempted_request_keeps_its_place_before_later_ones(rig):
+    rig = rig(cache_tokens=40)
+    _, preempted = (rig.add([n, 8, 7], max_tokens=30, ignore_eos=True) for n in (10, 11))
+    later = rig.add(list(range(100, 135)), max_tokens=1)
+    while not preempted.is_over:
+        rig.step()
+    assert rig.stats.preemptions
+    assert not later.started
+
+
 @pytest.mark.parametrize("architecture", ["llama", "t5"])
 @pytest.mark.parametrize("params", [{}, {"beam_width": 16}, {"n": 5, "temperature": 1.0}], ids=str)
 def test_cache_use_never_exceeds_the_prompt_plus_width_times_new_tokens(tiny, architecture, params):

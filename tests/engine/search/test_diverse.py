@@ -33,3 +33,9 @@ def test_an_output_that_several_groups_find_is_returned_once(rig):
     params = {"beam_width": 3, "beam_groups": 3, "diversity_penalty": 1e-6, "max_tokens": 5}
     (output,) = rig().generate(PROMPT, **params).outputs
     assert output.token_ids == rig().generate(PROMPT, max_tokens=5).outputs[0].token_ids
+
+
+def test_the_last_token_is_steered_like_any_other(tiny, rig):
+    result = rig().generate(PROMPT, beam_width=4, beam_groups=4, diversity_penalty=50, max_tokens=1)
+    likeliest = own_logprobs(tiny(), PROMPT, [0])[0].topk(4).indices
+    assert [output.token_ids for output in result.outputs] == likeliest[:, None].tolist()

@@ -29,3 +29,12 @@ def test_scoring_alone_gives_empty_outputs(rig, prompt, n):
     result = rig().generate(prompt, prompt_logprobs=0, max_tokens=0, n=n, logprobs=1)
     assert [(o.text, o.token_ids, o.logprobs) for o in result.outputs] == [("", [], [])] * n
     assert len(result.prompt_logprobs) == len(prompt) - 1
+
+
+def test_a_prompt_that_is_preempted_half_scored_is_scored_once(rig):
+    params = {"prompt_logprobs": 1, "max_tokens": 1}
+    tight = rig(cache_tokens=34, max_batch_tokens=4)
+    older = [9, 8], {"n": 3, "temperature": 1.0, "seed": 0, "max_tokens": 10, "ignore_eos": True}
+    _, result = tight.generate_all([older, (PROMPT, params)])
+    assert tight.stats.preemptions
+    assert_same_answer(result, rig().generate(PROMPT, **params))
