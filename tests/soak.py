@@ -24,7 +24,7 @@ from tests.tiny import save_model
 
 CLIENTS = 16
 ROUNDS = 10
-MOST_GROWTH_MIB = 8  # over the second half of the rounds, by when the server's caches are full
+MOST_GROWTH_MIB = 4  # over the second half of the rounds, by when the server's caches are full
 
 FLAGS = [
     "--dtype",
@@ -60,8 +60,8 @@ BAD_BODIES = [
     b'{"prompt": [-1]}',
     b'{"prompt": "a", "logits_processors": [{"name": "regex", "args": {"pattern": "("}}]}',
 ]
-# Its beams outgrow the tight cache, so how far they get tells how many slots there are.
-FILLS_THE_CACHE = {"prompt": [5], "beam_width": 128, "max_tokens": 64, "ignore_eos": True}
+# It outgrows the tight cache, so its length counts the slots without trusting a gauge.
+FILLS_THE_CACHE = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
 KINDS = {"good": 55, "stream": 20, "hang-up": 10, "failing": 6, "bad": 6, "swap": 3}
 
 
@@ -77,8 +77,7 @@ class Case:
 @dataclass
 class Report:
     kinds: Counter
-    preemptions: int
-    cached_tokens: int
+    strain: dict[str, float]  # the server's own counts of what the load was meant to cause
     resident_mib: list[float]  # after each round
 
 
@@ -97,11 +96,14 @@ def soak(model: str, requests: int, seed: int = 0) -> Report:
             list(clients.map(lambda case: send(server.http, case), cases[start::ROUNDS]))
             check_idle(server)
             resident.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
-        preemptions = int(server.metric("hornbeam_preemptions_total"))
-        cached_tokens = int(server.metric("hornbeam_cached_tokens_total"))
+        strain = {
+            "preemptions": server.metric("hornbeam_preemptions_total"),
+            "tokens from the prefix cache": server.metric("hornbeam_cached_tokens_total"),
+            "hang-ups before a status": server.metric("hornbeam_responses_total", status="499"),
+        }
         assert fill_the_cache(server.http) == at_first, "The cache holds less than it did."
         assert server.metric("hornbeam_errors_total", code="internal_error") == 0
-        return Report(Counter(kinds), preemptions, cached_tokens, resident)
+        return Report(Counter(kinds), strain, resident)
 
 
 def draw_body(rng: random.Random) -> dict:
@@ -180,9 +182,10 @@ def check_idle(server: Server) -> None:
     server.wait_for(lambda: not any(server.metric(f"hornbeam_{name}") for name in gauges))
 
 
-def fill_the_cache(http: httpx.Client) -> tuple[str, list[list[int]]]:
+def fill_the_cache(http: httpx.Client) -> int:
     answer = generate(http, FILLS_THE_CACHE)
-    return answer["warning"], [output["token_ids"] for output in answer["outputs"]]
+    assert "outgrew the cache" in answer["warning"]
+    return answer["usage"]["completion_tokens"]
 
 
 def generate(http: httpx.Client, body: dict) -> dict:
@@ -199,7 +202,7 @@ def main(requests: Annotated[int, typer.Argument(min=ROUNDS)] = 5000, seed: int 
     with tempfile.TemporaryDirectory() as folder:
         report = soak(save_model(Path(folder)), requests, seed)
     print(", ".join(f"{count} {kind}" for kind, count in report.kinds.most_common()))
-    print(f"{report.preemptions} preemptions, {report.cached_tokens} tokens from the prefix cache")
+    print(", ".join(f"{count:.0f} {what}" for what, count in report.strain.items()))
     print("Every good answer equals its solo run, and no slot leaked.")
     print("Resident MiB after each round:", *(f"{mib:.1f}" for mib in report.resident_mib))
     growth = report.resident_mib[-1] - report.resident_mib[ROUNDS // 2 - 1]

@@ -4,7 +4,6 @@ from tests.tiny import save_model
 
 def test_answers_under_mixed_load_equal_solo_runs_and_no_slot_leaks(tmp_path):
     report = soak(save_model(tmp_path), requests=250)
-    # The run proves something only if the load did strain the cache.
+    # The run proves something only if the load did strain the server.
     assert set(report.kinds) == set(KINDS)
-    assert report.preemptions > 0
-    assert report.cached_tokens > 0
+    assert all(report.strain.values()), report.strain
