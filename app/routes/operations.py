@@ -10,6 +10,7 @@ from .transport import CurrentService
 router = APIRouter(tags=["Operations"])
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: CurrentService) -> Json:
     """Passes while the model loads and while the server drains. Fails if the engine is lost."""
@@ -18,6 +19,7 @@ async def health(service: CurrentService) -> Json:
     return {"status": "ok"}
 
 
+@router.head("/ready", include_in_schema=False)
 @router.get("/ready")
 async def ready(service: CurrentService) -> Json:
     """Passes when new requests are served."""

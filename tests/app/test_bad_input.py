@@ -20,6 +20,9 @@ JSON = {"Content-Type": "application/json"}
         ('{"prompt": ["1"]}', "prompt", "token ids"),
         ('{"prompt": [99999999]}', "prompt", "99999999"),
         ('{"messages": [{"role": "user", "contnet": "a"}]}', "messages[0].contnet", "content"),
+        ('{"prompt": "a", "max_tokens": 1.5}', "max_tokens", "integer"),
+        ('{"prompt": "a", "max_tokens": 512}', "max_tokens", "context"),
+        ('{"prompt": ""}', "prompt", "empty"),
         ("{}", "prompt", "either prompt or messages"),
         ("[]", None, "JSON object"),
         ('{"prompt": ', None, "Not valid JSON"),
@@ -34,6 +37,57 @@ def test_bad_body_gets_a_400_that_names_the_cause(http, body, param, words):
     assert (response.status_code, error["code"]) == (400, "invalid_request")
     assert words in error["message"]
     assert (error["param"] or "").startswith(param or "")
+
+
+def processor(name, /, **args):
+    return {"prompt": "a", "logits_processors": [{"name": name, "args": args}]}
+
+
+HUGE = "the quick brown fox " * 200_000
+REFERENCES = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(6000)} | {"d6000": {}}
+PATTERNS = [{"pattern": f"a.{{{i}}}b"} for i in range(1, 40)]
+OVERSIZED = {
+    "text": ({"prompt": HUGE}, "longer than the limit of 512 tokens"),
+    "chat": ({"messages": [{"role": "user", "content": HUGE}]}, "longer than the limit"),
+    "parts": ({"messages": [{"role": "user", "content": [{}] * 10_000}]}, "at most 10000"),
+    "widths": ({"prompt": "a", "beam_width": [2] * 4097}, "at most 4096"),
+    "forced": (processor("force_prefix", text=HUGE), "16384 bytes"),
+    "entry": (processor("catalog", entries=[HUGE]), "entries[0] is longer"),
+    "prefix": (processor("catalog", entries=["a"], prefix=HUGE), "at most 64"),
+    "regex size": (processor("regex", pattern=HUGE), "larger than"),
+    "regex run": (processor("regex", pattern="a{17000}"), "forces more than"),
+    # Unrehearsed, the first overflows llguidance's stack and the second compiles for minutes.
+    "schema depth": (
+        processor("json_schema", schema={"$defs": REFERENCES, "$ref": "#/$defs/d0"}),
+        "nests too deeply",
+    ),
+    "schema time": (
+        processor("json_schema", schema={"type": "string", "allOf": PATTERNS, "maxLength": 50}),
+        "to compile",
+    ),
+    "endless grammar": (processor("grammar", lark='start: "a" start'), "cannot be followed"),
+}
+
+
+@pytest.mark.parametrize("case", OVERSIZED)
+def test_oversized_request_is_refused_and_the_next_succeeds(http, generate, case):
+    body, words = OVERSIZED[case]
+    response = http.post("/generate", json=body)
+    assert (response.status_code, words in response.text) == (400, True), response.text
+    number = str(len(case))  # mostly a new grammar, which needs a living compiler
+    assert generate(**processor("regex", pattern=number))["outputs"][0]["text"] == number
+
+
+def test_tokenizer_routes_are_bounded_but_reach_past_the_context(http):
+    assert http.post("/tokenize", json={"prompt": HUGE}).status_code == 400
+    assert http.post("/detokenize", json={"tokens": [5] * 200_000}).status_code == 400
+    assert http.post("/tokenize", json={"prompt": "z" * 100_000}).json()["count"] == 100_000
+
+
+def test_prompt_that_can_never_fit_the_cache_is_refused(start):
+    _, http = start(cache_tokens=64)
+    response = http.post("/generate", json={"prompt": [5] * 64, "max_tokens": 1})
+    assert (response.status_code, "--cache-tokens" in response.text) == (400, True)
 
 
 def test_body_that_a_foreign_page_could_post_is_refused(http):

@@ -45,6 +45,7 @@ def test_entries_without_ids(read):
         ("a.csv", 'token_ids\n"1,234"\n', "line 2: write token_ids"),
         ("a.csv", "id,name\n1,Paris\n", "no header"),
         ("a.jsonl", '"a"\n\n{"text": \n', "line 3: Not valid JSON"),
+        ("a.jsonl", '[\n"a"\n]', "line 1: .*one whole value on each line"),
         ("a.txt", "Zürich".encode("cp1252"), "UTF-8"),
         ("a.txt", "Paris".encode("utf-16-le"), "UTF-8"),
         ("a.xlsx", "", ".txt, .jsonl or .csv"),

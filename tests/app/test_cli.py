@@ -77,6 +77,29 @@ def test_batch_answers_in_order_with_error_lines(run, model, generate, tmp_path)
     assert (broken["line"], streamed["line"], streamed["error"]["param"]) == (3, 4, "stream")
 
 
+def test_interrupted_batch_keeps_its_finished_lines(model, plugin_flags, gate, tmp_path):
+    lines = [
+        {"prompt": "a"},
+        {"prompt": "b"},
+        {"prompt": "c", "logits_processors": [gate.processor]},
+    ]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--concurrency", "1", *ENGINE, *plugin_flags]
+    with subprocess.Popen([HORNBEAM, "batch", model, source, target, *flags]) as process:
+        try:
+            gate.wait_until_held()
+        finally:
+            process.kill()
+    assert [len(json.loads(line)["outputs"]) for line in target.read_bytes().splitlines()] == [1, 1]
+
+
+@pytest.mark.parametrize(("text", "words"), [("a\n{% if %}", "line 2"), ("\n", "is empty")])
+def test_bad_chat_template_stops_the_start(run, model, tmp_path, text, words):
+    (template := tmp_path / "chat.jinja").write_text(text)
+    assert words in run("generate", model, "a", "--chat-template", template, *ENGINE)
+
+
 def test_batch_loses_no_file(run, model, tmp_path):
     source, link, target = tmp_path / "in.jsonl", tmp_path / "link.jsonl", tmp_path / "out.jsonl"
     source.write_text('{"prompt": "a"}')

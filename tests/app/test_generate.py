@@ -1,3 +1,6 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -31,6 +34,33 @@ def test_beams_equal_transformers(generate, tokenizer, reference):
     assert scores == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
     assert response["usage"]["prompt_tokens"] == len(ids)
     assert response["usage"]["completion_tokens"] == sum(len(o["token_ids"]) for o in outputs)
+
+
+def test_concurrent_requests_equal_their_solo_runs(generate):
+    def tokens(body):
+        outputs = generate(**{"prompt": PROMPT, "max_tokens": 8} | body)["outputs"]
+        return [output["token_ids"] for output in outputs]
+
+    def banning(token):
+        ban = {"name": "ban_tokens", "args": {"ids": [token]}}
+        return {"beam_width": 3, "logits_processors": [ban, "slow"]}
+
+    best = tokens({"beam_width": 3})[0]
+    samples = {"n": 4, "temperature": 1, "seed": 7}
+    bodies = [banning(best[0]), banning(best[1]), {}, {"prompt": PROMPT * 20}, samples]
+    solo = list(map(tokens, bodies))
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(tokens, [*bodies, {"n": 2, "temperature": 1}]))[:-1] == solo
+    assert best not in (solo[0][0], solo[1][0])
+    assert len(set(map(tuple, solo[-1]))) == 4
+
+
+def test_only_legal_outputs_come_back(http, generate):
+    body = {"prompt": PROMPT, "beam_width": 8.0, "max_tokens": 1, "allowed_token_ids": [5, 6]}
+    assert sorted(output["token_ids"] for output in generate(**body)["outputs"]) == [[5], [6]]
+    ban = {"name": "ban_tokens", "args": {"ids": [5, 6]}}
+    response = http.post("/generate", json=body | {"logits_processors": [ban]})
+    assert (response.status_code, response.json()["error"]["code"]) == (422, "no_legal_output")
 
 
 def test_keys_that_do_not_apply_are_left_out(generate):
@@ -159,3 +189,28 @@ def test_template_that_writes_bos_gives_one_bos(start, tokenizer, tmp_path):
     assert http.post("/tokenize", json=chat).json()["tokens"] == expected
     usage = http.post("/v1/chat/completions", json=chat | {"max_tokens": 1}).json()["usage"]
     assert usage["prompt_tokens"] == len(expected)
+
+
+def test_slow_work_runs_off_the_event_loop(start, monkeypatch):
+    service, http = start()
+    vocabulary, on_loop = service.engine.vocabulary, []
+
+    def watched(method):
+        def call(*args, **kwargs):
+            on_loop.append(asyncio._get_running_loop() is not None)
+            return method(*args, **kwargs)
+
+        return call
+
+    for name in ("encode_prompt", "spell_all"):  # Catalogs and grammars go through the second.
+        monkeypatch.setattr(vocabulary, name, watched(getattr(vocabulary, name)))
+    options = {"stream": True, "stream_options": {"continuous_usage_stats": True}, "echo": True}
+    for method, path, body in (
+        ("PUT", "/catalogs/a", {"entries": ["a"]}),
+        ("POST", "/tokenize", {"prompt": "a"}),
+        ("POST", "/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "ab"}}),
+        ("POST", "/v1/completions", {"prompt": "a", **options}),
+    ):
+        on_loop.clear()
+        assert http.request(method, path, json=body).status_code == 200
+        assert set(on_loop) == {False}

@@ -12,6 +12,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server import events
 
+# The client marks its completions route so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 PROMPT = "The capital of France is"
 MESSAGES = [{"role": "user", "content": "Hello"}]
 SPELLINGS = [
@@ -310,7 +313,7 @@ def test_client_raises_the_right_exceptions(client, complete):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id]
     with pytest.raises(openai.NotFoundError, match="tiny"):
         client.completions.create(model="tinny", prompt=PROMPT)
-    with pytest.raises(openai.UnprocessableEntityError):
+    with pytest.raises(openai.UnprocessableEntityError, match="json_schema and min_tokens 20"):
         complete(min_tokens=20, max_tokens=30, structured_outputs={"json": {"type": "boolean"}})
     with pytest.raises(openai.InternalServerError, match="fail_at"):
         complete(logits_processors=["fail_at"])

@@ -49,6 +49,11 @@ def test_request_is_logged_by_id_without_its_prompt(server):
     assert replaced.headers["x-request-id"].isalnum()
 
 
+def test_every_log_line_is_json(server):
+    server.http.post("/generate", json=SHORT | {"logits_processors": ["fail_at"]})
+    assert all(json.loads(line)["level"] for line in server.log_file.read_text().splitlines())
+
+
 def test_metrics_count_requests_and_errors(server, generate):
     def read():
         return (
@@ -106,7 +111,7 @@ def test_only_listed_origins_get_cross_origin_access(start, http):
 
 def test_health_answers_while_the_model_loads(start):
     service, http = start(load=False)
-    assert http.get("/health").status_code == 200
+    assert http.get("/health").status_code == http.head("/health").status_code == 200
     assert http.get("/ready").status_code == http.post("/generate", json=SHORT).status_code == 503
     service.load()
     assert http.get("/ready").status_code == http.post("/generate", json=SHORT).status_code == 200
@@ -141,19 +146,35 @@ def test_hung_step_fails_its_requests_and_health(start, gate):
     assert http.get("/health").status_code == http.get("/ready").status_code == 503
 
 
-def test_sigterm_turns_ready_off_drains_and_exits(model, plugin_flags, gate, later):
-    def read_stream():
-        body = SHORT | {"logits_processors": [gate.processor], "stream": True}
-        with server.http.stream("POST", "/generate", json=body) as response:
+def test_dead_engine_fails_its_requests_and_health(start):
+    service, http = start()
+    service.engine.on_step = lambda rows: rows / 0
+    response = http.post("/generate", json=SHORT)
+    assert (response.status_code, "died" in response.text) == (503, True)
+    assert http.get("/health").status_code == http.get("/ready").status_code == 503
+
+
+def test_sigterm_drains_and_a_second_one_ends_the_rest(model, plugin_flags, gate, later):
+    def read_stream(body):
+        with server.http.stream("POST", "/generate", json=body | {"stream": True}) as response:
             return list(events(response))
 
-    with serve(model, "--cache-tokens", "512", "--drain-timeout", "180", *plugin_flags) as server:
-        stream = later(read_stream)
+    endless = LONG | {"max_tokens": 500, "logits_processors": ["slow"] * 10}
+    with serve(model, "--cache-tokens", "1024", "--drain-timeout", "180", *plugin_flags) as server:
+        held = later(read_stream, SHORT | {"logits_processors": [gate.processor]})
         gate.wait_until_held()
+        streamed = later(read_stream, endless)
+        whole = later(server.http.post, "/generate", json=endless)
+        wait_for(lambda: server.metric("hornbeam_requests_waiting") == 2)
+
         server.process.send_signal(signal.SIGTERM)
         wait_for(lambda: server.http.get("/ready").status_code == 503)
         assert server.http.post("/generate", json=SHORT).status_code == 503
         assert server.http.get("/health").status_code == 200
         gate.open()
-        assert stream.result()[-1] == "[DONE]"
+        assert held.result()[-1] == "[DONE]"
+
+        server.process.send_signal(signal.SIGTERM)
+        assert streamed.result()[-1]["error"]["code"] == "unavailable"
+        assert whole.result().status_code == 503
         assert server.process.wait(180) == 0
