@@ -22,7 +22,7 @@ _TERM = {
 _TERMS = {"type": "array", "items": _TERM, "minItems": 20}  # too long for any beam to finish
 
 
-def processor(name: str, **args: object) -> Json:
+def processor(name: str, /, **args: object) -> Json:
     return {"logits_processors": [{"name": name, "args": args}]}
 
 
