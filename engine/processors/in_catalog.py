@@ -87,6 +87,10 @@ class InCatalog(Constraint):
             runs[rows, length] = self._trie.tokens(nodes)
         return runs
 
+    def lengths(self, states: Array) -> Ints:
+        """[2, beams]: the fewest and the most tokens of the entries that each can still become."""
+        return self._trie.spans[:, states] + self._scores_end
+
     def entries_of(self, outputs: list[list[int]]) -> list[list[Entry]]:
         """For complete outputs, from the first token that this constraint chose."""
         sequences = [tokens[:-1] if self._scores_end else tokens for tokens in outputs]

@@ -19,6 +19,8 @@ class Trie:
         starts = offsets(lengths)[:-1]
         self.leaves = np.zeros(len(lengths), np.int32)  # the node where each entry ends
         keys, weights, count = [np.array([-1])], [np.array([len(lengths)], np.int32)], 1
+        lengths = lengths.astype(np.int16)
+        spans = [_span(np.zeros_like(self.leaves), lengths)]
         for depth in range(self.longest):
             going = np.flatnonzero(lengths > depth)
             steps = self.leaves[going].astype(np.int64) * vocab + tokens[starts[going] + depth]
@@ -26,9 +28,11 @@ class Trie:
             self.leaves[going] = count + nodes
             keys.append(level)
             weights.append(sizes.astype(np.int32))
+            spans.append(_span(nodes, lengths[going]))
             count += len(level)
         self._keys = np.concatenate(keys)
         self.weights = np.concatenate(weights)  # how many entries end at or below each node
+        self.spans = np.concatenate(spans, axis=1)  # [2, nodes]: their least and greatest length
         self._first_child = np.ones(count + 1, np.int32)
         self._first_child[1:] += np.bincount(self._keys[1:] // vocab, minlength=count).cumsum()
         self._entries = self.leaves.argsort(kind="stable").astype(np.int32)
@@ -76,3 +80,12 @@ class Trie:
         while len(inner := levels[-1][levels[-1] > 0]):
             levels.append(self._keys[inner] // self._vocab)
         return np.concatenate(levels)
+
+
+def _span(nodes: Ints, lengths: Ints) -> Ints:
+    """[2, nodes]: the least and the greatest of each node's `lengths`."""
+    span = np.empty((2, nodes.max() + 1), lengths.dtype)
+    span[0], span[1] = lengths.max(), 0
+    np.minimum.at(span[0], nodes, lengths)
+    np.maximum.at(span[1], nodes, lengths)
+    return span

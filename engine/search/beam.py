@@ -39,7 +39,7 @@ class BeamSearch(Search):
 
     def cut_short(self) -> None:
         if self._proof:
-            self._proof.discard_prefixes(self.live.sums, self.length + 1)
+            self._proof.discard_unseen(self.live.sums)
         super().cut_short()
 
     @property
@@ -50,7 +50,7 @@ class BeamSearch(Search):
         candidates, count = ranking.candidates, self._surplus * self._width
         if self._proof:
             unseen = np.array([ranking.narrowed, *candidates.sums[count:]])
-            self._proof.discard_prefixes(unseen, self.length + 1)
+            self._proof.discard_unseen(unseen)
         if ranking.probed is None:
             return candidates[:count]
         return self._allocation.include(candidates[:count], ranking.probed, self.demand())
@@ -93,4 +93,4 @@ class BeamSearch(Search):
         self, candidates: Candidates, verdicts: Verdicts, kept: Ints, ended: Ints
     ) -> None:
         if self._proof:
-            self._proof.discard(candidates.sums, verdicts, kept, ended, self.length + 1)
+            self._proof.discard(candidates, verdicts, kept, ended)

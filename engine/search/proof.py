@@ -1,4 +1,8 @@
-"""`proven`: the best score that anything the search threw away could have reached."""
+"""`proven`: the best score that anything the search threw away could have reached.
+
+Sums only fall, so a prefix does best by losing nothing more, at the kindest length still open to
+it: the longest under a positive length penalty, else the shortest.
+"""
 
 import math
 
@@ -6,40 +10,53 @@ import numpy as np
 
 from ..arrays import Floats, Ints
 from ..processors.chain import Chain
-from .candidates import CUT_OFF, Hypotheses
+from ..processors.in_catalog import InCatalog
+from .candidates import CUT_OFF, Candidates, Hypotheses
 from .endings import Verdicts
 
 
 class Proof:
+    """Is told of each step before the chain advances."""
+
     def __init__(self, length_penalty: float, chain: Chain) -> None:
-        self._penalty = float(length_penalty)
+        self._penalty, self._chain = float(length_penalty), chain
         self._longest = min(chain.bounds.max_tokens, chain.longest or chain.bounds.max_tokens)
-        self._shortest = min(
-            chain.bounds.min_tokens + (not chain.ends_without_token), self._longest
-        )
+        self._shortest = chain.bounds.min_tokens + (not chain.ends_without_token)
         self._bound = -math.inf
 
-    def discard(
-        self, sums: Floats, verdicts: Verdicts, kept: Ints, ended: Ints, length: int
-    ) -> None:
+    def discard(self, candidates: Candidates, verdicts: Verdicts, kept: Ints, ended: Ints) -> None:
         """Takes note of one step's candidates that were neither continued nor kept."""
-        prefixes = verdicts.goes_on | verdicts.merged
+        length, prefixes = self._chain.length + 1, verdicts.goes_on | verdicts.merged
         prefixes[kept] = False
-        self.discard_prefixes(sums[prefixes], length + 1)
+        parents, tokens = candidates.parents[prefixes], candidates.tokens[prefixes]
+        spans = [
+            catalog.lengths(catalog.advance(states[parents], tokens))
+            for catalog, states in self._chain.each(InCatalog)
+        ]
+        self._raise_bound(candidates.sums[prefixes], self._kindest(length + 1, spans))
         if verdicts.endings.any():
             whole = (verdicts.endings > 0) & (verdicts.endings != CUT_OFF)
             whole[ended] = False
-            self._raise_bound(sums[whole], length)
+            self._raise_bound(candidates.sums[whole], length)
 
-    def discard_prefixes(self, sums: Floats, shortest: int) -> None:
-        """Sums only fall, so a prefix does best by losing nothing more, at the kindest length."""
-        self._raise_bound(
-            sums, self._longest if self._penalty > 0 else max(shortest, self._shortest)
-        )
+    def discard_unseen(self, sums: Floats) -> None:
+        """Sums that bound some ways for the live beams to go on, it is not known whose."""
+        spans = [catalog.lengths(states) for catalog, states in self._chain.each(InCatalog)]
+        self._raise_bound(sums.max(initial=-np.inf), self._kindest(self._chain.length + 1, spans))
 
     def count(self, outputs: Hypotheses) -> int:
         return int(np.sum((outputs.scores >= self._bound) & (outputs.endings != CUT_OFF)))
 
-    def _raise_bound(self, sums: Floats, length: int) -> None:
-        if len(sums):
-            self._bound = max(self._bound, float(sums.max()) / max(length, 1) ** self._penalty)
+    def _kindest(self, least: int, spans: list[Ints]) -> Ints | int:
+        """For each prefix, given the lengths that each catalog leaves it."""
+        first = self._chain.bounds.forced_first is not None
+        shortest: Ints | int = min(max(least, self._shortest), self._longest)
+        longest: Ints | int = self._longest
+        for low, high in spans:
+            shortest = np.maximum(shortest, low + first, dtype=np.int64)
+            longest = np.minimum(longest, high + first, dtype=np.int64)
+        return longest if self._penalty > 0 else shortest
+
+    def _raise_bound(self, sums: Floats, lengths: Ints | int) -> None:
+        scores = sums.astype(np.float64) / lengths**self._penalty
+        self._bound = float(scores.max(initial=self._bound))
