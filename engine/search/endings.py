@@ -60,10 +60,15 @@ class Endings:
 
         if chain.ends_without_token:
             self._end_entries(candidates, verdicts)
+        elif chain.closed and len(chain.bounds.end_tokens) > 1:
+            # A beam ends by its best end token alone, or its entry would be returned twice.
+            ends = np.flatnonzero(~goes_on)
+            keys = list(zip(candidates.pools[ends].tolist(), parents[ends].tolist(), strict=True))
+            endings[np.delete(ends, first_of_each(keys))] = GOES_ON
         if self._automaton:
             self._end_at_stops(self._automaton, tokens, verdicts)
         if chain.length + 1 == chain.bounds.max_tokens:
-            unfinished = goes_on & (endings == GOES_ON)
+            unfinished = (goes_on & (endings == GOES_ON)) | (endings == LENGTH)
             endings[unfinished] = self.at_limit(texts[unfinished])
             goes_on[:] = False
         elif chain.merges_texts:
