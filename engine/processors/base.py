@@ -51,6 +51,7 @@ class Processor:
     is_plugin = False
     only_lowers_scores = True  # No value at or below 0 is lifted above 0.
     treats_rows_independently = True
+    reserves = 0  # tokens at the output's end, which the processors before it must leave to it
 
     def initial(self, plan: Plan) -> Array:
         return np.zeros(1, np.int64)

@@ -46,8 +46,11 @@ class Chain:
             self._forced[0] = bounds.forced_first
         if bounds.forced_last is not None and not self.closed:  # Those end by themselves.
             self._forced[bounds.max_tokens - 1] = bounds.forced_last
-        plan = Plan(bounds.max_tokens - len(self._forced), self.closed)
-        self._states = [processor.initial(plan) for processor in processors]
+        tokens = bounds.max_tokens - len(self._forced)
+        self._states = [
+            processor.initial(Plan(tokens - sum(p.reserves for p in processors[at:]), self.closed))
+            for at, processor in enumerate(processors, 1)
+        ]
 
     @property
     def forced(self) -> int | None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import limits
 from ..arrays import Array, Ints
-from ..errors import InvalidRequest, NoLegalOutput
+from ..errors import InvalidRequest, NoLegalOutput, quote
 from .automaton import Automaton
 from .base import Constraint, Plan, Setting
 from .mask import Mask
@@ -38,15 +38,19 @@ class Require(Constraint):
         self._after, self._hits = after.reshape(states.shape), hits.reshape(states.shape)
         self._bits = 1 << np.arange(len(groups))
         self._costs = np.stack([self._costs_to(bit) for bit in self._bits], axis=1)
+        if self._costs[0].max() == _NEVER:
+            phrase = quote(groups[self._costs[0].argmax()][0])
+            message = f"require cannot write {phrase} without an end token."
+            raise NoLegalOutput(message, "stop_token_ids")
+        self.reserves = int(self._costs[0].sum())
 
     def initial(self, plan: Plan) -> Array:
         # Where the tokens are another constraint's to choose, phrases cannot be forced.
         self._forces = not plan.closed
-        state = np.array([[0, 0, plan.tokens]])
-        if self._forces and (needed := int(self.needed(state)[0])) > plan.tokens:
-            message = f"require needs {needed} tokens for its phrases, and max_tokens leaves"
-            raise NoLegalOutput(f"{message} {plan.tokens}.", "max_tokens")
-        return state
+        if self._forces and self.reserves > plan.tokens:
+            message = f"require needs {self.reserves} tokens for its phrases, and max_tokens leaves"
+            raise NoLegalOutput(f"{message} {max(plan.tokens, 0)}.", "max_tokens")
+        return np.array([[0, 0, plan.tokens]])
 
     def advance(self, states: Array, tokens: Ints) -> Array:
         match, hits = self._automaton.walk(states[:, _MATCH], tokens)
@@ -72,7 +76,8 @@ class Require(Constraint):
         mask.ban(np.flatnonzero(self.needed(states))[:, None], self._end_tokens)
         # Any other token may lose a beam its place within a phrase.
         at_worst = self.needed(states * [0, 1, 0])
-        if self._forces and len(tight := np.flatnonzero(at_worst >= states[:, _LEFT])):
+        tight = np.flatnonzero(at_worst >= np.maximum(states[:, _LEFT], 1))
+        if self._forces and len(tight):
             in_time = self._needed_after_offers(states[tight]) < states[tight, _LEFT, None]
             rows, offers = np.nonzero(in_time)
             legal = Mask(len(tight), mask.vocab, legal=False)
