@@ -93,8 +93,8 @@ class NativeShape(Adapter):
         return np.fromiter([self._guarded(self._plugin.initial)], object)
 
     def advance(self, states: Array, tokens: Ints) -> Array:
-        advanced = map(self._plugin.advance, states, tokens.tolist())
-        return self._guarded(np.fromiter, advanced, object)  # type: ignore[no-any-return]
+        pairs = zip(states, tokens.tolist(), strict=True)
+        return np.fromiter([self._guarded(self._plugin.advance, *pair) for pair in pairs], object)
 
     def _call(self, states: Array, scores: Tensor) -> Any:
         return self._plugin.apply(states.tolist(), scores)

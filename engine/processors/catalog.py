@@ -14,7 +14,7 @@ from ..results import Entry
 from .trie import Trie
 
 _CHUNK = 8192  # entries held as Python objects at once
-_BYTES_PER_TOKEN = 16  # a node of its own, at worst
+_BYTES_PER_TOKEN = 20  # a node of its own, at worst
 
 Content = str | list[int]
 
@@ -90,6 +90,9 @@ class Catalog:
             (_key(item), None) if type(item) is int else _parse(item, number)
             for number, item in enumerate(items)
         ]
+        for number, (_, content) in enumerate(parsed):
+            if type(content) is list and (bad := [t for t in content if type(t) is not int]):
+                raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
         keys = [kind + key[1:] if key else "-" for key, _ in parsed for kind in '#"']
         wanted = np.fromiter(map(hash, keys), np.int64, len(keys))
         owners, places = expand(

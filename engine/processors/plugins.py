@@ -23,7 +23,8 @@ class Plugin:
             self._target: Any = _resolve(target) if isinstance(target, str) else target
             self._adapter, parameters = _inspect(self._target, per_row)
         except (Exception, SystemExit) as error:
-            reason = error.message if isinstance(error, LoadError) else repr(error)
+            kind = "" if isinstance(error, LoadError) else f"{type(error).__name__}: "
+            reason = " ".join(f"{kind}{error}".split())
             raise LoadError(f"Cannot load the plugin {name}: {reason}") from error
         self._wants_tokenizer = any(parameter.name == "tokenizer" for parameter in parameters)
         self.arguments = arguments.describe([p for p in parameters if p.name != "tokenizer"])
@@ -96,7 +97,7 @@ def _inspect(target: Any, per_row: bool) -> tuple[type[adapters.Adapter], list[i
     shape: type[adapters.Adapter]
     if per_row:
         shape, count = adapters.NumpyShape, 2
-    elif len(names) < 4 or "ids" in names[0] or (required < 3 and "req" not in names[0]):
+    elif len(names) < 4 or ("req" not in names[0] and ("ids" in names[0] or required < 3)):
         shape, count = adapters.TransformersShape, 2
     elif names[4:] and (is_class or "client" in names[4]):
         shape, count = adapters.TensorRtClientShape, 5

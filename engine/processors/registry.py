@@ -68,7 +68,7 @@ class Registry:
 
     def build(self, spec: str | Mapping[str, Any], setting: Setting) -> Processor:
         spec = {"name": spec} if isinstance(spec, str) else spec
-        name, args = spec.get("name"), spec.get("args") or {}
+        name, args = spec.get("name"), {} if spec.get("args") is None else spec["args"]
         if not isinstance(name, str) or not isinstance(args, Mapping) or {*spec} - {"name", "args"}:
             raise InvalidRequest('A processor is a name, or {"name": ..., "args": {...}}.', _PARAM)
         if name not in self._kinds:
