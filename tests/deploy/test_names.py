@@ -1,0 +1,66 @@
+"""A misspelled metric or variable fails nowhere else: a panel stays empty, a setting unset."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hornbeam.app.errors import STATUS
+from hornbeam.app.metrics import Metrics
+from hornbeam.app.settings import Settings
+from hornbeam.engine.results import Stats
+
+ROOT = Path(__file__).parents[2]
+MANUAL = "docs/deployment.md"
+
+
+def find(pattern, *paths):
+    return {name for path in paths for name in re.findall(pattern, (ROOT / path).read_text())}
+
+
+@pytest.fixture(scope="module")
+def families():
+    metrics = Metrics()
+    metrics.watch(Stats)
+    metrics.responses.labels(200)
+    return list(metrics.registry.collect())
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "deploy/monitoring/dashboard.json",
+        "deploy/monitoring/alerts.yaml",
+        "deploy/kubernetes/base/autoscaler.yaml",
+        "deploy/kubernetes/monitoring/adapter-values.yaml",
+    ],
+)
+def test_every_metric_that_a_file_names_is_exported(families, path):
+    exported = {sample.name for family in families for sample in family.samples}
+    named = find(r"\b(?:hornbeam|process)_\w+", path)
+    assert named
+    assert named <= exported
+
+
+def test_manual_lists_the_exported_metrics(families):
+    listed = {name.removesuffix("_total") for name in find(r"`(hornbeam_\w+)", MANUAL)}
+    assert listed == {family.name for family in families if family.name.startswith("hornbeam_")}
+
+
+def test_alerts_select_real_error_codes():
+    selectors = find(r'code=~?"([^"]+)"', "deploy/monitoring/alerts.yaml")
+    assert set("|".join(selectors).split("|")) <= set(STATUS)
+
+
+def test_every_variable_is_a_setting():
+    named = find(r"HORNBEAM_(\w+)", "Dockerfile", MANUAL, *(ROOT / "deploy").rglob("*.yaml"))
+    assert {"API_KEY", "HOST"} <= named <= {name.upper() for name in Settings.model_fields}
+
+
+def test_kubernetes_waits_for_the_drain_before_it_kills():
+    base = ROOT / "deploy/kubernetes/base"
+    pod = yaml.safe_load((base / "deployment.yaml").read_text())["spec"]["template"]["spec"]
+    _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    [drain] = find(r"HORNBEAM_DRAIN_TIMEOUT=(\d+)", base / "kustomization.yaml")
+    assert pod["terminationGracePeriodSeconds"] > int(pause) + int(drain)
