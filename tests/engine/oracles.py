@@ -33,6 +33,11 @@ def network(name, dtype=torch.float32):
 
 
 def transformers_beams(name, prompt, beam_width, max_tokens, **settings):
+    return _beams(name, tuple(prompt), beam_width, max_tokens, **settings)
+
+
+@cache  # Most are asked for twice: with the kernel and without.
+def _beams(name, prompt, beam_width, max_tokens, **settings):
     found = network(name).generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),

@@ -68,7 +68,7 @@ constraints = st.sampled_from([{"logits_processors": [each]} for each in CONSTRA
 def requests(searches=searches, rules=edits | constraints):
     """(prompt, params) pairs."""
     sizes = st.fixed_dictionaries(
-        {"max_tokens": st.sampled_from([9, 14, 6, 3])}, optional={"logprobs": st.just(2)}
+        {"max_tokens": st.sampled_from([9, 14, 6, 4])}, optional={"logprobs": st.just(2)}
     )
     params = st.builds(lambda a, b, c: a | b | c, searches, rules, sizes)
     return st.tuples(prompts, params)
