@@ -178,7 +178,8 @@ class Replica:
     async def __init__(self, given: dict[str, Any], ledger: Any) -> None:  # type: ignore[misc]
         # This machine's variables fill in the rest. The proxy's address is not known here, so
         # it counts as public, and changing catalogs takes the admin key.
-        settings = Settings(**dict(given, host="0.0.0.0"))
+        given["host"] = "0.0.0.0"
+        settings = Settings(**given)
         log_as_json(settings.log_level)
         sys.setswitchinterval(0.0002)  # as in `process.serve`
         context = serve.get_replica_context()
