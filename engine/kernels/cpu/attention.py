@@ -1,16 +1,18 @@
 """Tree attention, reading the cache in place.
 
 First the shared part: up to 48 queries (beams x grouped heads) stand in the lanes of three
-vectors, and each key is read once for all of them. Then each query alone takes up those sums and
-goes on through its private slots. A segment with too few queries for the lanes skips the first
-stage, and walks its shared slots in the second.
+vectors, and each key is read once for all of them. Then each token takes up those sums and goes on
+through its private slots. A segment with too few queries for the lanes skips the first stage, and
+walks its shared slots in the second.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import prange
 
 from ...arrays import Array
-from .jit import LANES, kernel, part
+from .jit import LANES, kernel, part, scratch
 from .simd import (
     Vector,
     at_least,
@@ -18,6 +20,7 @@ from .simd import (
     exp,
     full,
     greatest,
+    lane,
     load,
     maximum,
     prefetch,
@@ -31,290 +34,286 @@ from .tile import tiler
 QUERIES = 3 * LANES
 POSITION, VISIBLE, DEPTH, PRIVATE_START, SHARED_START, IS_TILED = range(6)  # columns of `sight`
 _KEYS = 64  # in a block
-_ROWS = 8
 _FLOOR = -1e30  # A running maximum starts here, since -inf - -inf is NaN.
-_tile = tiler([(_ROWS, used) for used in (1, 2, 3)], vectors=3, prefetches=False)
+_score = tiler([(8, vectors) for vectors in (1, 2, 3)])  # keys x queries
+_mix = tiler([(6, vectors) for vectors in (1, 2, 3, 4)], transposed=True)  # queries x dimensions
 
-Scoring = tuple[float, int, float, Array]  # as `interface.Scoring`; an absent bias is empty
+
+class _Pass(NamedTuple):
+    query: Array  # [tokens, heads, dim]
+    cache: Array
+    sight: Array  # [tokens, 6]
+    shared: Array
+    private: Array
+    scale: np.float32
+    window: int
+    softcap: np.float32
+    bias: Array  # or empty
+    # The running softmax of each split of the shared keys.
+    mixed: Array  # [tokens, heads, splits, dim rounded up to LANES]
+    moments: Array  # [tokens, heads, splits, 2]: the greatest score, and the mass under it
 
 
 @kernel
 def attend(
-    query: Array,  # [tokens, heads, dim]
+    query: Array,
     cache: Array,
-    sight: Array,  # [tokens, 6]
+    sight: Array,
     shared: Array,
     private: Array,
     tiles: Array,  # [n, 2]: runs of one segment's queries, numbered token * group + head in group
-    scale: float,
-    window: int,
-    softcap: float,
+    scoring: tuple[float, int, float],
     bias: Array,
-    partial: Array,  # scratch [tokens, heads, splits, dim + 2]: sums, their maximum and their mass
+    mixed: Array,
+    moments: Array,
     out: Array,  # [tokens, heads * dim]
     threads: int,
 ) -> None:
-    tokens, heads, dim = query.shape
-    kv_heads, splits, padded = cache.shape[1], partial.shape[2], -(-dim // LANES) * LANES
+    scale, window, softcap = np.float32(scoring[0]), scoring[1], np.float32(scoring[2])
+    kv_heads, splits, padded = cache.shape[1], mixed.shape[2], mixed.shape[3]
+    per_word, group = 4 // cache.itemsize, query.shape[1] // kv_heads
     if len(tiles):
         for thread in prange(threads):
-            operands = (
-                np.empty((padded, QUERIES), cache.dtype),
-                np.empty((_KEYS, padded), cache.dtype),
-                np.empty((_KEYS, padded), cache.dtype),
-                np.empty((_KEYS, QUERIES), cache.dtype),
+            this = _Pass(
+                query, cache, sight, shared, private, scale, window, softcap, bias, mixed, moments
             )
-            sums = (
-                np.empty((max(_KEYS, padded), QUERIES), np.float32),
-                np.empty((padded, QUERIES), np.float32),
-                np.empty((5, QUERIES), np.float32),
-            )
+            queries = scratch(padded // per_word, QUERIES * per_word, cache.dtype)
+            keys = scratch(_KEYS, padded, cache.dtype)
+            values = scratch(_KEYS // per_word, padded * per_word, cache.dtype)
+            weights = scratch(_KEYS // per_word, QUERIES * per_word, cache.dtype)
+            scores, lanes = scratch(_KEYS, QUERIES, np.float32), scratch(5, QUERIES, np.float32)
+            sums, owners = scratch(6, 64, np.float32), scratch(2, QUERIES, np.int64)
             for task in range(np.int64(thread), len(tiles) * kv_heads * splits, threads):
-                rest, split = divmod(task, splits)
-                tile, head = divmod(rest, kv_heads)
-                scoring = scale, window, softcap, bias
-                _attend_shared(
-                    query,
-                    cache,
-                    sight,
-                    shared,
-                    tiles[tile],
-                    head,
-                    split,
-                    scoring,
-                    operands,
-                    sums,
-                    partial,
-                )
+                tile, head = divmod(task // splits, kv_heads)
+                next_tile, next_head = divmod((task + threads) // splits, kv_heads)
+                if next_tile < len(tiles) and splits == 1:
+                    token = sight[tiles[next_tile, 0] // group]
+                    _fetch(
+                        cache,
+                        next_head,
+                        shared[token[SHARED_START] :][: min(token[VISIBLE], _KEYS)],
+                    )
+                first, count = tiles[tile, 0], tiles[tile, 1] - tiles[tile, 0]
+                operands = queries, keys, values, weights, scores, sums, lanes, owners
+                _attend_shared(this, first, count, head, task % splits, operands)
     for thread in prange(threads):
-        scores, slots = np.empty(LANES, np.float32), np.empty(LANES, np.int64)
-        count, number = tokens * heads, np.int64(thread)
-        for item in range(count * number // threads, count * (number + 1) // threads):
-            token, head = divmod(item, heads)
-            mixed = out[token, head * dim : (head + 1) * dim]
-            _attend_alone(
-                query[token, head],
-                cache,
-                sight[token],
-                shared,
-                private,
-                head,
-                head // (heads // kv_heads),
-                (scale, window, softcap, bias),
-                partial[token, head],
-                scores,
-                slots,
-                mixed,
-            )
+        this = _Pass(
+            query, cache, sight, shared, private, scale, window, softcap, bias, mixed, moments
+        )
+        own, slots = scratch(2 * group, LANES, np.float32), np.empty(LANES, np.int32)
+        items, number = len(query) * kv_heads, np.int64(thread)
+        for item in range(items * number // threads, items * (number + 1) // threads):
+            at, head = divmod(item, kv_heads)
+            if at + 1 < len(query):
+                _fetch(
+                    cache,
+                    head,
+                    private[sight[at + 1, PRIVATE_START] :][: min(sight[at + 1, DEPTH], _KEYS)],
+                )
+            _attend_private(this, at, head, own, slots, out)
 
 
 @part
 def _attend_shared(
-    query: Array,
-    cache: Array,
-    sight: Array,
-    shared: Array,
-    tile: Array,
-    kv_head: int,
-    split: int,
-    scoring: Scoring,
-    operands: tuple[Array, Array, Array, Array],
-    sums: tuple[Array, Array, Array],
-    partial: Array,
+    this: _Pass, first: int, count: int, kv_head: int, split: int, operands: tuple[Array, ...]
 ) -> None:
-    (queries, keys, values, weights), (products, mixed, lanes) = operands, sums
+    queries, keys, values, weights, scores, sums, lanes, owners = operands
     lows, highs, peaks, masses, fades = lanes[0], lanes[1], lanes[2], lanes[3], lanes[4]
-    scale, window, softcap, bias = scoring
-    dim, padded, per_word = query.shape[2], len(mixed), 4 // cache.itemsize
-    group, count, words = query.shape[1] // cache.shape[1], tile[1] - tile[0], padded // per_word
-    width = -(-count // LANES) * LANES
+    query, cache, sight, mixed = this.query, this.cache, this.sight, this.mixed
+    dim, padded, per_word = query.shape[2], keys.shape[1], 4 // cache.itemsize
+    group, words, vectors = query.shape[1] // cache.shape[1], len(queries), -(-count // LANES)
 
     # Each query goes down a lane, and sees the keys from its low to its high.
+    tokens, heads = owners[0], owners[1]
     begin, end, latest_low, earliest_high = 1 << 30, 0, 0, 1 << 30
-    for column in range(width):
-        token, head = divmod(tile[0] + min(column, count - 1), group)
-        low = max(0, sight[token, POSITION] - window + 1) if window else 0
+    for column in range(vectors * LANES):
+        token, head = divmod(first + min(column, count - 1), group)
+        head += kv_head * group
+        low = max(0, sight[token, POSITION] - this.window + 1) if this.window else 0
         high = sight[token, VISIBLE]
         lows[column], highs[column], peaks[column], masses[column] = low, high, _FLOOR, 0
+        tokens[column], heads[column] = token, head
         begin, latest_low = min(begin, low), max(latest_low, low)
         end, earliest_high = max(end, high), min(earliest_high, high)
         for at in range(0, padded, LANES):
-            store(keys, (0, at), load(query, (token, kv_head * group + head, at), dim - at))
-        for row in range(0, padded, per_word):
-            copy_word(keys, (0, row), queries, (row, column * per_word))
-    for row in range(padded):
-        for at in range(0, width, LANES):
-            store(mixed, (row, at), 0)
+            store(keys, (column, at), load(query, (token, head, at), dim - at) * this.scale)
+            store(mixed, (token, head, split, at), 0)
+    for word in range(words):
+        for column in range(vectors * LANES):
+            copy_word(keys, (column, word * per_word), queries, (word, column * per_word))
 
-    slots, splits = shared[sight[tile[0] // group, SHARED_START] :], partial.shape[2]
-    share = max(0, -(-(end - begin) // splits))
+    slots = this.shared[sight[first // group, SHARED_START] :]
+    share = max(0, -(-(end - begin) // mixed.shape[2]))
     stop = min(end, begin + share * (split + 1))
     for start in range(begin + share * split, stop, _KEYS):
         size = min(_KEYS, stop - start)
-        rows = -(-size // _ROWS) * _ROWS
-        _gather(cache, kv_head, slots[start:stop], rows, keys, values)
-        for row in range(0, rows, _ROWS):
-            _tile(
-                width // LANES - 1,
-                products,
-                (row, 0),
-                keys,
-                (row, 0),
-                words,
-                1,
-                queries,
-                (0, 0),
-                words,
-            )
+        _gather(cache, kv_head, slots[start : start + size], keys, values)
+        _fetch(cache, kv_head, slots[start + size : min(start + 2 * _KEYS, stop)])
+        for row in range(0, size, 8):
+            _score(vectors - 1, scores[row:], keys[row:], queries)
+        if this.softcap or len(this.bias):
+            _adjust(this, scores[:size], start, tokens[:count], heads)
         is_ragged = start < latest_low or start + size > earliest_high
-        for at in range(0, width, LANES):
-            peak = before = load(peaks, at)
-            for row in range(size):
-                scores = _capped(load(products, (row, at)) * scale, softcap)
-                if len(bias):
-                    for column in range(LANES):
-                        token, head = divmod(tile[0] + min(at + column, count - 1), group)
-                        distance = start + row - sight[token, POSITION]
-                        fades[column + at] = _bias(bias, kv_head * group + head, distance)
-                    scores += load(fades, at)
-                if is_ragged:
-                    seen = at_least(start + row, load(lows, at))
-                    scores = where(
-                        seen & at_least(load(highs, at), start + row + 1), scores, -np.inf
-                    )
-                store(products, (row, at), scores)
-                peak = maximum(scores, peak)
-            if size % 2:
-                store(products, (size, at), -np.inf)
-            fade, mass = exp(before - peak), full(0)
-            for row in range(0, size, 2):
-                first = exp(load(products, (row, at)) - peak)
-                second = exp(load(products, (row + 1, at)) - peak)
-                store_two_rows(weights, (row, at), first, second)
-                mass += first + second
-            store(masses, at, load(masses, at) * fade + mass)
-            store(peaks, at, peak)
-            store(fades, at, fade)
+        for at in range(0, vectors * LANES, LANES):
+            for row in range(size if is_ragged else 0):
+                seen = at_least(start + row, load(lows, at)) & ~at_least(
+                    start + row, load(highs, at)
+                )
+                store(scores, (row, at), where(seen, load(scores, (row, at)), -np.inf))
+            _weigh(scores, size, at, weights, peaks, masses, fades)
         depth = -(-size // per_word)
-        for row in range(0, padded, _ROWS):
-            _tile(
-                width // LANES - 1,
-                products,
-                (row, 0),
-                values,
-                (0, row * per_word),
-                1,
-                padded,
-                weights,
-                (0, 0),
-                depth,
-            )
-        for at in range(0, width, LANES):
-            fade = load(fades, at)
-            for row in range(padded):
-                store(mixed, (row, at), load(mixed, (row, at)) * fade + load(products, (row, at)))
-
+        for row in range(0, count, 6):
+            for at in range(0, padded, 64):
+                width = min(64, padded - at)
+                _mix(
+                    width // LANES - 1,
+                    sums,
+                    weights[:, row * per_word :],
+                    values[:depth, at * per_word :],
+                )
+                for column in range(row, min(row + 6, count)):
+                    token, head, fade = tokens[column], heads[column], fades[column]
+                    for step in range(0, width, LANES):
+                        place = token, head, split, at + step
+                        store(
+                            mixed,
+                            place,
+                            load(mixed, place) * fade + load(sums, (column - row, step)),
+                        )
     for column in range(count):
-        token, head = divmod(tile[0] + column, group)
-        result = partial[token, kv_head * group + head, split]
-        for row in range(dim):
-            result[row] = mixed[row, column]
-        result[dim], result[dim + 1] = peaks[column], masses[column]
+        moments = this.moments[tokens[column], heads[column], split]
+        moments[0], moments[1] = peaks[column], masses[column]
 
 
 @part
-def _gather(cache: Array, head: int, slots: Array, rows: int, keys: Array, values: Array) -> None:
-    """Copies a block, and asks for the next. Rows past the last slot repeat it."""
-    dim, last = cache.shape[3], len(slots) - 1
-    for row in range(0, rows, 2):
-        first, second = slots[min(row, last)], slots[min(row + 1, last)]
+def _gather(cache: Array, head: int, slots: Array, keys: Array, values: Array) -> None:
+    """Copies a block of the cache, whose last slot may be repeated, into the layout of `tile`."""
+    dim = cache.shape[3]
+    for row in range(0, len(slots), 2):
+        first, second = slots[row], slots[min(row + 1, len(slots) - 1)]
         for at in range(0, dim, LANES):
             store(keys, (row, at), load(cache, (0, head, first, at), dim - at))
             store(keys, (row + 1, at), load(cache, (0, head, second, at), dim - at))
-            pair = (
-                load(cache, (1, head, first, at), dim - at),
-                load(cache, (1, head, second, at), dim - at),
-            )
-            store_two_rows(values, (row, at), pair[0], pair[1])
-    for row in range(_KEYS, min(2 * _KEYS, len(slots))):
-        _prefetch_slot(cache, head, slots[row])
+            upper = load(cache, (1, head, first, at), dim - at)
+            store_two_rows(values, (row, at), upper, load(cache, (1, head, second, at), dim - at))
 
 
 @part
-def _prefetch_slot(cache: Array, head: int, slot: int) -> None:
-    for at in range(0, cache.shape[3], 64 // cache.itemsize):
-        prefetch(cache, (0, head, slot, at))
-        prefetch(cache, (1, head, slot, at))
+def _fetch(cache: Array, head: int, slots: Array) -> None:
+    for slot in slots:
+        for at in range(0, cache.shape[3], 64 // cache.itemsize):
+            prefetch(cache, (0, head, slot, at))
+            prefetch(cache, (1, head, slot, at))
 
 
 @part
-def _attend_alone(
-    query: Array,
-    cache: Array,
-    sight: Array,
-    shared: Array,
-    private: Array,
-    head: int,
-    kv_head: int,
-    scoring: Scoring,
-    partial: Array,
-    scores: Array,
-    slots: Array,
-    out: Array,
+def _adjust(this: _Pass, scores: Array, start: int, tokens: Array, heads: Array) -> None:
+    for row in range(len(scores)):
+        for at in range(0, len(tokens), LANES):
+            store(scores, (row, at), _capped(load(scores, (row, at)), this.softcap))
+        for column in range(len(tokens) if len(this.bias) else 0):
+            distance = start + row - this.sight[tokens[column], POSITION]
+            scores[row, column] += _bias(this.bias, heads[column], distance)
+
+
+@part
+def _weigh(
+    scores: Array, size: int, at: int, weights: Array, peaks: Array, masses: Array, fades: Array
 ) -> None:
-    scale, window, softcap, bias = scoring
-    dim, position, visible = len(query), sight[POSITION], sight[VISIBLE]
-    splits = len(partial) if sight[IS_TILED] else 0
-    peak, mass = np.float32(_FLOOR), np.float32(0)
-    for split in range(splits):
-        peak = max(peak, partial[split, dim])
-    for at in range(0, dim, LANES):
-        store(out, at, 0, dim - at)
-    for split in range(splits):
-        fade = exp(full(partial[split, dim] - peak))
-        mass += greatest(fade) * partial[split, dim + 1]
-        for at in range(0, dim, LANES):
-            store(
-                out,
-                at,
-                load(out, at, dim - at) + load(partial, (split, at), dim - at) * fade,
-                dim - at,
-            )
+    """One block of the running softmax, for the queries in the lanes from `at` on."""
+    if size % 2:
+        store(scores, (size, at), -np.inf)
+    peak = other = before = load(peaks, at)
+    for row in range(0, size, 2):
+        peak = maximum(load(scores, (row, at)), peak)
+        other = maximum(load(scores, (row + 1, at)), other)
+    peak, mass = maximum(peak, other), full(0)
+    for row in range(0, size, 2):
+        upper, lower = exp(load(scores, (row, at)) - peak), exp(load(scores, (row + 1, at)) - peak)
+        store_two_rows(weights, (row, at), upper, lower)
+        mass += upper + lower
+    store(fades, at, exp(before - peak))
+    store(masses, at, load(masses, at) * load(fades, at) + mass)
+    store(peaks, at, peak)
 
-    begin = max(visible if splits else 0, position - window + 1 if window else 0)
-    end = visible + sight[DEPTH]
-    for start in range(begin, end, LANES):
-        size = min(LANES, end - start)
+
+@part
+def _attend_private(
+    this: _Pass, token: int, kv_head: int, own: Array, slots: Array, out: Array
+) -> None:
+    """Each stage goes through all the heads of the group, whose chains of latencies then overlap."""
+    query, cache, sight, mixed, moments = (
+        this.query,
+        this.cache,
+        this.sight[token],
+        this.mixed,
+        this.moments,
+    )
+    dim, group, position, visible = query.shape[2], len(own) // 2, sight[POSITION], sight[VISIBLE]
+    heads = range(kv_head * group, (kv_head + 1) * group)
+    for head in heads:
+        _merge_splits(mixed[token, head], moments[token, head], sight[IS_TILED])
+
+    begin = max(visible if sight[IS_TILED] else 0, position - this.window + 1 if this.window else 0)
+    for start in range(begin, visible + sight[DEPTH], LANES):
+        size = min(LANES, visible + sight[DEPTH] - start)
         for key in range(size):
             if start + key < visible:
-                slots[key] = shared[sight[SHARED_START] + start + key]
+                slots[key] = this.shared[sight[SHARED_START] + start + key]
             else:
-                slots[key] = private[sight[PRIVATE_START] + start + key - visible]
-            _prefetch_slot(cache, kv_head, slots[key])
-        for key in range(size):
-            products = full(0)
+                slots[key] = this.private[sight[PRIVATE_START] + start + key - visible]
+        if start + LANES < visible:
+            _fetch(cache, kv_head, this.shared[sight[SHARED_START] + start + LANES :][:LANES])
+        for row, head in enumerate(heads):
+            for key in range(size):
+                products, slot = full(0), slots[key]
+                for at in range(0, dim, LANES):
+                    products += load(query, (token, head, at), dim - at) * load(
+                        cache, (0, kv_head, slot, at), dim - at
+                    )
+                own[row, key] = total(products)
+            for key in range(size if len(this.bias) else 0):
+                own[group + row, key] = _bias(this.bias, head, start + key - position)
+        for row, head in enumerate(heads):
+            scores = _capped(load(own, (row, 0)) * this.scale, this.softcap)
+            if len(this.bias):
+                scores += load(own, (group + row, 0))
+            scores, moment = where((1 << size) - 1, scores, -np.inf), moments[token, head, 0]
+            peak = max(moment[0], greatest(scores))
+            fade, weights = lane(exp(moment[0] - peak), 0), exp(scores - peak)
+            moment[0], moment[1], own[group + row, 0] = (
+                peak,
+                moment[1] * fade + total(weights),
+                fade,
+            )
+            store(own, (row, 0), weights)
+        for row, head in enumerate(heads):
             for at in range(0, dim, LANES):
-                products += load(query, at, dim - at) * load(
-                    cache, (0, kv_head, slots[key], at), dim - at
-                )
-            scores[key] = total(products)
-        weights = _capped(load(scores, 0) * scale, softcap)
-        if len(bias):
-            for key in range(size):
-                scores[key] = _bias(bias, head, start + key - position)
-            weights += load(scores, 0)
-        weights = where((1 << size) - 1, weights, -np.inf)
-        before, peak = peak, max(peak, greatest(weights))
-        fade, weights = exp(full(before - peak)), exp(weights - peak)
-        mass = mass * greatest(fade) + total(weights)
-        store(scores, 0, weights)
+                sums = load(mixed, (token, head, 0, at)) * own[group + row, 0]
+                for key in range(size):
+                    sums += load(cache, (1, kv_head, slots[key], at), dim - at) * own[row, key]
+                store(mixed, (token, head, 0, at), sums)
+    for head in heads:
+        share = np.float32(1) / moments[token, head, 0, 1]
         for at in range(0, dim, LANES):
-            mixed = load(out, at, dim - at) * fade
-            for key in range(size):
-                mixed += load(cache, (1, kv_head, slots[key], at), dim - at) * scores[key]
-            store(out, at, mixed, dim - at)
-    for at in range(0, dim, LANES):
-        store(out, at, load(out, at, dim - at) * (1 / mass), dim - at)
+            store(
+                out, (token, head * dim + at), load(mixed, (token, head, 0, at)) * share, dim - at
+            )
+
+
+@part
+def _merge_splits(mixed: Array, moments: Array, is_tiled: int) -> None:
+    """Into the first split, by log-sum-exp."""
+    if not is_tiled:
+        moments[0, 0], moments[0, 1] = _FLOOR, 0
+        for at in range(0, mixed.shape[1], LANES):
+            store(mixed, (0, at), 0)
+    for split in range(1, len(mixed) if is_tiled else 1):
+        peak = max(moments[0, 0], moments[split, 0])
+        old, new = exp(moments[0, 0] - peak), exp(moments[split, 0] - peak)
+        moments[0, 0], moments[0, 1] = peak, lane(old * moments[0, 1] + new * moments[split, 1], 0)
+        for at in range(0, mixed.shape[1], LANES):
+            store(mixed, (0, at), load(mixed, (0, at)) * old + load(mixed, (split, at)) * new)
 
 
 @part
@@ -326,6 +325,6 @@ def _capped(scores: Vector, softcap: float) -> Vector:
 
 
 @part
-def _bias(bias: Array, head: int, distance: int) -> float:
+def _bias(bias: Array, head: int, distance: int) -> np.float32:
     reach = bias.shape[1] // 2
-    return bias[head, reach + min(max(distance, -reach), reach)]  # type: ignore[no-any-return]
+    return np.float32(bias[head, reach + min(max(distance, -reach), reach)])

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_jitable, register_model
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,6 +42,14 @@ def part(function: Callable[..., T]) -> Callable[..., T]:
     )
 
 
+@register_jitable  # type: ignore[untyped-decorator]
+def scratch(rows: int, columns: int, dtype: Any) -> Any:
+    """numba aligns arrays to half a cache line, where every other vector would lie across two."""
+    memory = np.empty(rows * columns + 64, dtype)
+    skip = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
+    return memory[skip : skip + rows * columns].reshape(rows, columns)
+
+
 @dataclass(frozen=True)
 class Operand:
     """An argument of a primitive, while that is being compiled."""
@@ -61,9 +70,12 @@ class Operand:
             self.builder, self.context.cast(self.builder, self.value, self.type, types.float32)
         )
 
+    def array(self) -> Any:
+        return self.context.make_array(self.type)(self.context, self.builder, self.value)
+
     def address(self, index: "Operand") -> Any:
         """Of an array's element, unchecked."""
-        array = self.context.make_array(self.type)(self.context, self.builder, self.value)
+        array = self.array()
         kinds, values = [index.type], [index.value]
         if isinstance(index.type, types.BaseTuple):
             kinds, values = list(index.type), cgutils.unpack_tuple(self.builder, index.value)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...arrays import Array, Ints, expand
 from ..interface import Attend, Head, Projection, Rotary, Scoring, Sight, Weights
 from .attention import QUERIES, attend
+from .jit import LANES
 from .memory import Workspace, as_array
 from .projections import OneDnn, Packed
 from .rotary import rotate_and_store
@@ -87,8 +88,8 @@ class _Attention:
         bias = _NONE if scoring.bias is None else scoring.bias.numpy()
         attend(
             *(queries, keys, self._table, sight.shared, sight.private, self._tiles),
-            *(float(scoring.scale), scoring.window, float(scoring.softcap), bias),
-            *(self._partial, out.numpy(), self._threads),
+            (float(scoring.scale), scoring.window, float(scoring.softcap)),
+            *(bias, self._mixed, self._moments, out.numpy(), self._threads),
         )
         return out
 
@@ -109,4 +110,6 @@ class _Attention:
         if 0 < tasks < 4 * self._threads:
             even = self._threads // np.gcd(tasks, self._threads)
             splits = max(1, min(even, int(sight.visible.max()) // _LEAST_KEYS))
-        self._partial = np.empty((len(self._table), heads, splits, dim + 2), np.float32)
+        shape = len(self._table), heads, splits
+        self._mixed = torch.empty(*shape, -(-dim // LANES) * LANES).numpy()
+        self._moments = np.empty((*shape, 2), np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 
 from ...arrays import Array
-from .jit import LANES, kernel, part
+from .jit import LANES, kernel, part, scratch
 from .simd import exp, full, greatest, load, maximum, prefetch, store, total
 from .tile import tiler
 
@@ -14,7 +14,7 @@ PANEL = 4 * LANES  # output columns whose weights lie together
 PLAIN, RELU, SWIGLU = range(3)
 _ROWS = 6  # 6 x 4 sums and 4 weights fill AVX-512's registers
 _BLOCK_BYTES = 384 << 10  # of rows that stay in the second-level cache while all panels pass
-_tile = tiler([(rows, 4) for rows in range(1, _ROWS + 1)], vectors=4, prefetches=True)
+_tile = tiler([(rows, 4) for rows in range(1, _ROWS + 1)])
 
 
 @kernel
@@ -47,10 +47,8 @@ def multiply(
     count, panel_bytes = blocks * len(panels) * tiles, weights.strides[0]
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
     pace = -(-panel_bytes // (tiles * words * 4))
-    scratch = np.empty((threads, _ROWS + 1, PANEL), np.float32)
     for thread in prange(threads):
-        number = np.int64(thread)
-        sums = scratch[number]
+        number, sums = np.int64(thread), scratch(_ROWS, PANEL, np.float32)
         for item in range(count * number // threads, count * (number + 1) // threads):
             rest, tile = divmod(item, tiles)
             block, place = divmod(rest, len(panels))
@@ -64,20 +62,7 @@ def multiply(
             for row in range(first, first + height):
                 for at in range(0, PANEL, LANES):
                     prefetch(out, (row, column + at))
-            _tile(
-                height - 1,
-                sums,
-                (0, 0),
-                staged,
-                (first, 0),
-                words,
-                1,
-                weights,
-                (panel, 0, 0),
-                words,
-                ahead,
-                pace,
-            )
+            _tile(height - 1, sums, staged[first:], weights[panel], ahead, pace)
             for row in range(height):
                 unit = units[first + row]
                 _finish(sums[row], unit, affine[panel], activation, add, out[first + row], column)

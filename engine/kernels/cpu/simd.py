@@ -84,7 +84,7 @@ def store(
 def store_two_rows(
     builder: Any, array: Operand, index: Operand, first: Operand, second: Operand
 ) -> None:
-    """Into [rows, columns] at an even row, as `tile` reads them: bfloat16 rows go in pairs."""
+    """At an even row and the next, as `tile` reads them: two of bfloat16 interleave into one."""
     row, column = cgutils.unpack_tuple(builder, index.value)
 
     def write(vector: Any, row: Any, column: Any) -> None:
@@ -100,7 +100,7 @@ def store_two_rows(
         return
     low = builder.lshr(_rounded(builder, first.floats()), constant(16))
     high = builder.and_(_rounded(builder, second.floats()), constant(-1 << 16))
-    write(builder.or_(low, high), row, builder.add(column, column))
+    write(builder.or_(low, high), builder.lshr(row, row.type(1)), builder.add(column, column))
 
 
 @primitive(types.void)

@@ -13,7 +13,7 @@ from numba.core.registry import cpu_target
 
 from .jit import FLOATS, LANES, WORDS, Operand, call, constant, fetch, primitive, shuffle, splat
 
-_WORD, _BYTE = ir.IntType(32), ir.IntType(8)
+_BYTE, _WORD, _INDEX = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def has_feature(name: str) -> bool:
@@ -21,70 +21,63 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
-def tiler(shapes: Sequence[tuple[int, int]], vectors: int, prefetches: bool) -> Callable[..., Any]:
-    """A primitive for tiles of these (rows, vectors) shapes. It computes
+def tiler(shapes: Sequence[tuple[int, int]], transposed: bool = False) -> Callable[..., Any]:
+    """A primitive `tile(shape, sums, x, w)`, for tiles of these (rows, vectors) shapes.
 
-        sums[first + r, :] = sum over k < depth of x[at + r * across + k * along] * w[start + k, :]
-
-    where rows of `sums` and `w` are `vectors` wide and strides count words. Meanwhile it asks
-    for the memory from `ahead` bytes past `start` on, `pace` bytes further for each vector of
-    `w`.
+    It sets the top left corner of `sums` to that of `x @ w`, or of `x.T @ w`. Given `ahead` and
+    `pace` too, it asks for the memory from `ahead` bytes past the start of `w` on, `pace` bytes
+    further for each vector of `w` that it reads.
     """
 
     @primitive(types.void)
     def tile(builder: Any, shape: Operand, *operands: Operand) -> None:
         end = builder.append_basic_block()
         switch = builder.switch(shape.integer(), end)
-        for number, (rows, used) in enumerate(shapes):
+        for number, (rows, vectors) in enumerate(shapes):
             block = builder.append_basic_block()
             switch.add_case(number, block)
             builder.position_at_end(block)
-            emit(builder, rows, used, *operands)
+            _emit(builder, rows, vectors, transposed, *operands)
             builder.branch(end)
         builder.position_at_end(end)
 
-    def emit(builder: Any, rows: int, used: int, *operands: Operand) -> None:
-        sums, first, x, at, across, along, w, start, depth, *hint = operands
-        multiply_add = _MULTIPLY_ADD[x.type.dtype]
-        kind = ir.VectorType(_BYTE, 2 * LANES) if w.type.dtype == types.int8 else WORDS
-        words = builder.bitcast(x.address(at), _WORD.as_pointer())
-        weights = builder.bitcast(w.address(start), kind.as_pointer())
-
-        def offset(address: Any, *products: tuple[Any, int | Any]) -> Any:
-            for left, right in products:
-                right = left.type(right) if isinstance(right, int) else right
-                address = builder.gep(address, [builder.mul(left, right)])
-            return address
-
-        one = ir.IntType(64)(1)
-        totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows * used)]
-        with cgutils.for_range(builder, depth.integer()) as loop:
-            k = loop.index
-            row = [
-                builder.load(offset(weights, (k, vectors), (one, v)), align=1) for v in range(used)
-            ]
-            for v in range(used if prefetches else 0):
-                ahead, pace = (operand.integer() for operand in hint)
-                base = builder.bitcast(weights, _BYTE.as_pointer())
-                fetch(builder, offset(base, (ahead, 1), (builder.mul(k, pace), used), (pace, v)))
-            for r in range(rows):
-                word = builder.load(
-                    offset(words, (across.integer(), r), (k, along.integer())), align=1
-                )
-                for v in range(used):
-                    total = totals[r * used + v]
-                    new = multiply_add(builder, builder.load(total), splat(builder, word), row[v])
-                    builder.store(new, total)
-        out = builder.bitcast(sums.address(first), FLOATS.as_pointer())
-        for place, total in enumerate(totals):
-            value = builder.load(total)
-            if x.type.dtype == types.int16:
-                value = builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
-            builder.store(
-                value, offset(out, (one, place // used * vectors + place % used)), align=1
-            )
-
     return tile
+
+
+def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Operand) -> None:
+    sums, x, w, *hint = operands
+    kind = ir.VectorType(_BYTE, 2 * LANES) if w.type.dtype == types.int8 else WORDS
+
+    def at(matrix: Operand, kind: Any, row: Any, column: Any) -> Any:
+        """The address of the `column`th value of this kind in a row."""
+        array = matrix.array()
+        down = builder.mul(builder.extract_value(array.strides, 0), row)
+        start = builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [down])
+        return builder.gep(builder.bitcast(start, kind.as_pointer()), [column])
+
+    totals = {
+        (r, v): cgutils.alloca_once_value(builder, FLOATS(None))
+        for r in range(rows)
+        for v in range(vectors)
+    }
+    with cgutils.for_range(builder, builder.extract_value(w.array().shape, 0)) as loop:
+        k = loop.index
+        weights = [builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in range(vectors)]
+        for v in range(vectors if hint else 0):
+            ahead, pace = (operand.integer() for operand in hint)
+            read = builder.add(builder.mul(k, _INDEX(vectors)), _INDEX(v))
+            fetch(builder, at(w, _BYTE, _INDEX(0), builder.add(ahead, builder.mul(read, pace))))
+        for r in range(rows):
+            place = (k, _INDEX(r)) if transposed else (_INDEX(r), k)
+            word = splat(builder, builder.load(at(x, _WORD, *place), align=1))
+            for v in range(vectors):
+                terms = builder.load(totals[r, v]), word, weights[v]
+                builder.store(_MULTIPLY_ADD[x.type.dtype](builder, *terms), totals[r, v])
+    for (r, v), total in totals.items():
+        value = builder.load(total)
+        if x.type.dtype == types.int16:
+            value = builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
+        builder.store(value, at(sums, FLOATS, _INDEX(r), _INDEX(v)), align=1)
 
 
 def _float32(builder: Any, total: Any, x: Any, w: Any) -> Any:
