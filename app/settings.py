@@ -114,6 +114,8 @@ class Settings(EngineSettings):
     """The largest request body."""
     max_upload_bytes: int = Field(default=64 << 20, gt=0)
     """The largest body of a catalog upload."""
+    stream_interval: float = Field(default=0.05, ge=0, allow_inf_nan=False)
+    """Seconds between a stream's updates, up to ten times that under load; 0 is every step."""
     request_timeout: Seconds | None = None
     """Seconds after which a request gets 504."""
     step_timeout: Seconds = 300

@@ -37,7 +37,7 @@ class Job:
         self._request, self._vocabulary = request, vocabulary
         self._withdraw = withdraw
         self._loop = asyncio.get_running_loop()
-        self._changed = asyncio.Event()
+        self._changed, self._ended = asyncio.Event(), asyncio.Event()
         # Each snapshot replaces the last, so a slow reader skips some and nothing piles up.
         self._snapshot: Snapshot | None = None
         self._end: Update | None = None  # Kept apart: another thread may end a job in mid-step.
@@ -51,14 +51,22 @@ class Job:
         finally:
             self.cancel()
 
-    async def events(self) -> AsyncIterator[Progress | Result]:
-        """Progress until all the text is out, then the result."""
+    async def events(
+        self, interval: Callable[[], float] = lambda: 0
+    ) -> AsyncIterator[Progress | Result]:
+        """Progress until all the text is out, then the result.
+
+        Steps that come within `interval()` seconds are reported together. The end never waits.
+        """
         settler = Settler(self._request, self._vocabulary)
         self._request.streams = True
         try:
             while isinstance(update := await self._next(), Snapshot):
                 for progress in settler.advance(update):
                     yield progress
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(interval()):
+                        await self._ended.wait()
             result = await self.result()
             for progress in settler.finish(result):
                 yield progress
@@ -82,10 +90,17 @@ class Job:
         """Callable from any thread."""
         if isinstance(update, Snapshot):
             self._snapshot = update
+            if self._changed.is_set():  # The reader has yet to look, and will find this one.
+                return
         else:
             self._end = self._end or update
         with suppress(RuntimeError):  # The caller's loop has closed.
-            self._loop.call_soon_threadsafe(self._changed.set)
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._changed.set()
+        if self._end:
+            self._ended.set()
 
 
 class Engine:

@@ -23,8 +23,7 @@ class Jobs:
 
     def __init__(self, service: Service) -> None:
         self.engine = service.engine
-        self._settings = service.settings
-        self._metrics = service.metrics
+        self._service, self._settings, self._metrics = service, service.settings, service.metrics
         self._jobs: list[Job] = []
         self._params = Params()
         self._timed_out = False
@@ -50,8 +49,9 @@ class Jobs:
 
     async def events(self) -> AsyncIterator[tuple[int, Progress | Result]]:
         """Each job's events as they come, with the number of its prompt."""
+        streams = [job.events(self._interval) for job in self._jobs]
         with self._deadline():
-            async for prompt, event in _merge([job.events() for job in self._jobs]):
+            async for prompt, event in _merge(streams):
                 if isinstance(event, Result):
                     self._metrics.observe(self._params, event.timing)
                 yield prompt, event
@@ -61,6 +61,12 @@ class Jobs:
             self._timer.cancel()
         for job in self._jobs:
             job.cancel()
+
+    def _interval(self) -> float:
+        """Updates take the GIL from the engine, so a busy server sends each stream fewer."""
+        own = len(self._jobs) * (1 if self._params.uses_beams else self._params.output_count)
+        streams = own + self._service.open_requests - 1
+        return self._settings.stream_interval * min(max(1, streams / 2), 10)
 
     def _time_out(self) -> None:
         self._timed_out = True

@@ -49,6 +49,7 @@ def server(model, plugin_flags, tmp_path_factory):
     catalog = tmp_path_factory.mktemp("catalogs") / "cities.csv"
     catalog.write_text("id,text\nQ90,Paris\nQ830149,Paris\nQ60,New York\n")
     flags = ["--dtype", "float64", "--cache-tokens", "8192", "--catalog", f"cities={catalog}"]
+    flags += ["--stream-interval", "0"]
     with serve(model, *flags, *plugin_flags, env={"HORNBEAM_SERVED_MODEL_NAME": "tiny"}) as server:
         yield server
 

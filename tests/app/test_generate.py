@@ -130,6 +130,14 @@ def test_streamed_equals_unstreamed(http, generate, search):
     assert all(("index" in event) == ("n" in search) for event in progress)
 
 
+def test_steps_within_the_interval_share_an_event_and_the_end_does_not_wait(start):
+    _, http = start(stream_interval=3600)
+    body = {"prompt": PROMPT, "max_tokens": 8, "ignore_eos": True, "logits_processors": ["slow"]}
+    *progress, last, _ = stream(http, **body)
+    assert len(progress) <= 2
+    assert "".join(event["delta"] for event in progress) == last["outputs"][0]["text"]
+
+
 def test_failure_in_mid_stream_ends_with_an_error_event(http):
     failing = {"name": "fail_at", "args": {"length": 6}}
     body = {"prompt": [5, 6, 7], "ignore_eos": True, "logits_processors": ["slow", failing]}

@@ -39,7 +39,8 @@ enable-beam-search-kernel no-enable-beam-search-kernel enable-model-kernels enab
 enable-prefix-cache"""
 FLAGS = {
     "serve": f"""{ENGINE_FLAGS} host port served-model-name api-key admin-key allow-origin max-queue
-    max-body-bytes max-upload-bytes request-timeout step-timeout drain-timeout log-level""",
+    max-body-bytes max-upload-bytes request-timeout step-timeout drain-timeout log-level
+    stream-interval""",
     "generate": f"{ENGINE_FLAGS} json chat beam-width n max-tokens logits-processors",
     "batch": f"{ENGINE_FLAGS} concurrency",
 }
