@@ -14,8 +14,8 @@ from .constraints import processor
 
 LARGE, SMALL = "openai-community/gpt2", "distilbert/distilgpt2"
 
-_EDIT = "With spelling mistakes:\n{}\n\nThe same text, corrected:\n"
-_EXAMPLE = _EDIT.format("Teh list is sorted in plcae.") + "The list is sorted in place.\n\n"
+_EDIT = "Draft:\n{}\n\nThe same draft, with its spelling corrected:\n{}"
+_BEGUN = 3  # Words of the answer that are given: without them, a small model seldom edits at all.
 _PROPERTIES = {
     "mentions_a_built_in_function_by_name": {"type": "boolean"},
     "number_of_exceptions_that_are_described": {"type": "integer", "minimum": 0, "maximum": 9},
@@ -86,13 +86,14 @@ def _edits(prompts: Prompts, tokens: int) -> Iterator[Edit]:
     source, chance, encode = sentences(), random.Random(0), prompts.tokenizer.encode
     while True:
         words: list[str] = []
-        while len(encode(" ".join(words))) < tokens:
+        while len(encode(" ".join(words[_BEGUN:]))) < tokens:
             words += next(source).split()
-        text = " ".join(
+        words = [
             w[:2] + w[3] + w[2] + w[4:] if len(w) > 5 and chance.random() < 0.1 else w
             for w in words
-        )
-        yield Edit(Load([encode(_EXAMPLE + _EDIT.format(text))], 1, tokens), text)
+        ]
+        prompt = _EDIT.format(" ".join(words), " ".join(words[:_BEGUN]))
+        yield Edit(Load([encode(prompt)], 1, tokens), " " + " ".join(words[_BEGUN:]))
 
 
 def _gains(task: str, timings: Mapping[str, Timing], targets: Mapping[str, float]) -> list[Row]:
