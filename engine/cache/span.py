@@ -31,15 +31,11 @@ class Nodes:
 class Span:
     nodes: list[Nodes]
     shared: Ints  # the trunk's slots
-    private: Ints = field(
-        default_factory=NOTHING.view
-    )  # the branches' paths, which `private_start` points into
+    private: Ints = field(default_factory=NOTHING.view)  # paths, for `private_start` to point into
     rows: int = 0  # this many of the last tokens need logits: the tips, then the drafts
     scored: int = 0  # and this many of the first, for the prompt's log-probabilities
     source_slots: Ints = field(default_factory=NOTHING.view)  # an encoder's output
-    source_tokens: Ints = field(
-        default_factory=NOTHING.view
-    )  # its input, in the pass that runs the encoder
+    source_tokens: Ints = field(default_factory=NOTHING.view)  # its input, in the pass that runs it
 
     @property
     def size(self) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from cachetools import cached
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
 from hornbeam.engine import HornbeamError
@@ -32,12 +33,9 @@ def network(name, dtype=torch.float32):
     return model.requires_grad_(False)
 
 
+# Most are asked for twice: with the kernel and without.
+@cached({}, key=lambda *arguments, **settings: repr((arguments, settings)))
 def transformers_beams(name, prompt, beam_width, max_tokens, **settings):
-    return _beams(name, tuple(prompt), beam_width, max_tokens, **settings)
-
-
-@cache  # Most are asked for twice: with the kernel and without.
-def _beams(name, prompt, beam_width, max_tokens, **settings):
     found = network(name).generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),

@@ -88,11 +88,8 @@ def attend(
                 next_tile, next_head = divmod((task + threads) // splits, kv_heads)
                 if next_tile < len(tiles) and splits == 1:
                     token = sight[tiles[next_tile, 0] // group]
-                    _fetch(
-                        cache,
-                        next_head,
-                        shared[token[SHARED_START] :][: min(token[VISIBLE], _KEYS)],
-                    )
+                    next_slots = shared[token[SHARED_START] :][: min(token[VISIBLE], _KEYS)]
+                    _fetch(cache, next_head, next_slots)
                 first, count = tiles[tile, 0], tiles[tile, 1] - tiles[tile, 0]
                 operands = queries, keys, values, weights, scores, sums, lanes, owners
                 _attend_shared(this, first, count, head, task % splits, operands)
@@ -105,11 +102,8 @@ def attend(
         for item in range(items * number // threads, items * (number + 1) // threads):
             at, head = divmod(item, kv_heads)
             if at + 1 < len(query):
-                _fetch(
-                    cache,
-                    head,
-                    private[sight[at + 1, PRIVATE_START] :][: min(sight[at + 1, DEPTH], _KEYS)],
-                )
+                start, depth = sight[at + 1, PRIVATE_START], sight[at + 1, DEPTH]
+                _fetch(cache, head, private[start : start + min(depth, _KEYS)])
             _attend_private(this, at, head, own, slots, out)
 
 
@@ -156,30 +150,22 @@ def _attend_shared(
         is_ragged = start < latest_low or start + size > earliest_high
         for at in range(0, vectors * LANES, LANES):
             for row in range(size if is_ragged else 0):
-                seen = at_least(start + row, load(lows, at)) & ~at_least(
-                    start + row, load(highs, at)
-                )
+                key = start + row
+                seen = at_least(key, load(lows, at)) & ~at_least(key, load(highs, at))
                 store(scores, (row, at), where(seen, load(scores, (row, at)), -np.inf))
             _weigh(scores, size, at, weights, peaks, masses, fades)
         depth = -(-size // per_word)
         for row in range(0, count, 6):
             for at in range(0, padded, 64):
                 width = min(64, padded - at)
-                _mix(
-                    width // LANES - 1,
-                    sums,
-                    weights[:, row * per_word :],
-                    values[:depth, at * per_word :],
-                )
+                columns = values[:depth, at * per_word :]
+                _mix(width // LANES - 1, sums, weights[:, row * per_word :], columns)
                 for column in range(row, min(row + 6, count)):
                     token, head, fade = tokens[column], heads[column], fades[column]
                     for step in range(0, width, LANES):
                         place = token, head, split, at + step
-                        store(
-                            mixed,
-                            place,
-                            load(mixed, place) * fade + load(sums, (column - row, step)),
-                        )
+                        new = load(sums, (column - row, step))
+                        store(mixed, place, load(mixed, place) * fade + new)
     for column in range(count):
         moments = this.moments[tokens[column], heads[column], split]
         moments[0], moments[1] = peaks[column], masses[column]
@@ -241,14 +227,9 @@ def _weigh(
 def _attend_private(
     this: _Pass, token: int, kv_head: int, own: Array, slots: Array, out: Array
 ) -> None:
-    """Each stage goes through all the heads of the group, whose chains of latencies then overlap."""
-    query, cache, sight, mixed, moments = (
-        this.query,
-        this.cache,
-        this.sight[token],
-        this.mixed,
-        this.moments,
-    )
+    """Each stage goes through all the heads of the group, so that their latencies overlap."""
+    query, cache, mixed, moments = this.query, this.cache, this.mixed, this.moments
+    sight = this.sight[token]
     dim, group, position, visible = query.shape[2], len(own) // 2, sight[POSITION], sight[VISIBLE]
     heads = range(kv_head * group, (kv_head + 1) * group)
     for head in heads:
@@ -268,9 +249,8 @@ def _attend_private(
             for key in range(size):
                 products, slot = full(0), slots[key]
                 for at in range(0, dim, LANES):
-                    products += load(query, (token, head, at), dim - at) * load(
-                        cache, (0, kv_head, slot, at), dim - at
-                    )
+                    stored = load(cache, (0, kv_head, slot, at), dim - at)
+                    products += load(query, (token, head, at), dim - at) * stored
                 own[row, key] = total(products)
             for key in range(size if len(this.bias) else 0):
                 own[group + row, key] = _bias(this.bias, head, start + key - position)
@@ -281,11 +261,8 @@ def _attend_private(
             scores, moment = where((1 << size) - 1, scores, -np.inf), moments[token, head, 0]
             peak = max(moment[0], greatest(scores))
             fade, weights = lane(exp(moment[0] - peak), 0), exp(scores - peak)
-            moment[0], moment[1], own[group + row, 0] = (
-                peak,
-                moment[1] * fade + total(weights),
-                fade,
-            )
+            moment[0], moment[1] = peak, moment[1] * fade + total(weights)
+            own[group + row, 0] = fade
             store(own, (row, 0), weights)
         for row, head in enumerate(heads):
             for at in range(0, dim, LANES):
@@ -296,9 +273,8 @@ def _attend_private(
     for head in heads:
         share = np.float32(1) / moments[token, head, 0, 1]
         for at in range(0, dim, LANES):
-            store(
-                out, (token, head * dim + at), load(mixed, (token, head, 0, at)) * share, dim - at
-            )
+            result = load(mixed, (token, head, 0, at)) * share
+            store(out, (token, head * dim + at), result, dim - at)
 
 
 @part
