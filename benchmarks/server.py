@@ -59,9 +59,12 @@ class Server:
         return int(float(re.findall(rf"^hornbeam_{name} (\S+)", text.decode(), re.MULTILINE)[0]))
 
     def megabytes(self, peak: bool = False) -> float:
-        """Resident memory, as Linux counts it. The peak includes loading."""
+        """Resident memory, as Linux counts it, shared libraries included."""
         status = Path(f"/proc/{self._pid}/status").read_text()
         return int(re.findall(rf"Vm{'HWM' if peak else 'RSS'}:\s+(\d+)", status)[0]) * 1024 / 1e6
+
+    def forget_peak(self) -> None:
+        Path(f"/proc/{self._pid}/clear_refs").write_text("5")
 
 
 @contextmanager

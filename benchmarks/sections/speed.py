@@ -38,6 +38,7 @@ def workloads(run: Run) -> Iterator[Table]:
         for name, sizes in WORKLOADS.items():
             requests, length, width, tokens = shape = [run.sized(size) for size in sizes]
             with serve(run.model) as server:  # a new one, for peaks of this workload alone
+                server.forget_peak()
                 entrants = {_OURS: server.time} | {p.label: p.time for p in (floor, *peers)}
                 timings = times[name] = run.race(partial(prompts.load, *shape), entrants)
                 ours = timings[_OURS].seconds
@@ -59,7 +60,7 @@ def workloads(run: Run) -> Iterator[Table]:
     yield Table(
         "Workloads against their targets",
         "Requests x prompt x width x new tokens. The cache's bound is prompt + width x new tokens "
-        "for each request.",
+        "for each request. The peak of memory is that after loading.",
         rows,
     )
 

@@ -21,7 +21,10 @@ def widths(run: Run) -> Iterator[Table]:
     prompts, (weights, slot, logit_row) = Prompts(run.model), _megabytes(run.model)
     rows: list[Row] = []
     per_beam = []
-    with serve(run.model, NO_REUSE) as server:  # Widths rise, so each peak is the latest one's.
+    slots = _PROMPT + (1 + _STEPS) * run.sized(_WIDTHS[-1])
+    with serve(run.model, NO_REUSE, f"--cache-tokens={slots}") as server:
+        loading = server.megabytes(peak=True)
+        server.forget_peak()  # From here on widths rise, so each peak is the latest one's.
         entrants = {
             "first": lambda load: server.time(replace(load, tokens=1)),
             "all": server.time,
@@ -30,7 +33,6 @@ def widths(run: Run) -> Iterator[Table]:
             timings = run.race(partial(prompts.load, 1, _PROMPT, width, 1 + _STEPS), entrants)
             step = (timings["all"].seconds - timings["first"].seconds) / _STEPS
             per_beam.append(step / width)
-            cache = server.metric("cache_tokens_peak") * slot
             rows.append(
                 {
                     "Width": width,
@@ -38,13 +40,14 @@ def widths(run: Run) -> Iterator[Table]:
                     "Per beam, over the narrowest": per_beam[-1] / per_beam[0],
                     "At most": 1,
                     "Peak memory, MB": server.megabytes(peak=True),
-                    "Its bound": weights + cache + width * logit_row + _SPARE_MEGABYTES,
+                    "Its bound": weights + slots * slot + width * logit_row + _SPARE_MEGABYTES,
                 }
             )
     method = (
         f"One prompt of {_PROMPT} tokens. A step is the time for {1 + _STEPS} new tokens less the "
-        f"time for 1, over {_STEPS}. The memory's bound is weights + cache in use + one step's "
-        f"logits + {_SPARE_MEGABYTES} MB."
+        f"time for 1, over {_STEPS}. The memory's bound is weights + cache + one step's logits + "
+        f"{_SPARE_MEGABYTES} MB, with a cache of {slots:,} tokens, which the widest request needs. "
+        f"While it loaded, the server's memory peaked at {loading:,.0f} MB."
     )
     yield Table("Widths", method, rows)
 

@@ -1,6 +1,9 @@
 """What this process may use of its machine. A container's limits are in its cgroup files."""
 
+import ctypes
+import gc
 import math
+import platform
 from pathlib import Path
 
 import psutil
@@ -21,6 +24,13 @@ def cpu_quota(cgroup: Path = CGROUP) -> int | None:
         case [quota, period]:
             return max(1, math.floor(quota / period))
     return None
+
+
+def give_back_memory() -> None:
+    """glibc keeps what is freed, which after loading is about the size of the weights."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

@@ -91,6 +91,25 @@ class Attend(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class Layer:
+    """Of the Llama family: attention, then a gated feed-forward, each added to the residual."""
+
+    qkv: Projection
+    rotary: Rotary
+    scoring: Scoring
+    out: Projection
+    gate_up: Projection
+    down: Projection
+
+
+class WholeLayer(Protocol):
+    def __call__(
+        self, x: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, attend: Attend
+    ) -> None:
+        """Does what the layer's six kernels do in turn, to `x` in place."""
+
+
 class Kernels(Protocol):
     """What a forward pass is made of."""
 
@@ -111,6 +130,9 @@ class Kernels(Protocol):
 
         Returns the queries. `qkv` may be overwritten.
         """
+
+    def whole_layer(self, layer: Layer) -> WholeLayer | None:
+        """One call for a layer of these kernels' own projections, if that is any faster."""
 
 
 class Normalize(IntEnum):

@@ -16,6 +16,7 @@ from .interface import (
     Attend,
     Contest,
     Head,
+    Layer,
     Norm,
     Normalize,
     Projection,
@@ -55,6 +56,9 @@ class ReferenceKernels:
             key = _rotate(rms_norm(key, rotary.key_norm), angles)
         cache[:, :, slots] = torch.stack([key, value]).transpose(1, 2).to(cache.dtype)
         return query
+
+    def whole_layer(self, layer: Layer) -> None:
+        return None
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:

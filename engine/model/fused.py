@@ -1,14 +1,14 @@
-"""The Llama family's forward pass, in six kernel calls a layer."""
+"""The Llama family's forward pass, in six kernels a layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..cache.span import Span
-from ..kernels.interface import Kernels, Norm, Projection, Rotary, Scoring
+from ..kernels.interface import Kernels, Layer, Norm, Rotary, Scoring
 from .batch import Batch, Inputs, to_device
 from .decoder import sliding_windows, weights_of
 from .runner import CacheShape
@@ -18,16 +18,6 @@ def can_fuse(config: Any) -> bool:
     return (
         config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"
     )
-
-
-@dataclass(frozen=True)
-class _Layer:
-    qkv: Projection
-    rotary: Rotary
-    scoring: Scoring
-    out: Projection
-    gate_up: Projection
-    down: Projection
 
 
 class FusedDecoder:
@@ -47,6 +37,7 @@ class FusedDecoder:
             _convert(body.layers.pop(0), kernels, table, window)
             for window in sliding_windows(config)
         ]
+        self._wholes = [*map(kernels.whole_layer, self._layers[:-1]), None]
 
     def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
         (inputs,) = to_device([Batch.of(spans)], self._kernels, self._device)
@@ -55,7 +46,10 @@ class FusedDecoder:
     def run(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
         x = self._embedding.index_select(0, inputs.tokens).to(self._kernels.activations)
         count, store = len(x), self._kernels.rotate_and_store
-        for layer, keys in zip(self._layers, cache, strict=True):
+        for layer, whole, keys in zip(self._layers, self._wholes, cache, strict=True):
+            if whole:
+                whole(x, inputs.positions, inputs.slots, keys, inputs.attend)
+                continue
             qkv = layer.qkv(x).view(count, -1, self.cache_shape.head_dim)
             query = store(qkv, inputs.positions, inputs.slots, keys, layer.rotary)
             mixed = inputs.attend(query, keys, layer.scoring)
@@ -66,14 +60,14 @@ class FusedDecoder:
         return x
 
 
-def _convert(layer: Any, kernels: Kernels, table: Tensor, window: int) -> _Layer:
+def _convert(layer: Any, kernels: Kernels, table: Tensor, window: int) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
     qkv = weights_of(attention.q_proj, attention.k_proj, attention.v_proj)
     gate_up = replace(weights_of(mlp.gate_proj, mlp.up_proj), activation="swiglu")
     head_norms = (
         [rms(attention.q_norm), rms(attention.k_norm)] if hasattr(attention, "q_norm") else []
     )
-    return _Layer(
+    return Layer(
         qkv=kernels.projection(replace(qkv, norm=rms(layer.input_layernorm))),
         rotary=Rotary(table, *head_norms),
         scoring=Scoring(attention.scaling, window),

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from ..errors import LoadError
 from ..kernels.check import check_kernels
 from ..kernels.devices import choose_device, choose_dtype, model_kernels, runs_triton
+from ..kernels.host import give_back_memory
 from ..kernels.interface import Kernels
 from ..options import Options
 from . import bart, check, t5
@@ -29,10 +30,12 @@ def load_model(name: str, options: Options) -> Model:
     dtype = choose_dtype(options.dtype, device)
     try:
         with torch.no_grad():
-            return _load(name, options, device, dtype)
+            model = _load(name, options, device, dtype)
     except Exception as error:  # Loaders raise all kinds; the user needs one line.
         reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise LoadError(f"Cannot load the model {name}: {reason}") from error
+    give_back_memory()
+    return model
 
 
 def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype) -> Model:
@@ -48,7 +51,16 @@ def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype)
     )
     if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
         raise LoadError(f"the checkpoint lacks weights, such as {missing[0]}")
+    _copy_what_stays(network)
     return prepare_model(name, network.to(device), tokenizer, options)
+
+
+def _copy_what_stays(network: Any) -> None:
+    """Else a norm's few bytes would keep the checkpoint mapped, beside its repacked weights."""
+    for module in network.modules():
+        for weight in module.parameters(recurse=False):
+            if weight.ndim < 2 or isinstance(module, torch.nn.Embedding):
+                weight.data = weight.data.clone()
 
 
 def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> Model:

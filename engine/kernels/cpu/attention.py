@@ -54,22 +54,19 @@ class _Pass(NamedTuple):
     moments: Array  # [tokens, heads, splits, 2]: the greatest score, and the mass under it
 
 
+# `sight`, `shared`, `private`, `mixed` and `moments`, and then the tiles, [n, 2]: runs of one
+# segment's queries, which are numbered token * group + head in group.
+Plan = tuple[Array, Array, Array, Array, Array, Array]
+Scores = tuple[float, int, float, Array]  # as in `Scoring`
+
+
 @kernel
 def attend(
-    query: Array,
-    cache: Array,
-    sight: Array,
-    shared: Array,
-    private: Array,
-    tiles: Array,  # [n, 2]: runs of one segment's queries, numbered token * group + head in group
-    scoring: tuple[float, int, float],
-    bias: Array,
-    mixed: Array,
-    moments: Array,
-    out: Array,  # [tokens, heads * dim]
-    threads: int,
+    query: Array, cache: Array, plan: Plan, scoring: Scores, out: Array, threads: int
 ) -> None:
-    scale, window, softcap = np.float32(scoring[0]), scoring[1], np.float32(scoring[2])
+    sight, shared, private, mixed, moments, tiles = plan
+    scale, softcap = np.float32(scoring[0]), np.float32(scoring[2])
+    window, bias = scoring[1], scoring[3]
     kv_heads, splits, padded = cache.shape[1], mixed.shape[2], mixed.shape[3]
     per_word, group = 4 // cache.itemsize, query.shape[1] // kv_heads
     if len(tiles):

@@ -1,7 +1,9 @@
 """numba, typed, and a way to add single operations to it as LLVM code."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -30,7 +32,19 @@ def kernel(function: F) -> F:
     """Compiled at first use and cached on disk. Its `prange` loops run on all threads."""
     only_loops = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem"], False)
     only_loops |= {"numpy": False, "stencil": False, "fusion": False, "prange": True}
-    options = {"parallel": only_loops, "nogil": True, "cache": True, "error_model": "numpy"}
+    return _cached(function, parallel=only_loops)
+
+
+def caller(function: F) -> F:
+    """Calls kernels in turn, and has no parallel loops of its own."""
+    return _cached(function, parallel=False)
+
+
+def _cached(function: F, parallel: object) -> F:
+    # numba notices a change only to a kernel's own file, and names the cache after the function.
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    function.__qualname__ += f"_{zlib.crc32(sources):08x}"
+    options = {"parallel": parallel, "nogil": True, "cache": True, "error_model": "numpy"}
     return cast(F, numba.njit(function, **options))
 
 

@@ -5,18 +5,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...arrays import Array, Ints, expand
-from ..interface import Attend, Head, Projection, Rotary, Scoring, Sight, Weights
-from .attention import QUERIES, attend
-from .jit import LANES
-from .memory import Workspace, as_array
+from ...arrays import Array, Ints
+from ..interface import Attend, Head, Layer, Projection, Rotary, Sight, Weights, WholeLayer
+from .memory import NONE, Workspace, as_array
+from .planning import Attention
 from .projections import OneDnn, Packed
 from .rotary import rotate_and_store
 from .tile import has_feature
-
-_NONE = np.empty((0, 0), np.float32)
-_LEAST_QUERIES = 6  # With fewer for each key, most lanes would idle.
-_LEAST_KEYS = 128  # in a split
+from .whole_layer import OneCall
 
 
 class CpuKernels:
@@ -42,7 +38,7 @@ class CpuKernels:
         return self._pack(weights).head
 
     def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
-        return _Attention(host, self._space.threads)
+        return Attention(host, self._space)
 
     def rotate_and_store(
         self, qkv: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, rotary: Rotary | None
@@ -50,11 +46,14 @@ class CpuKernels:
         values, keys = qkv.contiguous().numpy(), as_array(cache)
         tokens, heads, dim = values.shape
         queries = torch.empty(tokens, heads - 2 * keys.shape[1], dim)
-        table, norms = self._unpack(rotary) if rotary else (_NONE, _NONE)
+        table, norms = self._unpack(rotary) if rotary else (NONE, NONE)
         rotate_and_store(
             values, positions.numpy(), slots.numpy(), table, norms, keys, queries.numpy()
         )
         return queries
+
+    def whole_layer(self, layer: Layer) -> WholeLayer | None:
+        return None if self._onednn else OneCall(layer, self._unpack(layer.rotary), self._space)
 
     def _pack(self, weights: Weights) -> Packed | OneDnn:
         return OneDnn(weights) if self._onednn else Packed(weights, self._quantize, self._space)
@@ -63,53 +62,6 @@ class CpuKernels:
         if id(rotary) not in self._rotaries:
             norms = [norm for norm in (rotary.query_norm, rotary.key_norm) if norm]
             rows = np.array([[*norm.weight.tolist(), norm.eps] for norm in norms], np.float32)
-            self._rotaries[id(rotary)] = (
-                rotary,
-                rotary.table.float().numpy(),
-                rows if norms else _NONE,
-            )
+            table = rotary.table.float().numpy()
+            self._rotaries[id(rotary)] = rotary, table, rows if norms else NONE
         return self._rotaries[id(rotary)][1:]
-
-
-class _Attention:
-    """Plans at the first call, when the numbers of heads are known."""
-
-    def __init__(self, sight: Sight[Ints], threads: int) -> None:
-        self._sight, self._threads = sight, threads
-        self._shapes: tuple[tuple[int, ...], int] | None = None
-
-    def __call__(self, query: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
-        queries, keys, sight = query.contiguous().numpy(), as_array(cache), self._sight
-        tokens, heads, dim = queries.shape
-        if self._shapes != (queries.shape, keys.shape[1]):
-            self._shapes = queries.shape, keys.shape[1]
-            self._plan(heads, keys.shape[1], dim)
-        out = torch.empty(tokens, heads * dim)
-        bias = _NONE if scoring.bias is None else scoring.bias.numpy()
-        attend(
-            *(queries, keys, self._table, sight.shared, sight.private, self._tiles),
-            (float(scoring.scale), scoring.window, float(scoring.softcap)),
-            *(bias, self._mixed, self._moments, out.numpy(), self._threads),
-        )
-        return out
-
-    def _plan(self, heads: int, kv_heads: int, dim: int) -> None:
-        sight, sizes = self._sight, np.diff(self._sight.token_bounds)
-        bounds = sight.token_bounds.astype(np.int64) * (heads // kv_heads)
-        is_tiled = np.diff(bounds) >= _LEAST_QUERIES
-        counts = -(-np.diff(bounds) // QUERIES) * is_tiled
-        segments, numbers = expand(np.zeros_like(counts), counts)
-        firsts = bounds[segments] + numbers * QUERIES
-        self._tiles = np.stack([firsts, np.minimum(firsts + QUERIES, bounds[segments + 1])], axis=1)
-
-        columns: list[Array] = [sight.positions, sight.visible, sight.depth, sight.private_start]
-        columns += [sight.shared_bounds[:-1].repeat(sizes), is_tiled.repeat(sizes)]
-        self._table = np.stack(columns, axis=1, dtype=np.int64)
-        # With few tasks, long runs of keys are split so that every thread gets as much.
-        tasks, splits = len(firsts) * kv_heads, 1
-        if 0 < tasks < 4 * self._threads:
-            even = self._threads // np.gcd(tasks, self._threads)
-            splits = max(1, min(even, int(sight.visible.max()) // _LEAST_KEYS))
-        shape = len(self._table), heads, splits
-        self._mixed = torch.empty(*shape, -(-dim // LANES) * LANES).numpy()
-        self._moments = np.empty((*shape, 2), np.float32)

@@ -9,8 +9,11 @@ from torch import Tensor
 from ...arrays import Array
 from .threads import thread_count
 
+NONE = np.empty((0, 0), np.float32)  # A kernel would be compiled again for None.
+
 _CHUNK_BYTES = 64 << 20
 _LINE = 64
+_FLOAT32 = np.dtype(np.float32)
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -21,7 +24,8 @@ def as_array(tensor: Tensor) -> Array:
 class Workspace:
     def __init__(self) -> None:
         self.threads = thread_count()
-        self._chunk = self._staging = _aligned(0)
+        self._chunk = _aligned(0)
+        self._scratch: dict[str, Array] = {}
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A contiguous copy. Weights share large arrays, for which NumPy asks for huge pages."""
@@ -31,11 +35,11 @@ class Workspace:
         memory, self._chunk = self._chunk[: tensor.nbytes], self._chunk[size:]
         return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
-    def staging(self, rows: int, columns: int, dtype: np.dtype[np.generic]) -> Array:
-        """Scratch, valid until the next call."""
-        if (size := rows * columns * dtype.itemsize) > len(self._staging):
-            self._staging = _aligned(2 ** math.ceil(math.log2(size)))
-        return np.ndarray((rows, columns), dtype, self._staging)
+    def scratch(self, use: str, count: int, dtype: np.dtype[np.generic] = _FLOAT32) -> Array:
+        """Valid until the next call for that use. It is kept, since fresh pages are slow."""
+        if (size := max(1, count * dtype.itemsize)) > len(self._scratch.get(use, ())):
+            self._scratch[use] = _aligned(2 ** math.ceil(math.log2(size)))
+        return np.ndarray(count, dtype, self._scratch[use])
 
 
 def _aligned(size: int) -> Array:

@@ -16,22 +16,29 @@ _ROWS = 6  # 6 x 4 sums and 4 weights fill AVX-512's registers
 _BLOCK_BYTES = 384 << 10  # of rows that stay in the second-level cache while all panels pass
 _tile = tiler([(rows, 4) for rows in range(1, _ROWS + 1)])
 
+Operands = tuple[
+    Array,  # the norm's weights, [depth], or empty
+    float,  # its eps
+    Array,  # weights, [panels, words of depth, PANEL * values in a word]
+    Array,  # [panels, 2, PANEL]: each column's scale, then its bias
+    Array,  # the panels to compute
+    int,  # activation
+]
+
 
 @kernel
 def multiply(
     x: Array,  # [rows, depth]
-    staged: Array,  # scratch for x in the multiply's type, [>= rows, depth rounded up to LANES]
-    norm: Array,  # [depth], or empty
-    eps: float,
-    weights: Array,  # [panels, words of depth, PANEL * values in a word]
-    affine: Array,  # [panels, 2, PANEL]: each column's scale, then its bias
-    panels: Array,  # those to compute
-    activation: int,
+    operands: Operands,
+    staging: Array,  # flat scratch for x in the multiply's type
     add: bool,
     out: Array,
     threads: int,
 ) -> None:
+    norm, eps, weights, affine, panels, activation = operands
     rows, words = len(x), weights.shape[1]
+    depth = words * weights.shape[2] // PANEL
+    staged = staging[: rows * depth].reshape(rows, depth)
     units = np.empty(rows, np.float32)
     is_integer = weights.itemsize == 1
     if x.size < 1 << 14:

@@ -10,7 +10,7 @@ from .. import reference
 from ..interface import Weights
 from .jit import LANES
 from .memory import Workspace, as_array
-from .multiply import PANEL, PLAIN, RELU, SWIGLU, multiply
+from .multiply import PANEL, PLAIN, RELU, SWIGLU, Operands, multiply
 
 _NO_NORM: Array = np.empty(0, np.float32)
 
@@ -20,18 +20,16 @@ class Packed:
 
     def __init__(self, weights: Weights, quantize: bool, space: Workspace) -> None:
         self._space = space
-        self._activation = {None: PLAIN, "relu": RELU, "swiglu": SWIGLU}[weights.activation]
-        halves = 2 if self._activation == SWIGLU else 1
-        self._width = len(weights.weight) // halves
+        activation = {None: PLAIN, "relu": RELU, "swiglu": SWIGLU}[weights.activation]
+        halves = 2 if activation == SWIGLU else 1
+        self.width = len(weights.weight) // halves
         norm = weights.norm
-        self._norm, self._eps = (
-            (as_array(norm.weight.float()), norm.eps) if norm else (_NO_NORM, 0.0)
-        )
+        gain, eps = (as_array(norm.weight.float()), norm.eps) if norm else (_NO_NORM, 0.0)
 
         def in_panels(rows: Tensor) -> Tensor:
             """[outputs, n] -> [panels, PANEL, n]"""
-            rows = rows.reshape(halves, self._width, -1)
-            rows = functional.pad(rows, (0, 0, 0, -self._width % (PANEL // halves)))
+            rows = rows.reshape(halves, self.width, -1)
+            rows = functional.pad(rows, (0, 0, 0, -self.width % (PANEL // halves)))
             rows = rows.reshape(halves, -1, PANEL // halves, rows.shape[-1])
             return rows.transpose(0, 1).flatten(1, 2)
 
@@ -40,31 +38,31 @@ class Packed:
         affine[:, 1] = 0 if weights.bias is None else weights.bias
         if quantize:
             weight = (weight / affine[:, :1]).round_().to(torch.int8)
-        self._affine = as_array(in_panels(affine).transpose(1, 2).contiguous())
+        scales = as_array(in_panels(affine).transpose(1, 2).contiguous())
 
         weight = in_panels(functional.pad(weight, (0, -weight.shape[1] % LANES)))
-        self._depth, per_word = weight.shape[2], 1 if weight.dtype == torch.float32 else 2
+        self.depth, per_word = weight.shape[2], 1 if weight.dtype == torch.float32 else 2
         words = weight.reshape(len(weight), PANEL, -1, per_word).transpose(1, 2)
-        self._weights = as_array(space.keep(words).flatten(2))
-        self._staged_type = np.dtype(np.int16) if quantize else self._weights.dtype
-        self._panels = np.arange(len(weight))
+        kept = as_array(space.keep(words).flatten(2))
+        self.staged_type = np.dtype(np.int16) if quantize else kept.dtype
+        self.operands: Operands = gain, eps, kept, scales, np.arange(len(kept)), activation
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        out = torch.empty(x.shape[0], self._width) if residual is None else residual
-        self._multiply(x, out, self._panels, residual is not None)
+        out = torch.empty(x.shape[0], self.width) if residual is None else residual
+        self._multiply(x, self.operands, out, residual is not None)
         return out
 
     def head(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
-        panels = self._panels if columns is None else np.unique(columns // PANEL).astype(np.int64)
-        self._multiply(x, out, panels, False)
+        gain, eps, kept, scales, panels, activation = self.operands
+        if columns is not None:
+            panels = np.unique(columns // PANEL).astype(np.int64)
+        if len(panels):
+            self._multiply(x, (gain, eps, kept, scales, panels, activation), out, False)
 
-    def _multiply(self, x: Tensor, out: Tensor, panels: Array, add: bool) -> None:
-        if len(rows := x.contiguous().numpy()) and len(panels):
-            staged = self._space.staging(len(rows), self._depth, self._staged_type)
-            multiply(
-                *(rows, staged, self._norm, self._eps, self._weights, self._affine, panels),
-                *(self._activation, add, out.numpy(), self._space.threads),
-            )
+    def _multiply(self, x: Tensor, operands: Operands, out: Tensor, add: bool) -> None:
+        if len(rows := x.contiguous().numpy()):
+            staging = self._space.scratch("staging", len(rows) * self.depth, self.staged_type)
+            multiply(rows, operands, staging, add, out.numpy(), self._space.threads)
 
 
 class OneDnn:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...arrays import Ints
-from ..interface import Attend, Head, Norm, Projection, Rotary, Sight, Weights
+from ..interface import Attend, Head, Layer, Norm, Projection, Rotary, Sight, Weights
 from .attention import TreeAttention
 
 _GATES = 1024  # to a program
@@ -42,6 +42,9 @@ class TritonKernels:
             heads, kv_heads, dim, *map(_cover, (heads, kv_heads, (dim + 1) // 2)),
         )  # fmt: skip
         return qkv[:, :heads]
+
+    def whole_layer(self, layer: Layer) -> None:
+        return None  # CUDA graphs are what saves the calls here.
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:

@@ -20,6 +20,7 @@ from hornbeam.engine.kernels.cpu.projections import OneDnn, Packed
 from hornbeam.engine.kernels.cpu.select import select
 from hornbeam.engine.kernels.interface import (
     Contest,
+    Layer,
     Norm,
     Normalize,
     Rotary,
@@ -180,6 +181,38 @@ def test_rotate_and_store_equals_reference(dtype, seed, tokens, shape, kind):
     expected = PLAIN.rotate_and_store(qkv.double(), *where, expected_cache, rotary)
     close(CpuKernels(dtype, False).rotate_and_store(qkv, *where, cache, rotary), expected, 2e-5)
     close(cache, expected_cache, TOLERANCE[dtype])
+
+
+@settings(quick, max_examples=20)
+@given(seed=seeds, sight=sights(), group=st.integers(1, 3), hidden=st.sampled_from([7, 200]))
+def test_whole_layer_equals_its_six_references_in_turn(seed, sight, group, hidden):
+    draw, count, width, dim = drawing(seed), len(sight.depth), 21, 10
+    x, cache, table = draw(count, width), draw(2, 1, 500, dim), draw(500, dim)
+    shapes = ((group + 2) * dim, width), (width, group * dim), (2 * hidden, width), (width, hidden)
+    matrices, gain = [draw(*shape) / shape[1] ** 0.5 for shape in shapes], draw(width)
+    tensors, slots = Sight(*map(torch.from_numpy, vars(sight).values())), torch.arange(count).int()
+
+    def layer_of(kernels):
+        qkv, out, gate_up, down = (matrix.to(kernels.activations) for matrix in matrices)
+        norm, project = Norm(gain, 1e-5), kernels.projection
+        return Layer(
+            *(project(Weights(qkv, norm=norm)), Rotary(table), Scoring(0.1, window=100)),
+            *(project(Weights(out)), project(Weights(gate_up, None, norm, "swiglu"))),
+            project(Weights(down)),
+        )
+
+    plain, expected, keys = layer_of(PLAIN), x.double(), cache.double()
+    qkv = plain.qkv(expected).view(count, -1, dim)
+    query = PLAIN.rotate_and_store(qkv, tensors.positions, slots, keys, plain.rotary)
+    expected = plain.out(PLAIN.attention(sight, tensors)(query, keys, plain.scoring), expected)
+    expected = plain.down(plain.gate_up(expected), expected)
+
+    kernels = CpuKernels(torch.float32, False)
+    kernels._onednn = False
+    whole = kernels.whole_layer(layer_of(kernels))
+    whole(x, tensors.positions, slots, cache, kernels.attention(sight, tensors))
+    close(x, expected, 1e-4)
+    close(cache, keys, 2e-5)
 
 
 @settings(quick, max_examples=200)
