@@ -1,7 +1,6 @@
 """What this process may use of its machine. A container's limits are in its cgroup files."""
 
 import ctypes
-import gc
 import math
 import platform
 from pathlib import Path
@@ -27,8 +26,7 @@ def cpu_quota(cgroup: Path = CGROUP) -> int | None:
 
 
 def give_back_memory() -> None:
-    """glibc keeps what is freed, which after loading is about the size of the weights."""
-    gc.collect()
+    """glibc keeps what is freed, and loading a model or a catalog frees about its own size."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

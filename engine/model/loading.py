@@ -1,5 +1,6 @@
 """From a Hub name or a folder to a checked `Model`."""
 
+import gc
 import logging
 from typing import Any
 
@@ -34,6 +35,7 @@ def load_model(name: str, options: Options) -> Model:
     except Exception as error:  # Loaders raise all kinds; the user needs one line.
         reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise LoadError(f"Cannot load the model {name}: {reason}") from error
+    gc.collect()
     give_back_memory()
     return model
 

@@ -1,7 +1,7 @@
 """A catalog: what its entries are called, and their trie for each prefix."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,7 @@ class Catalog:
         hashes: list[Ints] = []
         self.size, self.has_text, remaining = 0, False, iter(entries)
         while chunk := list(islice(remaining, _CHUNK)):
-            keys, contents = zip(
-                *map(_parse, chunk, range(self.size, self.size + _CHUNK)), strict=True
-            )
+            keys, contents = _parse_all(chunk, self.size)
             has_text = str in map(type, contents)
             self.has_text |= has_text
             for number, prefix in enumerate(self.prefixes):
@@ -131,6 +129,17 @@ class Catalog:
                     reason = f"holds {quote(bad[0])}; token ids run from 0 to {size - 1}"
                     raise InvalidEntry(number, reason)
         return np.array(flat, np.int32), np.fromiter(map(len, sequences), np.int32, len(sequences))
+
+
+def _parse_all(entries: list[Any], first: int) -> tuple[list[str], list[Content]]:
+    """Keeps no pair for each entry: the garbage collector would walk the whole upload for them."""
+    if set(map(type, entries)) == {list} and all(entries):
+        return [""] * len(entries), entries
+    keys, contents = [], []
+    for key, content in map(_parse, entries, count(first)):
+        keys.append(key)
+        contents.append(content)
+    return keys, contents
 
 
 def _parse(entry: Any, number: int) -> tuple[str, Content]:

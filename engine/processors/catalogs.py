@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..errors import InvalidRequest, UnknownCatalog, nearest, quote
+from ..kernels.host import give_back_memory
 from ..model.vocabulary import Vocabulary
 from .catalog import Catalog
 
@@ -44,6 +45,7 @@ class Catalogs:
             others = sum(old.nbytes for key, old in self._catalogs.items() if key != name)
             catalog = Catalog(entries, prefixes, self._vocabulary, self._max_bytes - others)
             self._catalogs = {**self._catalogs, name: catalog}
+        give_back_memory()
         return _describe(name, catalog)
 
     def build(self, entries: Iterable[object], prefix: str) -> Catalog:

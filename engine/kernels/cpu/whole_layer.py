@@ -6,7 +6,6 @@ slow, and meanwhile the other cores idle and another thread may take the GIL.
 
 from typing import cast
 
-import numpy as np
 from torch import Tensor
 
 from ...arrays import Array
@@ -66,7 +65,7 @@ def _run(
     qkv = spare[: count * widths[0]].reshape(count, widths[0])
     mixed = spare[: count * heads * dim].reshape(count, heads * dim)
     hidden = spare[: count * widths[1]].reshape(count, widths[1])
-    new, add = np.bool_(False), np.bool_(True)  # For literals, numba would compile anew.
+    new, add = count < 0, count >= 0  # For each literal, numba would compile `multiply` again.
 
     multiply(x, to_qkv, staging, new, qkv, threads)
     rotate_and_store(qkv.reshape(count, -1, dim), positions, slots, table, norms, cache, queries)
