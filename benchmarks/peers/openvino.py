@@ -13,6 +13,7 @@ from .converted import converted
 LABEL = f"OpenVINO GenAI {version('openvino-genai')}"
 
 _PRECISIONS = {"bfloat16": "bf16", "float32": "f32"}
+_NO_TOKEN = 1 << 30
 
 
 def load(model: str, dtype: str) -> Callable[[Load], list[list[int]]]:
@@ -28,8 +29,9 @@ def load(model: str, dtype: str) -> Callable[[Load], list[list[int]]]:
         config = pipeline.get_config()
         config.do_sample = False
         config.num_beams = config.num_return_sequences = load.width
-        config.min_new_tokens = config.max_new_tokens = load.tokens
-        config.ignore_eos = True
+        config.max_new_tokens = load.tokens
+        # Its beams end at an end token in spite of min_new_tokens and ignore_eos.
+        config.eos_token_id, config.stop_token_ids = _NO_TOKEN, {_NO_TOKEN}
         prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in load.prompts]
         results = pipeline.generate(prompts, [config] * len(prompts))
         return [beam for result in results for beam in result.m_generation_ids]
