@@ -36,6 +36,7 @@ def serve(settings: Settings) -> None:
         server = _Server(Service(settings))
         threading.Thread(target=server.load, args=[url], daemon=True).start()
         server.run([listener])
+    gc.unfreeze()  # Else Triton, if it is installed, reports leaks at exit.
     if server.load_error:
         raise server.load_error
     server.closing.join(_LAST_WORDS_SECONDS)

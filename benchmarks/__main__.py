@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hornbeam.app.settings import DEFAULT_MODEL
 
-from .method import Run
+from .method import DTYPE, Run
 from .peers.process import PEERS, is_installed
 from .sections import constraints, drafts, serving, speed, widths
 
@@ -67,7 +67,7 @@ def main() -> None:
     given = parse_arguments()
     run = Run(given.model, given.rounds, given.peers, given.patience, given.shrink)
     setup = (
-        f"Hornbeam {version('hornbeam')}, torch {version('torch')}, {run.model}, "
+        f"Hornbeam {version('hornbeam')}, torch {version('torch')}, {run.model} in {DTYPE}, "
         f"{len(os.sched_getaffinity(0))} cores. Rounds: {run.rounds}."
     )
     print(setup, flush=True)

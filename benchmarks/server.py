@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from .method import Load, Timing
+from .method import DTYPE, Load, Timing
 
 Json = dict[str, Any]
 
@@ -68,7 +68,7 @@ class Server:
 
 
 @contextmanager
-def serve(model: str, *flags: str, dtype: str = "bfloat16") -> Iterator[Server]:
+def serve(model: str, *flags: str, dtype: str = DTYPE) -> Iterator[Server]:
     command = [str(Path(sys.executable).with_name("hornbeam")), "serve", model, *flags]
     command += ["--device=cpu", f"--dtype={dtype}", "--port=0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:

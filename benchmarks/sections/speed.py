@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from statistics import mean
 
-from ..method import Load, Run, Timing
+from ..method import DTYPE, Load, Run, Timing
 from ..peers.process import Peer, start
 from ..server import Server, serve
 from ..table import Row, Table
@@ -21,11 +21,11 @@ WORKLOADS = {
 }
 T5 = "google-t5/t5-small"
 
-_OURS = "Hornbeam, bfloat16"
+_OURS = f"Hornbeam, {DTYPE}"
 _FASTEST_DTYPES = {
-    "transformers": ["bfloat16"],
+    "transformers": [DTYPE],
     "ctranslate2": ["float32", "int8"],
-    "openvino": ["bfloat16"],
+    "openvino": [DTYPE],
 }
 _TOP = 10
 
@@ -33,7 +33,7 @@ _TOP = 10
 def workloads(run: Run) -> Iterator[Table]:
     prompts, times, rows = Prompts(run.model), {}, []
     with ExitStack() as stack:
-        floor = stack.enter_context(start("floor", run.model, "bfloat16"))
+        floor = stack.enter_context(start("floor", run.model, DTYPE))
         peers = _start_peers(stack, run, run.model, _FASTEST_DTYPES)
         for name, sizes in WORKLOADS.items():
             requests, length, width, tokens = shape = [run.sized(size) for size in sizes]
@@ -69,9 +69,9 @@ def int8(run: Run) -> Iterator[Table]:
     prompts = Prompts(run.model)
     with (
         serve(run.model, "--quantize=int8") as small,
-        serve(run.model) as plain,
+        serve(run.model, dtype="bfloat16") as plain,
         serve(run.model, dtype="float32") as exact,
-        start("floor", run.model, "bfloat16") as floor,
+        start("floor", run.model, DTYPE) as floor,
     ):
         servers = {"int8": small, "bfloat16": plain, "float32": exact}
         draw = partial(prompts.load, *map(run.sized, WORKLOADS["single"]))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ..method import Run
+from ..method import DTYPE, Run
 from ..server import NO_REUSE, serve
 from ..table import Row, Table
 from ..text import Prompts
@@ -53,11 +53,12 @@ def widths(run: Run) -> Iterator[Table]:
 
 
 def _megabytes(model: str) -> tuple[float, float, float]:
-    """Of the weights and of one cache slot, in bfloat16, and of one row of float32 logits."""
+    """Of the weights and of one cache slot, and of one row of float32 logits."""
     config = AutoConfig.from_pretrained(model)
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config).num_parameters()
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     slot = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * head_dim
-    return 2 * parameters / 1e6, 2 * slot / 1e6, 4 * config.vocab_size / 1e6
+    size = getattr(torch, DTYPE).itemsize
+    return size * parameters / 1e6, size * slot / 1e6, 4 * config.vocab_size / 1e6
