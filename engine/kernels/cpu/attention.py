@@ -29,14 +29,15 @@ from .simd import (
     total,
     where,
 )
-from .tile import tiler
+from .tile import HAS_AVX512, tiler
 
 QUERIES = 3 * LANES
 POSITION, VISIBLE, DEPTH, PRIVATE_START, SHARED_START, IS_TILED = range(6)  # columns of `sight`
 _KEYS = 64  # in a block
+_MIXED = 6 if HAS_AVX512 else 4  # queries in a tile of `_mix`; it divides QUERIES
 _FLOOR = -1e30  # A running maximum starts here, since -inf - -inf is NaN.
-_score = tiler([(8, vectors) for vectors in (1, 2, 3)])  # keys x queries
-_mix = tiler([(6, vectors) for vectors in (1, 2, 3, 4)], transposed=True)  # queries x dimensions
+_score = tiler([(8, n) for n in (1, 2, 3)])  # keys x queries
+_mix = tiler([(_MIXED, n) for n in (1, 2, 3, 4)], transposed=True)  # queries x dimensions
 
 
 class _Pass(NamedTuple):
@@ -79,7 +80,7 @@ def attend(
             values = scratch(_KEYS // per_word, padded * per_word, cache.dtype)
             weights = scratch(_KEYS // per_word, QUERIES * per_word, cache.dtype)
             scores, lanes = scratch(_KEYS, QUERIES, np.float32), scratch(5, QUERIES, np.float32)
-            sums, owners = scratch(6, 64, np.float32), scratch(2, QUERIES, np.int64)
+            sums, owners = scratch(_MIXED, 64, np.float32), scratch(2, QUERIES, np.int64)
             for task in range(np.int64(thread), len(tiles) * kv_heads * splits, threads):
                 tile, head = divmod(task // splits, kv_heads)
                 next_tile, next_head = divmod((task + threads) // splits, kv_heads)
@@ -152,12 +153,12 @@ def _attend_shared(
                 store(scores, (row, at), where(seen, load(scores, (row, at)), -np.inf))
             _weigh(scores, size, at, weights, peaks, masses, fades)
         depth = -(-size // per_word)
-        for row in range(0, count, 6):
+        for row in range(0, count, _MIXED):
             for at in range(0, padded, 64):
                 width = min(64, padded - at)
                 columns = values[:depth, at * per_word :]
                 _mix(width // LANES - 1, sums, weights[:, row * per_word :], columns)
-                for column in range(row, min(row + 6, count)):
+                for column in range(row, min(row + _MIXED, count)):
                     token, head, fade = tokens[column], heads[column], fades[column]
                     for step in range(0, width, LANES):
                         place = token, head, split, at + step

@@ -21,7 +21,7 @@ class CpuKernels:
     def __init__(self, dtype: torch.dtype, quantize: bool) -> None:
         self._space, self._quantize = Workspace(), quantize
         is_bfloat16 = dtype == torch.bfloat16
-        suits_tile = has_feature("avx512f") and not (is_bfloat16 and has_feature("amx-bf16"))
+        suits_tile = has_feature("avx2") and not (is_bfloat16 and has_feature("amx-bf16"))
         self._onednn = not (quantize or suits_tile) and OneDnn.works(dtype)
         features = [name for name in ("avx2", "avx512f", "avx512bf16") if has_feature(name)]
         self.description = (

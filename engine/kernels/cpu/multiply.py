@@ -8,12 +8,14 @@ from numba import prange
 from ...arrays import Array
 from .jit import LANES, kernel, part, scratch
 from .simd import exp, full, greatest, load, maximum, prefetch, store, total
-from .tile import tiler
+from .tile import HAS_AVX512, tiler
 
 PANEL = 4 * LANES  # output columns whose weights lie together
 PLAIN, RELU, SWIGLU = range(3)
-_ROWS = 6  # 6 x 4 sums and 4 weights fill AVX-512's registers
-_BLOCK_BYTES = 384 << 10  # of rows that stay in the second-level cache while all panels pass
+_ROWS = 6 if HAS_AVX512 else 5  # of a tile: as many as the registers take
+# Of rows that stay in the second-level cache while all panels pass.
+_BLOCK_BYTES = (384 if HAS_AVX512 else 192) << 10
+_LEAD = 4096 if HAS_AVX512 else 16384  # bytes: past the stretch of weights that a tile is reading
 _tile = tiler([(rows, 4) for rows in range(1, _ROWS + 1)])
 
 Operands = tuple[
@@ -64,7 +66,7 @@ def multiply(
             panel, following = panels[place], panels[(place + 1) % len(panels)]
             ahead = (following - panel) * panel_bytes + tile * pace * words * 4
             if tiles == 1:  # Memory is all that matters, and a panel's lead would be wasted.
-                ahead = 4096
+                ahead = _LEAD
             column = panel * (PANEL // 2 if activation == SWIGLU else PANEL)
             for row in range(first, first + height):
                 for at in range(0, PANEL, LANES):

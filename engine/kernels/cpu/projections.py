@@ -66,7 +66,7 @@ class Packed:
 
 
 class OneDnn:
-    """For CPUs where oneDNN does better: with AMX, or with too few registers for our tile."""
+    """For CPUs where oneDNN does better: those with AMX, and those without AVX2."""
 
     def __init__(self, weights: Weights) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weights.weight.contiguous())

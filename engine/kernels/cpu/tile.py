@@ -4,7 +4,9 @@ Operands are read in words of 32 bits: one float32, or two neighbours along the 
 or int16, which one instruction multiplies and adds. int8 weights are widened to the latter.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -14,11 +16,15 @@ from numba.core.registry import cpu_target
 from .jit import FLOATS, LANES, WORDS, Operand, call, constant, fetch, primitive, shuffle, splat
 
 _BYTE, _WORD, _INDEX = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_STRETCH = 64  # of the depth, which the pieces of a tile take in turn while it is in cache
 
 
 def has_feature(name: str) -> bool:
     """Of the CPU that numba compiles for."""
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+HAS_AVX512 = has_feature("avx512f")  # whose registers hold 32 vectors, where others hold 8
 
 
 def tiler(shapes: Sequence[tuple[int, int]], transposed: bool = False) -> Callable[..., Any]:
@@ -55,29 +61,56 @@ def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Op
         start = builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [down])
         return builder.gep(builder.bitcast(start, kind.as_pointer()), [column])
 
-    totals = {
-        (r, v): cgutils.alloca_once_value(builder, FLOATS(None))
-        for r in range(rows)
-        for v in range(vectors)
-    }
-    with cgutils.for_range(builder, builder.extract_value(w.array().shape, 0)) as loop:
-        k = loop.index
-        weights = [builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in range(vectors)]
-        for v in range(vectors if hint else 0):
-            ahead, pace = (operand.integer() for operand in hint)
-            read = builder.add(builder.mul(k, _INDEX(vectors)), _INDEX(v))
-            fetch(builder, at(w, _BYTE, _INDEX(0), builder.add(ahead, builder.mul(read, pace))))
-        for r in range(rows):
-            place = (k, _INDEX(r)) if transposed else (_INDEX(r), k)
-            word = splat(builder, builder.load(at(x, _WORD, *place), align=1))
-            for v in range(vectors):
-                terms = builder.load(totals[r, v]), word, weights[v]
-                builder.store(_MULTIPLY_ADD[x.type.dtype](builder, *terms), totals[r, v])
+    def sweep(rs: range, vs: range, start: Any, stop: Any) -> None:
+        """Adds this stretch of the depth to a piece of the tile."""
+        held = {place: cgutils.alloca_once(builder, FLOATS) for place in product(rs, vs)}
+        for place, total in held.items():
+            builder.store(builder.load(totals[place]), total)
+        with cgutils.for_range(builder, stop, start) as loop:
+            k = loop.index
+            weights = {v: builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in vs}
+            for v in vs if hint and not rs.start else ():
+                ahead, pace = (operand.integer() for operand in hint)
+                read = builder.add(builder.mul(k, _INDEX(vectors)), _INDEX(v))
+                offset = builder.add(ahead, builder.mul(read, pace))
+                fetch(builder, at(w, _BYTE, _INDEX(0), offset))
+            for r in rs:
+                place = (k, _INDEX(r)) if transposed else (_INDEX(r), k)
+                word = splat(builder, builder.load(at(x, _WORD, *place), align=1))
+                for v in vs:
+                    terms = builder.load(held[r, v]), word, weights[v]
+                    builder.store(_MULTIPLY_ADD[x.type.dtype](builder, *terms), held[r, v])
+        for place, total in held.items():
+            builder.store(builder.load(total), totals[place])
+
+    places = product(range(rows), range(vectors))
+    totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
+    depth = builder.extract_value(w.array().shape, 0)
+    if len(pieces := _pieces(rows, vectors)) == 1:
+        sweep(*pieces[0], _INDEX(0), depth)
+    else:
+        with cgutils.for_range_slice(builder, _INDEX(0), depth, _INDEX(_STRETCH)) as (start, _):
+            end = builder.add(start, _INDEX(_STRETCH))
+            stop = builder.select(builder.icmp_signed("<", end, depth), end, depth)
+            for piece in pieces:
+                sweep(*piece, start, stop)
     for (r, v), total in totals.items():
         value = builder.load(total)
         if x.type.dtype == types.int16:
             value = builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
         builder.store(value, at(sums, FLOATS, _INDEX(r), _INDEX(v)), align=1)
+
+
+def _pieces(rows: int, vectors: int) -> list[tuple[range, range]]:
+    """Parts of a tile whose sums fit the registers. With AVX-512 that is all of it."""
+    room = 24 if HAS_AVX512 else 5
+    height = math.ceil(rows / math.ceil(rows / room))
+    width = math.ceil(vectors / math.ceil(vectors / (room // height)))
+    return [
+        (range(rows)[r : r + height], range(vectors)[v : v + width])
+        for r in range(0, rows, height)
+        for v in range(0, vectors, width)
+    ]
 
 
 def _float32(builder: Any, total: Any, x: Any, w: Any) -> Any:
