@@ -123,7 +123,7 @@ def test_a_wrong_beam_search_kernel_stops_the_load_and_names_its_flag(monkeypatc
     right = select.select
     monkeypatch.setattr(select, "select", lambda logits, contest: right(logits * 1.01, contest))
     with pytest.raises(LoadError, match="--no-enable-beam-search-kernel"):
-        devices.select_kernel(DEVICE, Options())
+        devices.select_kernel(DEVICE, Options(enable_beam_search_kernel=True))
     devices.select_kernel(DEVICE, Options(enable_beam_search_kernel=False))
 
 
