@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 LANES = 16  # LLVM splits a vector into as many registers as the CPU needs for it.
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 class _Vector(types.Type):  # type: ignore[misc]
@@ -42,8 +43,7 @@ def caller(function: F) -> F:
 
 def _cached(function: F, parallel: object) -> F:
     # numba notices a change only to a kernel's own file, and names the cache after the function.
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    function.__qualname__ += f"_{zlib.crc32(sources):08x}"
+    function.__qualname__ += f"_{_CHECKSUM:08x}"
     options = {"parallel": parallel, "nogil": True, "cache": True, "error_model": "numpy"}
     return cast(F, numba.njit(function, **options))
 

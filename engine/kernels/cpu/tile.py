@@ -63,9 +63,6 @@ def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Op
 
     def sweep(rs: range, vs: range, start: Any, stop: Any) -> None:
         """Adds this stretch of the depth to a piece of the tile."""
-        held = {place: cgutils.alloca_once(builder, FLOATS) for place in product(rs, vs)}
-        for place, total in held.items():
-            builder.store(builder.load(totals[place]), total)
         with cgutils.for_range(builder, stop, start) as loop:
             k = loop.index
             weights = {v: builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in vs}
@@ -78,10 +75,8 @@ def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Op
                 place = (k, _INDEX(r)) if transposed else (_INDEX(r), k)
                 word = splat(builder, builder.load(at(x, _WORD, *place), align=1))
                 for v in vs:
-                    terms = builder.load(held[r, v]), word, weights[v]
-                    builder.store(_MULTIPLY_ADD[x.type.dtype](builder, *terms), held[r, v])
-        for place, total in held.items():
-            builder.store(builder.load(total), totals[place])
+                    terms = builder.load(totals[r, v]), word, weights[v]
+                    builder.store(_MULTIPLY_ADD[x.type.dtype](builder, *terms), totals[r, v])
 
     places = product(range(rows), range(vectors))
     totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
