@@ -9,9 +9,10 @@ from pathlib import Path
 
 from hornbeam.app.settings import DEFAULT_MODEL
 
-from .method import DTYPE, Run
+from .method import Run
 from .peers.process import PEERS, is_installed
 from .sections import constraints, drafts, serving, speed, widths
+from .server import DTYPE
 
 SECTIONS = {
     "workloads": speed.workloads,

@@ -7,12 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import TypeVar
 
-import torch
-
 Input = TypeVar("Input")
-
-# What `--dtype auto` chooses. Without the instructions, peers refuse bfloat16 or emulate it.
-DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 _PAUSE = 0.25  # OpenMP threads spin for up to 0.2 s after their work, on the next one's cores.
 

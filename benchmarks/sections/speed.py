@@ -6,9 +6,9 @@ from functools import partial
 from itertools import islice
 from statistics import mean
 
-from ..method import DTYPE, Load, Run, Timing
+from ..method import Load, Run, Timing
 from ..peers.process import Peer, start
-from ..server import Server, serve
+from ..server import DTYPE, Server, serve
 from ..table import Row, Table
 from ..text import Prompts, sentences
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ..method import DTYPE, Run
-from ..server import NO_REUSE, serve
+from ..method import Run
+from ..server import DTYPE, NO_REUSE, serve
 from ..table import Row, Table
 from ..text import Prompts
 
