@@ -23,14 +23,14 @@ FROM build AS build-cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --constraint constraints.txt --index-url "$TORCH_INDEX" torch
 COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt '.[lora]'
 
 
 # PyPI's torch brings the CUDA libraries and Triton. The host supplies the driver.
 FROM build AS build-cuda
 RUN pip install --constraint constraints.txt torch
 COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt '.[lora]'
 
 
 FROM python AS runtime

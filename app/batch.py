@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from ..engine.errors import HornbeamError, InvalidRequest, LoadError, quote
 from .errors import UnknownModel, error_json
 from .files import read_rows
-from .service import load_engine
+from .loading import load_engine
 from .settings import EngineSettings
 from .wire.body import parse_line
 from .wire.generate import GenerateRequest, response_json

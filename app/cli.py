@@ -18,7 +18,7 @@ from ..engine.errors import HornbeamError
 from ..engine.results import Result
 from .batch import run_batch
 from .flags import flags_of, given, read_settings
-from .service import load_engine
+from .loading import load_engine
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
 from .wire.body import parse_json
 from .wire.generate import GenerateRequest, response_json

@@ -1,7 +1,7 @@
 import pytest
 
 from hornbeam.app.catalog_files import CatalogFile
-from hornbeam.app.service import load_engine
+from hornbeam.app.loading import load_engine
 from hornbeam.app.settings import EngineSettings
 from hornbeam.engine.errors import LoadError
 

@@ -1,0 +1,47 @@
+"""From settings to an engine that holds its catalog files."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jinja2 import TemplateSyntaxError
+
+from ..engine.errors import InvalidRequest, LoadError
+from ..engine.params import Chat
+from .catalog_files import CatalogFile
+from .logs import adopt_library_logs
+from .settings import EngineSettings
+
+if TYPE_CHECKING:
+    from ..engine.worker import Engine
+
+
+def load_engine(settings: EngineSettings) -> "Engine":
+    """The model with its plugins and catalog files. Blocks, and raises `LoadError`."""
+    options = settings.options()
+    pairs = (pair.split("=", 1) for pair in settings.catalog)
+    files = {name: CatalogFile(Path(path).expanduser()) for name, path in pairs}
+
+    from ..engine.worker import Engine  # torch takes seconds to import
+
+    adopt_library_logs()
+    with ExitStack() as on_failure:
+        engine = on_failure.enter_context(Engine(settings.model, options))
+        if settings.chat_template:
+            _check_template(engine, settings.chat_template)
+        for name, file in files.items():
+            try:
+                engine.catalogs.put(name, file)
+            except InvalidRequest as error:
+                raise file.explain(error) from error
+        on_failure.pop_all()
+    return engine
+
+
+def _check_template(engine: "Engine", path: Path) -> None:
+    """A template may refuse this one chat, but must be Jinja."""
+    try:
+        engine.vocabulary.encode_prompt(Chat([{"role": "user", "content": "Hello"}]))
+    except InvalidRequest as error:
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise LoadError(f"{path}, line {cause.lineno}: {cause.message}") from error
