@@ -31,7 +31,7 @@ from .service import Service
 from .settings import Settings
 
 if TYPE_CHECKING:  # The ledger has no use for torch.
-    from ..engine.processors.catalogs import CatalogInfo
+    from ..engine.catalog.store import CatalogInfo
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from .metrics import Metrics
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from ..engine.processors.catalogs import CatalogInfo
+    from ..engine.catalog.store import CatalogInfo
     from ..engine.worker import Engine
 
 

@@ -17,12 +17,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from hornbeam.engine import HornbeamError, Options, Params
+from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.core import Core
 from hornbeam.engine.intake import Intake
 from hornbeam.engine.kernels.devices import choose_device
 from hornbeam.engine.model.decoder import weights_of
 from hornbeam.engine.model.loading import prepare_model
-from hornbeam.engine.processors.catalogs import Catalogs
 from hornbeam.engine.processors.registry import Registry
 from hornbeam.engine.report import Report
 

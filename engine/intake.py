@@ -9,6 +9,7 @@ from .arrays import Ints
 from .cache.slots import Slots
 from .cache.span import NOTHING
 from .cache.tree import Tree
+from .catalog.store import Catalogs
 from .drafts.base import Drafter
 from .drafts.draft_model import DraftModel, ModelDrafter
 from .drafts.lookahead import Lookahead
@@ -20,7 +21,6 @@ from .options import Options
 from .params import Chat, Params, Prompt
 from .processors.bans import AllowedTokens
 from .processors.base import Processor, Setting
-from .processors.catalogs import Catalogs
 from .processors.chain import Bounds, Chain, longest_output
 from .processors.in_catalog import InCatalog
 from .processors.penalties import OccurrencePenalty, RepetitionPenalty

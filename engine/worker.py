@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
+from .catalog.store import Catalogs
 from .core import Core
 from .errors import HornbeamError, QueueFull, Unavailable
 from .intake import Intake
 from .model.vocabulary import Vocabulary
 from .options import Options
 from .params import Params, Prompt
-from .processors.catalogs import Catalogs
 from .processors.registry import Registry
 from .report import Report
 from .request import Request, Snapshot, Update

@@ -5,18 +5,15 @@ every fork, and `advance` returns a new one.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
+from ..catalog.store import Catalogs
 from ..errors import InvalidRequest
 from ..model.vocabulary import Vocabulary
 from .mask import Mask
-
-if TYPE_CHECKING:
-    from .catalogs import Catalogs
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Setting:
     history: Ints  # what comes before the output: the prompt, or the decoder's start token
     end_tokens: Ints
     default_prefix: str
-    catalogs: "Catalogs"
+    catalogs: Catalogs
 
     def require_end_token(self) -> None:
         if not len(self.end_tokens):

@@ -5,12 +5,12 @@ from functools import cache
 from itertools import cycle
 
 from hornbeam.engine import HornbeamError, Options, Params
+from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.core import Core
 from hornbeam.engine.intake import Intake
 from hornbeam.engine.model.loaded import Model
 from hornbeam.engine.model.loading import load_model
 from hornbeam.engine.model.memory import piece_rows
-from hornbeam.engine.processors.catalogs import Catalogs
 from hornbeam.engine.processors.registry import Registry
 from hornbeam.engine.report import Report
 from hornbeam.engine.request import Snapshot
