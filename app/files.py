@@ -7,13 +7,13 @@ from ..engine.errors import LoadError
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Lines of UTF-8, with or without a BOM. Any line ending becomes a newline."""
+    """Lines of UTF-8. Any line ending becomes a newline. Joined files have more than one BOM."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:
                     raise LoadError(f"{path}, line {number}: a NUL byte. Save it as UTF-8 text.")
-                yield line
+                yield line.lstrip("\ufeff")
     except UnicodeDecodeError as error:
         raise LoadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
@@ -25,3 +25,8 @@ def read_rows(path: Path) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(read_lines(path), 1):
         if row := line.strip():
             yield number, row
+
+
+def error_at(path: Path, place: str, problem: str) -> LoadError:
+    end = "" if problem.endswith((".", "?")) else "."
+    return LoadError(f"{path}, {place}: {problem}{end}")

@@ -1,3 +1,7 @@
+import json
+import re
+
+import numpy as np
 import pytest
 
 from hornbeam.app.catalog_files import CatalogFile
@@ -24,6 +28,16 @@ def read(tmp_path):
         ("A.CSV", '\ufeffID, Text\r\n\r\n007, "Paris, Texas"\r\n,\r\n8,Zürich '),
         ("a.csv", "Our cities;;\n\ntext;note;id\nParis, Texas;small;007\nZürich;;8\n"),
         ("a.csv", "id\ttext\r007\tParis, Texas\r8\tZürich\r"),
+        ("a.csv", 'Cities, text\nid,text\n007,"Paris, Texas"\n8,Zürich\n'),
+        ("a.csv", "Text, cities\n\nid;text\n007;Paris, Texas\n8;Zürich\n"),
+        ("a.csv", '\ufeffid,text\n007,"Paris, Texas"\n\ufeffid,text\n8,Zürich\n'),
+        ("a.csv", 'id,text,size\n007,"Paris, Texas",1\nText;ID\nZürich;8\n'),
+        ("a.csv", 'id,text,tokens\n007,"Paris, Texas",3\n8,Zürich,2\n'),
+        ("a.tsv", 'Cities, text\nid\ttext\n007\tParis, Texas\n8\t"Zürich"\n'),
+        ("a.json", json.dumps(CITIES, indent=1)),
+        ("a.json", json.dumps({"entries": CITIES})),
+        ("a.json", '\ufeff{"007": "Paris, Texas",\r\n "8": {"text": "Zürich"}}'),
+        ("a.jsonl", "".join(f"\ufeff{json.dumps(city)}\n" for city in CITIES)),
         ("a.jsonl", '\ufeff{"id":"007","text":"Paris, Texas"}\r\n\r\n{"id":"8","text":"Zürich"}'),
     ],
 )
@@ -34,6 +48,71 @@ def test_files_as_people_save_them(read, name, content):
 def test_entries_without_ids(read):
     assert read("a.txt", "\ufeffNew York \r\n\r\n北京\r\n") == ["New York", "北京"]
     assert read("a.csv", 'Token IDs\n5 6\n"[7, 8]"\n') == [[5, 6], [7, 8]]
+    assert read("a.txt", "\ufeffParis\n\ufeffLyon\n") == ["Paris", "Lyon"]
+    assert read("a.csv", "Tokens\ntext\nParis\n") == ["Paris"]
+    assert read("a.tsv", "text\nParis, Texas\n") == ["Paris, Texas"]
+
+
+def test_a_published_index_gives_ids_and_tokens(read):
+    entries = [{"id": "0", "tokens": ["<a_1>", "<b_2>"]}, {"id": "1", "token_ids": [5, 6]}]
+    assert read("index.json", '{"0": ["<a_1>", "<b_2>"], "1": [5, 6]}') == entries
+
+
+@pytest.mark.parametrize("cell", ["5 17 3", "5, 17, 3", "[5,17,3]", "[ 5 17  3]", "[ 5 17\n  3]"])
+def test_token_ids_in_a_cell(read, cell):
+    assert read("a.csv", f'token_ids\n"{cell}"\n') == [[5, 17, 3]]
+
+
+NAMES = ["<a_1>", "<b_2>"]
+WORDS = ["[CLS]", "'s", "▁café", ","]
+
+
+@pytest.mark.parametrize(
+    ("names", "write"),
+    [
+        *((n, w) for n in (NAMES, WORDS) for w in (" ".join, json.dumps, str, np.array)),
+        (NAMES, "".join),
+        (NAMES, ", ".join),
+    ],
+)
+def test_token_names_in_a_cell(read, names, write):
+    assert read("a.tsv", f"id\ttokens\n7\t{write(names)}\n") == [{"id": "7", "tokens": names}]
+
+
+def test_an_entry_may_be_the_name_of_a_column(read, caplog):
+    labels = [{"id": "1", "text": "text"}, {"id": "2", "text": "tokens"}]
+    assert read("a.csv", "id,text\n1,text\n2,tokens\n") == labels
+    assert not caplog.text
+    assert read("a.csv", "Text\nimage\ntext\n") == ["image", "text"]
+    assert "line 3: this row may be a header" in caplog.text
+
+
+def test_the_log_names_columns_that_were_not_read_as_ids(read, caplog):
+    assert read("a.csv", "Cities, text\nitem_id,text\n7,Paris\n8,Lyon\n") == ["Paris", "Lyon"]
+    [message] = caplog.messages
+    assert re.search(r"a\.csv, line 2: .*Not read as ids: 'item_id'$", message)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint8", ">i4"])
+@pytest.mark.parametrize("order", "CF")
+def test_an_array_has_an_entry_in_each_row(tmp_path, dtype, order):
+    rows = [[5, 17, 3], [6, 17, 4]]
+    np.save(tmp_path / "a.npy", np.array(rows, dtype, order=order))
+    assert list(CatalogFile(tmp_path / "a.npy")) == rows
+
+
+@pytest.mark.parametrize(
+    ("array", "words"),
+    [
+        (np.array([5, 6]), r"shape \(2,\)"),
+        (np.array([[0.5, 6]]), "float64"),
+        (np.array([[5], [6, 7]], object), "Python objects"),
+    ],
+)
+def test_an_array_of_anything_else_is_refused(tmp_path, array, words):
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(LoadError, match=words):
+        list(CatalogFile(tmp_path / "a.npy"))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +127,22 @@ def test_entries_without_ids(read):
         ("a.jsonl", '[\n"a"\n]', "line 1: .*one whole value on each line"),
         ("a.txt", "Zürich".encode("cp1252"), "UTF-8"),
         ("a.txt", "Paris".encode("utf-16-le"), "UTF-8"),
-        ("a.xlsx", "", ".txt, .jsonl or .csv"),
+        ("a.csv", "text\nParis\n\ufefftext\nLyon\n", "line 3: the header is repeated"),
+        ("a.csv", "text\nParis\ufefftext\nLyon\n", "line 2: another file's header"),
+        ("a.csv", "Text\nof cities\nid,text\n1,Paris\n", "line 3: this is a second header"),
+        ("a.csv", "token_ids\n[ 5 17 ... 3]\n", "line 2: write token_ids"),
+        ("a.tsv", "tokens\n['<a_1>' ... '<b_2>']\n", "line 2: write tokens"),
+        ("a.tsv", 'text\n"Heroes" live\n', "line 2: .*in quotes"),
+        ("a.json", '{"0": "a", "1": 7}', "key '1': 7 is no entry"),
+        ("a.json", '{"0": "a", "0": "b"}', "key '0': it is given more than once"),
+        ("a.json", '{"0": {"id": 1, "text": "a"}}', "key '0': .*another id"),
+        ("a.json", '{"id": "Q90", "text": "Paris"}', "a list of entries, or a mapping"),
+        ("a.json", '{"entries": ["a"], "prefixes": [""]}', "key 'prefixes'"),
+        ("a.json", '["a",\n"b"\n"c"]', "line 3"),
+        ("a.json", '"a"\n"b"\n', "name the file .jsonl"),
+        ("a.npy", "5 17 3\n6 17 4\n", "np.save"),
+        ("a.npy", "", "np.save"),
+        ("a.xlsx", "", ".csv, .tsv or .npy"),
     ],
 )
 def test_bad_file_is_refused_with_its_cause(read, name, content, words):

@@ -1,0 +1,50 @@
+"""Catalogs from files. Every error names its line, key or row."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from ...engine.errors import InvalidEntry, InvalidRequest, LoadError
+from ..files import error_at, read_rows
+from .arrays import read_npy
+from .json_files import read_json, read_jsonl
+from .tables import read_table
+
+
+def _read_txt(path: Path) -> Iterator[tuple[str, object]]:
+    return ((f"line {number}", text) for number, text in read_rows(path))
+
+
+# A reader yields each entry after its place in the file, such as "line 3".
+_READERS: dict[str, Callable[[Path], Iterator[tuple[str, object]]]] = {
+    ".txt": _read_txt,
+    ".json": read_json,
+    ".jsonl": read_jsonl,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".npy": read_npy,
+}
+
+
+class CatalogFile:
+    """The entries of a file, read as they are consumed."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in _READERS:
+            *others, last = _READERS
+            raise LoadError(f"{path}: a catalog file ends in {', '.join(others)} or {last}.")
+        if not path.is_file():
+            raise LoadError(f"Cannot read {path}: there is no such file.")
+        self.path = path
+        self._read = _READERS[path.suffix.lower()]
+
+    def __iter__(self) -> Iterator[object]:
+        return (entry for _, entry in self._read(self.path))
+
+    def explain(self, error: InvalidRequest) -> LoadError:
+        """The engine's complaint about these entries, in terms of the file."""
+        if not isinstance(error, InvalidEntry):
+            return LoadError(f"{self.path}: {error.message}")
+        # Reading again is cheaper than keeping the places of millions of good entries.
+        [(place, _)] = islice(self._read(self.path), error.index, error.index + 1)
+        return error_at(self.path, place, f"the entry {error.reason}")

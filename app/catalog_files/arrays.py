@@ -1,0 +1,25 @@
+"""A catalog as a NumPy array: a row of token ids, or of token names, for each entry."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...engine.errors import LoadError
+
+
+def read_npy(path: Path) -> Iterator[tuple[str, object]]:
+    import numpy as np  # Commands start faster without it.
+
+    try:
+        # Unlike `np.load`, this has no way to unpickle.
+        array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        message = f"{path} is not an array of integers as np.save writes it: {error}"
+        raise LoadError(message) from error
+    if array.ndim != 2:
+        raise LoadError(f"{path} has the shape {array.shape}. Save it as [entries, tokens].")
+    if array.dtype.kind not in "iuU":
+        raise LoadError(f"{path} holds {array.dtype}, but token ids are integers.")
+    for number, row in enumerate(array):
+        yield f"row {number} (from 0)", row.tolist()

@@ -1,0 +1,67 @@
+"""A catalog as JSON or JSON Lines."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...engine.errors import InvalidRequest, LoadError, quote
+from ..files import error_at, read_lines, read_rows
+from ..wire.body import parse_json, parse_line
+
+_FIELDS = {"id", "text", "token_ids", "tokens"}
+
+
+def read_jsonl(path: Path) -> Iterator[tuple[str, object]]:
+    for number, row in read_rows(path):
+        try:
+            yield f"line {number}", parse_line(row)
+        except InvalidRequest as error:
+            raise error_at(path, f"line {number}", error.message) from error
+
+
+def read_json(path: Path) -> Iterator[tuple[str, object]]:
+    """A list of entries or a mapping from id to entry, alone or as the body of an upload."""
+    data = _parse(path)
+    if isinstance(data, dict) and isinstance(data.get("entries"), list | dict):
+        if others := [key for key in data if key != "entries"]:
+            raise error_at(path, f"key {quote(others[0])}", "nothing may stand beside entries")
+        data = data["entries"]
+    if isinstance(data, list):
+        yield from ((f"item {number} (from 0)", entry) for number, entry in enumerate(data))
+    elif isinstance(data, dict) and not (data and data.keys() <= _FIELDS):
+        yield from ((f"key {quote(key)}", _with_id(path, key, data[key])) for key in data)
+    else:  # Also one entry's fields, or a table's columns, whose names would pass for ids.
+        raise LoadError(
+            f"{path} holds {quote(data)}. Write a list of entries, or a mapping from id to entry."
+        )
+
+
+def _parse(path: Path) -> Any:
+    def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise error_at(path, f"key {quote(key)}", "it is given more than once")
+
+    text = "".join(read_lines(path))
+    try:
+        data = parse_json(text)
+    except InvalidRequest as error:
+        advice = " For one entry a line, name the file .jsonl." * ("trailing ch" in error.message)
+        raise LoadError(f"{path}: {error.message}{advice}") from error
+    if isinstance(data, dict):  # `parse_json` keeps only the last value of a repeated key.
+        json.loads(text, object_pairs_hook=refuse_repeats)
+    return data
+
+
+def _with_id(path: Path, key: str, value: object) -> object:
+    if isinstance(value, str):
+        return {"id": key, "text": value}
+    if isinstance(value, list):
+        return {"id": key, "tokens" if value and isinstance(value[0], str) else "token_ids": value}
+    if not isinstance(value, dict):
+        raise error_at(path, f"key {quote(key)}", f"{quote(value)} is no entry")
+    if value.get("id") is not None and str(value["id"]) != key:
+        raise error_at(path, f"key {quote(key)}", f"the entry has another id, {quote(value['id'])}")
+    return value | {"id": key}

@@ -1,0 +1,156 @@
+"""A catalog as CSV or TSV, which may have a title, and may be several files joined."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from ...engine.errors import InvalidRequest, LoadError, quote
+from ..files import error_at, read_lines
+from .cells import token_ids, token_names
+
+log = logging.getLogger(__name__)
+
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}
+_CONTENTS = {"text", "token_ids", "tokens"}
+_COLUMNS = {"id", *_CONTENTS}
+_MAY_BE_HEADER = re.compile("text|token", re.IGNORECASE)
+_JOINED_MID_LINE = re.compile(r'\ufeff"?(id|text|tokens|token.ids)"?$', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Header:
+    separator: str
+    cells: list[str]
+    names: list[str]  # the cells, spelled as `_COLUMNS` are
+
+
+def read_table(path: Path) -> Iterator[tuple[str, object]]:
+    separators = _SEPARATORS[path.suffix.lower()]
+    lines = enumerate(read_lines(path), 1)
+    header: _Header | None = None
+    notes: dict[str, str] = {}  # each doubt, and the first place that raised it
+    has_entries = False
+    for number, line in lines:
+        place = f"line {number}"
+        try:
+            found = _as_header(line, separators)
+            if found and (header is None or _replaces(found, header, has_entries)):
+                _check_header(found, header if has_entries else None)
+                header, header_place, is_new = found, place, True
+            elif header and any(cells := _read_row(line, lines, header.separator)):
+                entry = _as_entry(header, cells)
+                if is_new and (note := _columns_not_read(header)):
+                    notes.setdefault(note, header_place)
+                if found and "id" not in header.names and _is_column_name(entry):
+                    notes.setdefault("this row may be a header, but was read as an entry", place)
+                has_entries, is_new = True, False
+                yield place, entry
+        except csv.Error as error:
+            advice = 'put a cell that begins with " in quotes, and double each " in it'
+            raise error_at(path, place, f"{error}; {advice}") from error
+        except (ValueError, SyntaxError, InvalidRequest) as error:
+            raise error_at(path, place, str(error)) from error
+    if header is None:
+        raise LoadError(f"{path} has no header row with a text, token_ids or tokens column.")
+    for note, place in notes.items():
+        log.warning("%s, %s: %s", path, place, note)
+
+
+def _read_row(line: str, rest: Iterator[tuple[int, str]], separator: str) -> list[str]:
+    """The row that begins with `line`. A quoted cell may take more lines from `rest`."""
+    lines = chain([line], (text for _, text in rest))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    return [cell.strip() for cell in next(reader)]
+
+
+def _name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.lower())
+
+
+def _is_column_name(entry: object) -> bool:
+    return isinstance(entry, str) and _name(entry) in _CONTENTS
+
+
+def _as_header(line: str, separators: str) -> _Header | None:
+    """This line as a header, if it names a column of entries."""
+    if _MAY_BE_HEADER.search(line):
+        for separator in separators:
+            [row] = csv.reader([line], delimiter=separator, skipinitialspace=True)
+            cells = [cell.strip() for cell in row]
+            if _CONTENTS.intersection(names := [_name(cell) for cell in cells]):
+                return _Header(separator, cells, names)
+    return None
+
+
+def _replaces(found: _Header, header: _Header, has_entries: bool) -> bool:
+    """Whether a later line is a header too, and not a row that holds a word such as "text"."""
+    old, new = set(header.names) - {""}, set(found.names) - {""}
+    if not has_entries and old & _CONTENTS == {"tokens"} and "id" not in old and new <= _COLUMNS:
+        return True  # The header so far was a title about tokens.
+    if len(new) < 2:
+        return False
+    if new == old or new <= _COLUMNS or found.names[0] == header.names[0] == "id":
+        return True  # Another file was joined on.
+    # A title such as "Cities, text" has no column of ids, and comes before any entry.
+    names_ids = any(name == "id" or name.endswith("_id") for name in new)
+    return names_ids and not has_entries and "id" not in old
+
+
+def _check_header(header: _Header, earlier: _Header | None) -> None:
+    if earlier and ("id" in earlier.names) != ("id" in header.names):
+        raise ValueError("this is a second header, and only one of the two has an id column")
+    read = _COLUMNS - {"tokens"} if _has_other_contents(header) else _COLUMNS
+    if twice := sorted(name for name in read if header.names.count(name) > 1):
+        raise ValueError(f"there are two {twice[0]} columns")
+
+
+def _has_other_contents(header: _Header) -> bool:
+    """Beside text or token_ids, a tokens column may be only a note, such as their number."""
+    return "text" in header.names or "token_ids" in header.names
+
+
+def _columns_not_read(header: _Header) -> str | None:
+    notes = []
+    others = [c or "(unnamed)" for c in header.cells if _name(c) not in _COLUMNS]
+    if others and "id" not in header.names:
+        listed = ", ".join(map(quote, others))
+        notes.append(f"no column is named id, so entries have no ids. Not read as ids: {listed}")
+    if "tokens" in header.names and _has_other_contents(header):
+        notes.append("the tokens column is read only in rows without text or token_ids")
+    return "; ".join(notes) or None
+
+
+def _as_entry(header: _Header, cells: list[str]) -> object:
+    if any(map(_JOINED_MID_LINE.search, cells)):
+        raise ValueError("another file's header begins in mid-line; put a line break before it")
+    if [cell for cell in cells if cell] == [cell for cell in header.cells if cell]:
+        raise ValueError(
+            "the header is repeated; delete this line or, if it is an entry, "
+            "write the header in another letter case"
+        )
+    if any(cells[len(header.names) :]):
+        raise ValueError("more cells than the header has; quote a cell that holds the separator")
+    row = dict(zip(header.names, cells, strict=False))
+    field, value = _content(row)
+    if "id" not in header.names:
+        return value
+    if not row.get("id"):
+        raise ValueError("the id is empty")
+    return {"id": row["id"], field: value}
+
+
+def _content(row: dict[str, str]) -> tuple[str, object]:
+    text, ids, names = row.get("text"), row.get("token_ids"), row.get("tokens")
+    if text and ids:
+        raise ValueError("a row takes either text or token_ids, not both")
+    if text:
+        return "text", text
+    if ids:
+        return "token_ids", token_ids(ids)
+    if names:
+        return "tokens", token_names(names)
+    raise ValueError("a row needs text, token_ids or tokens")
