@@ -62,13 +62,19 @@ class TransformersShape(_WithHistories):
 
 
 class TensorRtShape(_WithHistories):
+    """TensorRT-LLM's TensorRT backend, whose logits are [1, rows, vocab]."""
+
+    _extra_axis = 0
+
     def _call(self, states: Array, scores: Tensor) -> Any:
         stream = torch.cuda.current_stream(scores.device).cuda_stream if scores.is_cuda else None
         histories = self._histories(states).tolist()
-        result = self._plugin(self._setting.number, scores[None], histories, stream, *self._rest())
+        logits = scores.unsqueeze(self._extra_axis)
+        result = self._plugin(self._setting.number, logits, histories, stream, *self._rest())
         if result is None:
             return scores
-        return result[0] if isinstance(result, Tensor) and result.shape[:-2] == (1,) else result
+        is_like_logits = isinstance(result, Tensor) and result.shape == logits.shape
+        return result.squeeze(self._extra_axis) if is_like_logits else result
 
     def _rest(self) -> tuple[None, ...]:
         return ()
@@ -77,6 +83,16 @@ class TensorRtShape(_WithHistories):
 class TensorRtClientShape(TensorRtShape):
     def _rest(self) -> tuple[None, ...]:
         return (None,)  # client_id
+
+
+class TensorRtTorchShape(TensorRtShape):
+    """TensorRT-LLM's PyTorch backend, whose logits are [rows, 1, vocab]."""
+
+    _extra_axis = 1
+
+
+class TensorRtTorchClientShape(TensorRtTorchShape, TensorRtClientShape):
+    """The same, for a plugin that takes `client_id`."""
 
 
 class NumpyShape(_WithHistories):

@@ -10,28 +10,33 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import InvalidRequest, LoadError, PluginError, quote
+from ..errors import InvalidRequest, LoadError, PluginError, nearest, quote
 from . import adapters, arguments
 from .base import Processor, Setting
+
+# The shapes that a signature cannot tell from another. A target names one, as in `module:f@numpy`.
+NAMED_SHAPES = ("numpy", "tensorrt-torch")
 
 
 class Plugin:
     def __init__(self, name: str, target: object) -> None:
         self._name = name
-        per_row = isinstance(target, str) and target.endswith("@numpy")
+        self._target: Any
         try:
-            self._target: Any = _resolve(target) if isinstance(target, str) else target
-            self._adapter, parameters = _inspect(self._target, per_row)
+            self._target, named = _resolve(target) if isinstance(target, str) else (target, "")
+            self._adapter, parameters = _inspect(self._target, named)
         except (Exception, SystemExit) as error:
             kind = "" if isinstance(error, LoadError) else f"{type(error).__name__}: "
             reason = " ".join(f"{kind}{error}".split())
             raise LoadError(f"Cannot load the plugin {name}: {reason}") from error
-        self._wants_tokenizer = any(parameter.name == "tokenizer" for parameter in parameters)
+        self._tokenizer_parameter = next((p for p in parameters if p.name == "tokenizer"), None)
         self.arguments = arguments.describe([p for p in parameters if p.name != "tokenizer"])
         self.description = inspect.cleandoc(self._target.__doc__ or "").split("\n\n")[0]
 
     def build(self, setting: Setting, args: Mapping[str, Any]) -> Processor:
-        if self._wants_tokenizer:
+        if parameter := self._tokenizer_parameter:
+            if setting.vocabulary.tokenizer is None and parameter.default is parameter.empty:
+                raise InvalidRequest("it needs a tokenizer, and this model has none.")
             args = {**args, "tokenizer": setting.vocabulary.tokenizer}
         plugin = owner = self._target
         if inspect.isclass(plugin):
@@ -58,18 +63,22 @@ def parameters_of(target: Any) -> list[inspect.Parameter]:
     return list(signature.parameters.values())
 
 
-def _resolve(target: str) -> Any:
-    source, _, attribute = target.removesuffix("@numpy").rpartition(":")
+def _resolve(target: str) -> tuple[Any, str]:
+    """The function or class, and the shape that the target names, if any."""
+    source, _, rest = target.rpartition(":")
+    attribute, at, named = rest.partition("@")
     if not source:
         raise LoadError(f"{quote(target)} is neither module:attr nor file.py:attr")
-    found = (
+    if at and named not in NAMED_SHAPES:
+        raise LoadError(f"there is no shape {quote(named)}. {nearest(named, NAMED_SHAPES)}")
+    found: Any = (
         _run_file(Path(source).resolve())
         if source.endswith(".py")
         else importlib.import_module(source)
     )
     for part in attribute.split("."):
         found = getattr(found, part)
-    return found
+    return found, named
 
 
 @cache
@@ -81,10 +90,10 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _inspect(target: Any, per_row: bool) -> tuple[type[adapters.Adapter], list[inspect.Parameter]]:
+def _inspect(target: Any, named: str) -> tuple[type[adapters.Adapter], list[inspect.Parameter]]:
     """The plugin's shape, and the parameters that a request may fill."""
     is_class = inspect.isclass(target)
-    if all(hasattr(target, method) for method in ("initial", "advance", "apply")) and not per_row:
+    if all(hasattr(target, method) for method in ("initial", "advance", "apply")) and not named:
         return adapters.NativeShape, parameters_of(target) if is_class else []
 
     call = parameters_of(target.__call__)[1:] if is_class else parameters_of(target)
@@ -95,11 +104,18 @@ def _inspect(target: Any, per_row: bool) -> tuple[type[adapters.Adapter], list[i
     if len(names) < 2:
         raise LoadError("its signature is none of the supported shapes; see docs/processors.md")
     shape: type[adapters.Adapter]
-    if per_row:
+    takes_client_id = len(names) > 4 and (is_class or "client" in names[4])
+    if named == "numpy":
         shape, count = adapters.NumpyShape, 2
+    elif named == "tensorrt-torch":
+        if len(names) < 4:
+            raise LoadError("@tensorrt-torch calls it with req_id, logits, token_ids, stream_ptr")
+        shape, count = adapters.TensorRtTorchShape, 4
+        if takes_client_id:
+            shape, count = adapters.TensorRtTorchClientShape, 5
     elif len(names) < 4 or ("req" not in names[0] and ("ids" in names[0] or required < 3)):
         shape, count = adapters.TransformersShape, 2
-    elif names[4:] and (is_class or "client" in names[4]):
+    elif takes_client_id:
         shape, count = adapters.TensorRtClientShape, 5
     else:
         shape, count = adapters.TensorRtShape, 4

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from ..errors import InvalidRequest, LoadError, nearest, quote
@@ -12,7 +12,7 @@ from .bans import BadWords, BanTokens, NoRepeatNgram
 from .base import Processor, Setting
 from .grammar import Grammar, JsonSchema, Regex
 from .in_catalog import InCatalog
-from .plugins import Plugin, parameters_of
+from .plugins import NAMED_SHAPES, Plugin, parameters_of
 from .prefix import ForcePrefix
 from .require import Require
 
@@ -52,11 +52,8 @@ class Registry:
         self._kinds: dict[str, _BuiltIn | Plugin] = {
             name: _BuiltIn(make) for name, make in _BUILT_INS.items()
         }
-        # An entry point's value cannot hold "@numpy", so there it is written as an extra.
-        installed = [
-            (point.name, f"{point.module}:{point.attr}{'@numpy' * ('numpy' in point.extras)}")
-            for point in entry_points(group="hornbeam.processors")
-        ]
+        points = entry_points(group="hornbeam.processors")
+        installed = [(point.name, _target_of(point)) for point in points]
         for name, target in [*installed, *plugins.items()]:
             if name in self._kinds:
                 raise LoadError(f"Cannot load the plugin {name}: that name is taken.")
@@ -81,3 +78,11 @@ class Registry:
             raise InvalidRequest(f"{name}: {error.message}", _PARAM) from error
         processor.name = name
         return processor
+
+
+def _target_of(point: EntryPoint) -> str:
+    """An entry point's value cannot hold an @, so it names a shape as an extra: `[numpy]`."""
+    # `EntryPoint.extras` would split a name at its hyphen.
+    extras = point.value.partition("[")[2].rstrip("] ").replace("_", "-").split(",")
+    shapes = [f"@{extra}" for extra in map(str.strip, extras) if extra in NAMED_SHAPES]
+    return f"{point.module}:{point.attr}{''.join(shapes)}"

@@ -36,6 +36,18 @@ class TensorRtClass:
         tensorrt_shape(req_ids, logits, ids, stream_ptr)
 
 
+def tensorrt_torch_shape(req_id, logits, token_ids, stream_ptr):
+    assert logits.shape[:2] == (len(token_ids), 1)
+    for beam, history in zip(logits, token_ids, strict=True):
+        beam[:] = transformers_shape(torch.tensor([history]), beam)
+
+
+class TensorRtTorchClass:
+    def __call__(self, req_id, logits, token_ids, stream_ptr, client_id):
+        tensorrt_torch_shape(req_id, edited := logits.clone(), token_ids, stream_ptr)
+        return edited
+
+
 def numpy_shape(input_ids, scores):
     assert (input_ids.ndim, input_ids.dtype, scores.ndim, scores.dtype) == (
         1,
@@ -61,6 +73,8 @@ SHAPES = {
     "transformers": transformers_shape,
     "tensorrt": tensorrt_shape,
     "tensorrt_class": TensorRtClass,
+    "tensorrt_torch": f"{__file__}:tensorrt_torch_shape@tensorrt-torch",
+    "tensorrt_torch_class": f"{__file__}:TensorRtTorchClass@tensorrt-torch",
     "numpy": f"{__file__}:numpy_shape@numpy",
     "native": NativeShape,
 }

@@ -9,7 +9,8 @@ from hornbeam.engine.errors import InvalidRequest, LoadError
 from hornbeam.engine.processors.registry import Registry
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.processors.brute_force import PROMPT
-from tests.engine.rig import processor
+from tests.engine.rig import Rig, processor
+from tests.tiny import save_model
 
 SOURCE = """
 def favour(input_ids, scores, token=10):
@@ -18,6 +19,9 @@ def favour(input_ids, scores, token=10):
 
 def one_row(input_ids, scores):
     return favour(input_ids, scores, 10 + scores.ndim)
+
+def by_layout(req_id, logits, token_ids, stream_ptr):
+    logits[..., 10 + logits.shape[1]] += 100
 
 def lonely(scores):
     return scores
@@ -70,6 +74,24 @@ def test_an_installed_package_brings_its_plugins(rig, source):
     assert [first_token(rig(), name) for name in ("row", "rows")] == [11, 12]
 
 
+@pytest.mark.parametrize(("extra", "second_axis"), [("", 2), ("[tensorrt-torch]", 1)])
+def test_an_entry_point_names_its_layout(rig, source, extra, second_axis):
+    (info := source.with_name("some_plugins-1.0.dist-info")).mkdir()
+    (info / "METADATA").write_text("Name: some-plugins\nVersion: 1.0\n")
+    points = f"[hornbeam.processors]\nmine = some_plugins:by_layout {extra}\n"
+    (info / "entry_points.txt").write_text(points)
+    result = rig().generate(PROMPT, beam_width=2, max_tokens=2, logits_processors=["mine"])
+    assert result.outputs[0].token_ids == [11, 10 + second_axis]
+
+
+def test_a_plugin_that_needs_a_tokenizer_is_refused_without_one(tmp_path):
+    model = save_model(tmp_path)
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(InvalidRequest, match="favour: it needs a tokenizer"):
+        first_token(Rig(model, plugins={"favour": Favour}), processor("favour", word="x"))
+
+
 def test_arguments_go_to_a_constructor_or_follow_a_functions_shape(rig):
     engine = rig(plugins={"class": Favour, "function": favour_in_place})
     assert [first_token(engine, processor("class", word="x"))] == engine.vocabulary.spell("x", "")
@@ -110,6 +132,8 @@ def test_the_listing_gives_a_description_and_a_schema_of_arguments():
         ("mine", "no_such_file.py:favour", "FileNotFoundError.*no_such_file"),
         ("mine", "some_plugins:absent", "absent"),
         ("mine", "some_plugins:lonely", "none of the supported shapes"),
+        ("mine", "some_plugins:by_layout@tensorrt_torch", "Did you mean tensorrt-torch"),
+        ("mine", "some_plugins:favour@tensorrt-torch", "calls it with req_id"),
         ("regex", "some_plugins:favour", "that name is taken"),
     ],
 )
