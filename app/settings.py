@@ -46,6 +46,8 @@ class EngineSettings(BaseSettings):
 
     model: str = DEFAULT_MODEL
     """A Hub name or a local folder."""
+    adapter: Annotated[str, Field(min_length=1)] | None = Options.adapter
+    """A LoRA adapter to merge into the model, as a Hub name or a local folder."""
     device: str = Options.device
     """cpu, cuda or cuda:N; auto is CUDA if present."""
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = Options.dtype
@@ -65,7 +67,9 @@ class EngineSettings(BaseSettings):
     plugin: Pairs = Field(default=[])
     """A logits processor, as NAME=module:attr or NAME=file.py:attr."""
     catalog: Pairs = Field(default=[])
-    """A catalog, as NAME=FILE (.txt, .jsonl or .csv)."""
+    """A catalog, as NAME=FILE (.txt, .json, .jsonl, .csv, .tsv or .npy)."""
+    skip_unspellable: bool = False
+    """Load a catalog file without the entries that the vocabulary cannot spell."""
     chat_template: FilePath | None = None
     """A Jinja file to use in place of the model's chat template."""
     speculate: Literal["lookup", "lookahead", "draft"] | None = Options.speculate

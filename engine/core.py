@@ -36,7 +36,8 @@ class Core:
         draft = None
         if options.draft_model:  # First, since the model's cache takes what memory is left.
             size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
-            draft = load_model(options.draft_model, replace(options, cache_tokens=size))
+            draft_options = replace(options, cache_tokens=size, adapter=None)
+            draft = load_model(options.draft_model, draft_options)
         return cls(load_model(name, options), options, draft)
 
     @torch.no_grad()

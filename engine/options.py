@@ -11,6 +11,7 @@ from .errors import LoadError
 class Options:
     """Each field is the `hornbeam serve` flag of the same name."""
 
+    adapter: str | None = None
     device: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto"
     quantize: Literal["int8"] | None = None

@@ -15,6 +15,7 @@ from ..cache.tree import Tree
 from .runner import Runner
 
 SLOTS = 64
+_LENGTH = 20
 _TEXT = "A small boat came into the old harbour at dusk, and the crew went up the hill to eat."
 
 
@@ -28,9 +29,8 @@ class _Case:
 class Check:
     """Takes transformers' logits when it is made, before a runner takes the model apart."""
 
-    def __init__(self, model: Any, encode: Any, context: int) -> None:
-        # Natural text, where rounding matters least; repeated if the tokenizer makes it short.
-        tokens = np.resize(np.array(encode(_TEXT), np.int32), 20)
+    def __init__(self, model: Any, tokenizer: Any | None, context: int) -> None:
+        tokens = _tokens(model, tokenizer)
         has_encoder, longest = model.config.is_encoder_decoder, max(1, min(9, context - 1))
         self._cases = [
             _Case(tokens[:longest] if has_encoder else NOTHING, tokens[:longest], tokens[9:12]),
@@ -55,6 +55,15 @@ class Check:
         actual = torch.empty_like(self._expected)
         runner.head(runner.forward([tree.grow(SLOTS) for tree in trees], cache), actual)
         return float(((actual - self._expected).std(dim=1) / self._expected.std(dim=1)).mean())
+
+
+def _tokens(model: Any, tokenizer: Any | None) -> Ints:
+    """Natural text if there is a tokenizer, since rounding matters least there."""
+    # The same tokens go to an encoder and its decoder, whose vocabularies may differ in size.
+    size = min(len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight))
+    if tokenizer is None:
+        return np.random.default_rng(0).integers(size, size=_LENGTH, dtype=np.int32)
+    return np.resize(np.array(tokenizer.encode(_TEXT), np.int32) % size, _LENGTH)
 
 
 def _plain(model: Any, case: _Case, tip: int) -> Tensor:

@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from ..errors import LoadError
 from ..kernels.check import check_kernels
@@ -14,13 +13,14 @@ from ..kernels.host import give_back_memory
 from ..kernels.interface import Kernels
 from ..options import Options
 from . import bart, check, t5
+from .checkpoint import read_checkpoint
 from .decoder import Decoder
 from .fused import FusedDecoder, can_fuse
 from .graphs import GraphedDecoder
 from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, piece_rows
 from .runner import Runner
-from .support import context_length, refuse_unsupported
+from .support import context_length
 from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -41,18 +41,11 @@ def load_model(name: str, options: Options) -> Model:
 
 
 def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype) -> Model:
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    refuse_unsupported(config)
-    tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise LoadError("it has no tokenizer files")
-    auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    # Eager attention is the reference for the check: the others ignore soft-capping.
-    network, report = auto.from_pretrained(
-        name, dtype=dtype, attn_implementation="eager", output_loading_info=True
-    )
-    if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
-        raise LoadError(f"the checkpoint lacks weights, such as {missing[0]}")
+    network, tokenizer = read_checkpoint(name, options.adapter, dtype)
+    if tokenizer is None:
+        if options.chat_template:
+            raise LoadError("it has no tokenizer, which --chat-template needs")
+        log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
     _copy_what_stays(network)
     return prepare_model(name, network.to(device), tokenizer, options)
 
@@ -65,11 +58,11 @@ def _copy_what_stays(network: Any) -> None:
                 weight.data = weight.data.clone()
 
 
-def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> Model:
+def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Options) -> Model:
     """Takes a transformers model with eager attention apart, and checks what it builds."""
     network.eval().requires_grad_(False)
     context = context_length(network.config)
-    plain = check.Check(network, tokenizer.encode, context)
+    plain = check.Check(network, tokenizer, context)
     info = _describe(name, network, plain.vocab_size, context)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
@@ -87,6 +80,8 @@ def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> 
     vocabulary = Vocabulary(
         tokenizer, info.vocab_size, info.is_encoder_decoder, options.chat_template
     )
+    if tokenizer is not None:
+        _warn_of_other_end_token(tokenizer, info)
     rows = piece_rows(info, options)
     cache_tokens = options.cache_tokens or default_cache_tokens(runner, info, options)
     log.info(
@@ -97,6 +92,23 @@ def prepare_model(name: str, network: Any, tokenizer: Any, options: Options) -> 
     if triton and options.enable_cuda_graphs:
         _add_graphs(model, kernels, options)
     return model
+
+
+def _warn_of_other_end_token(tokenizer: Any, info: ModelInfo) -> None:
+    """A model that was tuned to end on its tokenizer's end token would write on past it."""
+    if tokenizer.eos_token_id is None or tokenizer.eos_token_id in info.end_tokens:
+        return
+
+    def label(token: int) -> str:
+        return f"{tokenizer.convert_ids_to_tokens(token)!r} (id {token})"
+
+    known = [label(token) if token < len(tokenizer) else f"id {token}" for token in info.end_tokens]
+    log.warning(
+        "The tokenizer of %s ends a text with %s, but its generation config with %s. Outputs end "
+        "only as the generation config says: add the id to its eos_token_id, or send it in "
+        "stop_token_ids",
+        *(info.name, label(tokenizer.eos_token_id), " or ".join(known) or "no token"),
+    )
 
 
 def _add_graphs(model: Model, kernels: Kernels, options: Options) -> None:

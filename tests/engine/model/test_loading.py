@@ -9,7 +9,7 @@ from hornbeam.engine import Engine, Options
 from hornbeam.engine.errors import InvalidRequest, LoadError
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig
-from tests.tiny import DECODERS, save_model
+from tests.tiny import BOS, DECODERS, save_model
 
 
 def refusal(model, **options):
@@ -73,10 +73,30 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     assert "lacks weights, such as model.norm.weight" in refusal(tmp_path)
 
 
-def test_a_checkpoint_that_lacks_a_tokenizer_is_refused(tmp_path):
-    for file in Path(save_model(tmp_path, "gpt2")).glob("tokenizer*"):
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "t5", "bart", "marian"])
+def test_a_checkpoint_without_a_tokenizer_serves_token_ids(tmp_path, architecture):
+    model = save_model(tmp_path, architecture)
+    for file in tmp_path.glob("tokenizer*"):
         file.unlink()
-    assert "tokenizer" in refusal(tmp_path)
+    rig, prompt = Rig(model, dtype="float32"), [20, 21, 22]
+    outputs = rig.generate(prompt, beam_width=3, max_tokens=5).outputs
+    assert_ranked_as(outputs, transformers_beams(model, prompt, 3, 5))
+    with pytest.raises(InvalidRequest, match="tokenizer"):
+        rig.add("Paris")
+    assert "--chat-template" in refusal(model, chat_template="{{ messages }}")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("{")])
+def test_a_broken_tokenizer_is_not_taken_for_none(tmp_path, damage):
+    damage(Path(save_model(tmp_path, "gpt2"), "tokenizer.json"))
+    assert f"the tokenizer of {tmp_path} cannot be read" in refusal(tmp_path)
+
+
+def test_the_log_names_an_end_token_that_the_generation_config_lacks(tmp_path, caplog):
+    Rig(save_model(tmp_path / "same"))
+    assert "generation config" not in caplog.text
+    assert Rig(save_model(tmp_path / "other", eos_token_id=BOS)).info.end_tokens == (BOS,)
+    assert "with '</s>' (id 2), but its generation config with '<s>' (id 1)" in caplog.text
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):

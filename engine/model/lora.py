@@ -1,0 +1,114 @@
+"""Merges a LoRA adapter into its base model's weights, so that serving it costs nothing extra."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from ..errors import LoadError
+
+log = logging.getLogger(__name__)
+
+_PEFT_PREFIX = "base_model.model."
+
+
+def require_peft(adapter: str) -> None:
+    if find_spec("peft") is None:
+        raise LoadError(f"the adapter {adapter} needs peft: pip install 'hornbeam[lora]'")
+
+
+def merge_adapter(network: Any, base: str, adapter: str) -> Any:
+    """The model that computes what `network` does with the adapter attached."""
+    try:
+        network = _merge(network, base, adapter)
+    except Exception as error:  # peft raises all kinds.
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise LoadError(f"the adapter {adapter} cannot be merged into it: {reason}") from error
+    log.info("Merged the adapter %s into %s", adapter, base)
+    return network
+
+
+def _merge(network: Any, base: str, adapter: str) -> Any:
+    import peft  # An extra.
+
+    config: Any = peft.PeftConfig.from_pretrained(adapter)
+    if config.peft_type != peft.PeftType.LORA:
+        raise LoadError(f"it is of type {peft.PeftType(config.peft_type).value}, not LORA")
+    if adapter != base:
+        _compare_bases(config.base_model_name_or_path, base, network.config)
+    renamed = getattr(network, "_checkpoint_conversion_mapping", None)
+    weights = peft.load_peft_weights(adapter, device="cpu", key_mapping=renamed)
+    if size := _new_vocabulary_size(network, weights, config):
+        _resize_vocabulary(network, size)
+
+    adapted = peft.PeftModel(network, config)
+    report: Any = peft.set_peft_model_state_dict(adapted, weights)
+    # peft passes over both kinds of key, and would half apply an adapter for another model.
+    # Keys with `modules_to_save` are second copies that it writes of a resized table.
+    if extra := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
+        raise LoadError(f"the model has no place for its {extra[0].removeprefix(_PEFT_PREFIX)}")
+    if missing := [key for key in report.missing_keys if ".lora_" in key]:
+        raise LoadError(f"it lacks {missing[0].removeprefix(_PEFT_PREFIX)}")
+
+    _untie_adapted_layers(adapted)
+    merged = adapted.merge_and_unload()
+    for name, weight in merged.named_parameters():
+        if not weight.isfinite().all():
+            raise LoadError(f"it leaves part of {name} unset or not finite")
+    return merged
+
+
+def _compare_bases(trained_on: str | None, base: str, config: Any) -> None:
+    """Weights of equal shapes cannot be told apart, and another name may be just a copy's."""
+    if not trained_on or Path(trained_on).resolve() == Path(base).resolve():
+        return
+    if Path(trained_on, "config.json").is_file():
+        kind = AutoConfig.from_pretrained(trained_on, trust_remote_code=False).model_type
+        if kind != config.model_type:
+            raise LoadError(f"it was trained on {trained_on}, a {kind} model")
+    log.warning("The adapter was trained on %s. Check that %s is the same model", trained_on, base)
+
+
+def _new_vocabulary_size(network: Any, weights: Mapping[str, Tensor], config: Any) -> int | None:
+    """An adapter that adds tokens holds whole embedding tables, or just those tokens' rows."""
+    tables = (network.get_input_embeddings(), network.get_output_embeddings())
+    for name, module in network.named_modules(remove_duplicate=False):
+        if module in tables or (isinstance(module, torch.nn.Embedding) and "embed_tokens" in name):
+            for key, saved in weights.items():
+                is_table = key.startswith(f"{_PEFT_PREFIX}{name}.") and key.endswith(".weight")
+                if is_table and ".lora_" not in key and len(saved) != len(module.weight):
+                    return len(saved)
+    rows = config.trainable_token_indices or [0]
+    last: int = max(map(max, rows.values())) if isinstance(rows, dict) else max(rows)
+    return last + 1 if last >= len(tables[0].weight) else None
+
+
+def _resize_vocabulary(network: Any, size: int) -> None:
+    """New rows start as NaN, so that one that the adapter does not fill is noticed."""
+    table, head = network.get_input_embeddings().weight, network.get_output_embeddings().weight
+    was_tied, old_head = head.data_ptr() == table.data_ptr(), head.data[:size]
+    network.resize_token_embeddings(size, mean_resizing=False)
+    if not was_tied:  # Resizing ties the head of Flan-T5, which has weights of its own.
+        own = old_head.new_empty(size, old_head.shape[1])
+        own[: len(old_head)] = old_head
+        network.get_output_embeddings().weight = torch.nn.Parameter(own)
+    for module in (network.get_input_embeddings(), network.get_output_embeddings()):
+        module.weight.data[len(old_head) :] = torch.nan
+
+
+def _untie_adapted_layers(adapted: Any) -> None:
+    """LoRA on a head changed the head alone in training, even if the embeddings share its weights.
+    Merging into the shared weights would change both.
+    """
+    uses = Counter(p.data_ptr() for _, p in adapted.named_parameters(remove_duplicate=False))
+    for layer in list(adapted.modules()):
+        weight = getattr(getattr(layer, "base_layer", None), "weight", None)
+        if weight is not None and uses[weight.data_ptr()] > 1:
+            layer.base_layer = deepcopy(layer.base_layer)
