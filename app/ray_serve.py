@@ -31,6 +31,7 @@ from .service import Service
 from .settings import Settings
 
 if TYPE_CHECKING:  # The ledger has no use for torch.
+    from ..engine.catalog.entries import Entries
     from ..engine.catalog.store import CatalogInfo
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def build(args: Mapping[str, Any]) -> Any:
 class Change:
     name: str
     stamp: int  # Of two changes to one catalog, the one with the greater stamp wins.
-    upload: bytes | None = field(repr=False)  # pickled entries and prefixes; None deletes
+    upload: bytes | None = field(repr=False)  # `put_catalog`'s arguments, pickled; None deletes
 
 
 @dataclass
@@ -106,12 +107,16 @@ class ReplicatedService(Service):
         self._changing = threading.Lock()
 
     def put_catalog(
-        self, name: str, entries: Iterable[object], prefixes: Sequence[str] | None
+        self,
+        name: str,
+        entries: "Entries",
+        prefixes: Sequence[str] | None,
+        skip_unspellable: bool = False,
     ) -> "CatalogInfo":
-        entries = list(entries)
+        entries = dict(entries) if isinstance(entries, Mapping) else list(entries)
         with self._changing:
-            info = super().put_catalog(name, entries, prefixes)
-            self._note(name, pickle.dumps((entries, prefixes)))
+            info = super().put_catalog(name, entries, prefixes, skip_unspellable)
+            self._note(name, pickle.dumps((entries, prefixes, skip_unspellable)))
         self._publish()
         return info
 

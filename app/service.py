@@ -1,6 +1,6 @@
 """An engine's life in a server: loading, serving, draining."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..engine.errors import Unavailable, nearest, quote
@@ -10,6 +10,7 @@ from .metrics import Metrics
 from .settings import Settings
 
 if TYPE_CHECKING:
+    from ..engine.catalog.entries import Entries
     from ..engine.catalog.store import CatalogInfo
     from ..engine.worker import Engine
 
@@ -59,9 +60,13 @@ class Service:
     # Catalogs change only through these two, so that replicas can pass a change on. Both block.
 
     def put_catalog(
-        self, name: str, entries: Iterable[object], prefixes: Sequence[str] | None
+        self,
+        name: str,
+        entries: "Entries",
+        prefixes: Sequence[str] | None,
+        skip_unspellable: bool = False,
     ) -> "CatalogInfo":
-        return self.engine.catalogs.put(name, entries, prefixes)
+        return self.engine.catalogs.put(name, entries, prefixes, skip_unspellable=skip_unspellable)
 
     def delete_catalog(self, name: str) -> None:
         self.engine.catalogs.delete(name)

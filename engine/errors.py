@@ -28,8 +28,9 @@ class InvalidRequest(HornbeamError):
 class InvalidEntry(InvalidRequest):
     """A bad catalog entry. `index` lets the reader of a file name the line instead."""
 
-    def __init__(self, index: int, reason: str) -> None:
-        super().__init__(f"entries[{index}] {reason}", "entries")
+    def __init__(self, index: int, reason: str, key: str | None = None) -> None:
+        """`key` names the entry in place of its index, if it came in a mapping."""
+        super().__init__(f"entries[{key or index}] {reason}", "entries")
         self.index = index
         self.reason = reason
 

@@ -1,5 +1,6 @@
 """From a prompt and parameters to a request that is known to fit. Runs off the engine's thread."""
 
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -17,14 +18,17 @@ from .drafts.lookup import Lookup, Prediction
 from .drafts.speculation import DEPTH, Speculation
 from .errors import InvalidRequest
 from .model.loaded import Model
+from .model.place import Place, place_as_given
 from .options import Options
 from .params import Chat, Params, Prompt
 from .processors.bans import AllowedTokens
 from .processors.base import Processor, Setting
 from .processors.chain import Bounds, Chain, longest_output
 from .processors.in_catalog import InCatalog
+from .processors.opening import Opening, build_opening
 from .processors.penalties import OccurrencePenalty, RepetitionPenalty
 from .processors.registry import Registry
+from .processors.text import TextRules
 from .request import Request
 from .search.base import Search
 from .search.beam import BeamSearch
@@ -59,13 +63,18 @@ class Intake:
         if prompt == "" or not len(tokens):
             raise InvalidRequest("The prompt is empty.", field)
         self._check_prompt(len(tokens), params, field)
-        source, history = NOTHING, tokens
-        if info.decoder_start is not None:
-            source, history = tokens, np.array([info.decoder_start])
+        setting = self._setting(params, tokens, place_as_given(prompt, self._vocabulary))
+        opening = build_opening(prompt, params.logits_processors, setting, self._registry)
+        if (text := opening.place.prompt) is not None:  # A space moved to the output.
+            ids = self._vocabulary.encode_prompt(text, add_special_tokens=isinstance(prompt, str))
+            tokens = np.array(ids, np.int64)
+            self._check_prompt(len(tokens), params, field)
+        source, history = (
+            (tokens, setting.history) if info.is_encoder_decoder else (NOTHING, tokens)
+        )
 
-        continues_word = isinstance(prompt, str) and not (prompt[-1].isspace() or len(source))
-        chain = self._chain(params, history, " " * continues_word)
-        search = self._search(params, chain)
+        chain = self._chain(params, replace(setting, history=history, place=opening.place), opening)
+        search = self._search(params, chain, opening.place)
         self._check_size(search, len(tokens))
 
         scores = None
@@ -74,9 +83,10 @@ class Intake:
         # A cached prefix has no logits to score, and a decoder's keys depend on the encoder's.
         shares = self._options.enable_prefix_cache and not scores and not len(source)
         tree = Tree(self._slots, history, source=source, shares=shares, salt=params.cache_salt)
-        return Request(
-            tokens, tree, search, self._speculation(params, chain, source, history), scores
-        )
+        speculation = self._speculation(params, chain, source, history)
+        request = Request(tokens, tree, search, speculation, scores)
+        request.warning = " ".join(p.warning for p in chain.processors if p.warning) or None
+        return request
 
     def _check_prompt(self, length: int, params: Params, field: str) -> None:
         info = self._info
@@ -95,17 +105,22 @@ class Intake:
             message = "An encoder-decoder gives its prompt no log-probabilities (echo)."
             raise InvalidRequest(message, "prompt_logprobs")
 
-    def _chain(self, params: Params, history: Ints, default_prefix: str) -> Chain:
+    def _setting(self, params: Params, tokens: Ints, place: Place) -> Setting:
         info, vocabulary = self._info, self._vocabulary
         vocabulary.check_ids(params.stop_token_ids, "stop_token_ids")
         vocabulary.check_ids(list(params.logit_bias), "logit_bias")
         own_ends = () if params.ignore_eos else info.end_tokens
         ends = np.unique(np.array([*own_ends, *params.stop_token_ids], np.int64))
-        setting = Setting(
-            next(self._numbers), vocabulary, history, ends, default_prefix, self._catalogs
-        )
+        history = tokens if info.decoder_start is None else np.array([info.decoder_start])
+        return Setting(next(self._numbers), vocabulary, history, ends, place, self._catalogs)
+
+    def _chain(self, params: Params, setting: Setting, opening: Opening) -> Chain:
+        info, ends, history = self._info, setting.end_tokens, setting.history
         processors = _shorthands(params, setting)
-        processors += [self._registry.build(spec, setting) for spec in params.logits_processors]
+        processors += [
+            opening.constraints.get(at) or self._registry.build(spec, setting)
+            for at, spec in enumerate(params.logits_processors)
+        ]
 
         for catalog in (p for p in processors if isinstance(p, InCatalog)):
             if catalog.needs_beams and not params.uses_beams:
@@ -144,8 +159,8 @@ class Intake:
             raise InvalidRequest(message, "min_tokens")
         return max_tokens
 
-    def _search(self, params: Params, chain: Chain) -> Search:
-        endings = Endings(chain, params.stops, self._vocabulary)
+    def _search(self, params: Params, chain: Chain, place: Place) -> Search:
+        endings = Endings(chain, TextRules.of(params, chain, place, self._vocabulary))
         if not params.uses_beams:
             return Sampling(params, chain, endings)
         if chain.bounds.max_tokens == 0:
@@ -189,7 +204,7 @@ class Intake:
         options = self._options
         depth = DEPTH if options.draft_tokens is None else options.draft_tokens
         drafter: Drafter | None = None
-        known = np.concatenate([source, history])
+        known = np.concatenate([source, history]) if self._vocabulary.shares_ids else history
         if params.prediction is not None:
             if params.max_rows > 1 or not depth:
                 need = (
@@ -200,7 +215,7 @@ class Intake:
             text = params.prediction[
                 : limits.PREDICTION_CHARACTERS * (chain.bounds.max_tokens + 64)
             ]
-            expected = self._vocabulary.encode_output(text)
+            expected = self._vocabulary.encode_output(text, "prediction")
             drafter = Prediction(np.array(expected, np.int64), len(known))
         elif params.max_rows > 1:
             pass

@@ -2,6 +2,7 @@
 
 import codecs
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -67,10 +68,14 @@ class Report:
         """For the first `length` tokens of one of `paths`, which begin at step `start`."""
         columns = (column[row, :length].tolist() for column in vars(paths).values())
         tops = self._search.lineage.tops[start : start + length]
-        return [
+        tokens = [
             self._token(token, logprob, self._top(top, parent))
             for top, parent, token, logprob in zip(tops, *columns, strict=True)
         ]
+        if tokens and start == 0:  # The lead is not part of the text.
+            own = tokens[0].bytes.removeprefix(self._search.endings.lead)
+            tokens[0] = replace(tokens[0], bytes=own)
+        return tokens
 
     def _outputs(self, hypotheses: Hypotheses) -> list[Output]:
         search, last, params = self._search, hypotheses.last, self._search.params
@@ -115,7 +120,7 @@ class Report:
     def _token(
         self, token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()
     ) -> TokenLogprob:
-        label, piece = self._vocabulary.label(token), self._vocabulary.pieces[token]
+        label, piece = self._vocabulary.label(token), self._search.endings.pieces[token]
         return TokenLogprob(token, label, piece, max(logprob, _LEAST_LOGPROB), top)
 
 

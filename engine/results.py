@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
-Entry = str | int | list[int]
+Entry = str | int | list[int] | list[str]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class _Stream:
 
 class Settler:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self._search, self._vocabulary = request.search, vocabulary
+        self._search = request.search
         self._report = Report(request, vocabulary)
         self._streams: dict[int, _Stream] = defaultdict(_Stream)
         self._began = False
@@ -84,9 +84,9 @@ class Settler:
         agreed[rivals.lengths[live:].min(initial=rivals.lengths.max() + 1) - stream.depth - 1 :] = (
             False
         )
-        count, out = 0, len(text.encode()) + len(self._vocabulary.lead)
+        count, out = 0, len(text.encode()) + len(endings.lead)
         for token in paths.tokens[0, : np.append(agreed, False).argmin()].tolist():
-            if len(spelled := stream.spelled + self._vocabulary.pieces[token]) > out:
+            if len(spelled := stream.spelled + endings.pieces[token]) > out:
                 break
             stream.spelled, count = spelled, count + 1
         logprobs: list[TokenLogprob] | None = None

@@ -28,6 +28,8 @@ async def completions(
 ) -> Response:
     """OpenAI's completions, with the fields of /generate as extras."""
     model, params = service.model_name(body.model), body.params()
+    if body.echo:
+        jobs.engine.vocabulary.require_tokenizer("echo")
     await jobs.submit(body.prompts, params)
     echoes = await asyncio.to_thread(_echoes, jobs.engine, body.prompts) if body.echo else []
     choices = CompletionChoices(model, body, params, body.logprobs is not None, echoes)
@@ -65,8 +67,9 @@ async def model(name: str, service: CurrentService) -> Json:
 def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
     vocabulary, echoes = engine.vocabulary, []
     for prompt in prompts:
-        text = prompt if isinstance(prompt, str) else str(vocabulary.tokenizer.decode(prompt))
-        first = vocabulary.encode_prompt(prompt)[0]
+        text = prompt if isinstance(prompt, str) else vocabulary.decode_prompt(prompt)
+        # An encoder's tokens get no log-probabilities, and may be of another vocabulary.
+        first = 0 if vocabulary.has_encoder else vocabulary.encode_prompt(prompt)[0]
         token = TokenLogprob(first, vocabulary.label(first), vocabulary.bytes_of(first), 0.0)
         echoes.append(Echo(text, token))
     return echoes

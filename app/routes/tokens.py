@@ -40,9 +40,7 @@ def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
         raise InvalidRequest("A chat template writes its own special tokens.", "add_special_tokens")
     ids = engine.vocabulary.encode_prompt(prompt, body.add_special_tokens, _most_tokens(service))
-    names = (
-        engine.vocabulary.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
-    )
+    names = engine.vocabulary.prompt_names(ids) if body.return_token_strs else None
     return JSONResponse(
         {
             "count": len(ids),
@@ -59,14 +57,15 @@ def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
     vocabulary = service.engine.vocabulary
     if len(body.tokens) > (most := _most_tokens(service)):
         raise InvalidRequest(f"tokens takes at most {most} ids.", "tokens")
+    tokenizer = vocabulary.require_tokenizer("/detokenize", "tokens")
     vocabulary.check_ids(body.tokens, "tokens")
-    return {"prompt": vocabulary.tokenizer.decode(body.tokens)}
+    return {"prompt": tokenizer.decode(body.tokens)}
 
 
 @router.get("/tokenizer_info")
 def tokenizer_info(service: CurrentService) -> Json:
     engine = service.engine
-    tokenizer = engine.vocabulary.tokenizer
+    tokenizer = engine.vocabulary.require_tokenizer("/tokenizer_info", "model")
     return {
         "tokenizer_class": type(tokenizer).__name__,
         "model_max_length": engine.info.context,

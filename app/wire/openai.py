@@ -48,7 +48,6 @@ class OpenAIFields(SearchFields):
         "reasoning_effort": ("none",),
         "audio": (),
         "web_search_options": (),
-        "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
         "include_stop_str_in_output": (False,),
         "priority": (0,),

@@ -59,6 +59,8 @@ class SearchFields(Body):
     """Further end tokens."""
     ignore_eos: bool = Params.ignore_eos
     """Go on past the model's own end tokens."""
+    skip_special_tokens: bool = Params.skip_special_tokens
+    """false keeps special tokens in the text. An entry's own tokens are always there."""
     logits_processors: Items[Annotated[str | Json, expects('a name or {"name", "args"}')]] = Field(
         default=[]
     )

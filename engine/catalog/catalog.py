@@ -1,7 +1,7 @@
 """A catalog: what its entries are called, and their trie for each prefix."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain, count, islice
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,89 +9,87 @@ import numpy as np
 from .. import limits
 from ..arrays import Array, Ints, expand
 from ..errors import InvalidEntry, InvalidRequest, quote
-from ..model.vocabulary import Vocabulary
+from ..model.vocabulary import Prefix, Vocabulary
 from ..results import Entry
+from .entries import INTEGER, STRING, Entries, key_of_id, name_of, read_entries, read_entry
+from .spelling import Sequences, Spelling, spell_contents
 from .trie import Trie
 
-_CHUNK = 8192  # entries held as Python objects at once
 _BYTES_PER_TOKEN = 20  # a node of its own, at worst
-
-Content = str | list[int]
 
 
 class Catalog:
     """Immutable, so a running request can keep one that has been replaced."""
 
     def __init__(
-        self, entries: Iterable[Any], prefixes: Sequence[str], vocabulary: Vocabulary, room: int
+        self,
+        entries: Entries,
+        prefixes: Sequence[Prefix],
+        vocabulary: Vocabulary,
+        room: int,
+        skip_unspellable: bool = False,
     ) -> None:
-        if max(map(len, prefixes)) > (most := limits.CATALOG_PREFIX_CHARACTERS):
+        if max(len(prefix.text) for prefix in prefixes) > (
+            most := limits.CATALOG_PREFIX_CHARACTERS
+        ):
             raise InvalidRequest(f"A prefix takes at most {most} characters.", "prefixes")
         self._vocabulary = vocabulary
-        self.prefixes = list(dict.fromkeys(prefixes))
-        spelled: list[list[tuple[Ints, Ints]]] = [[] for _ in self.prefixes]
-        names: list[Array] = []
-        hashes: list[Ints] = []
-        self.size, self.has_text, remaining = 0, False, iter(entries)
-        while chunk := list(islice(remaining, _CHUNK)):
-            keys, contents = _parse_all(chunk, self.size)
-            has_text = str in map(type, contents)
-            self.has_text |= has_text
-            for number, prefix in enumerate(self.prefixes):
-                fresh = has_text or number == 0  # Token ids are the same under every prefix.
-                spelled[number].append(self._spell(contents, prefix) if fresh else spelled[0][-1])
-                room -= fresh * len(spelled[number][-1][0]) * _BYTES_PER_TOKEN
-            if (room := room - sum(map(len, keys))) < 0:
-                message = "The catalogs would outgrow --max-catalog-bytes: delete one, or raise it."
-                raise InvalidRequest(message, "entries")
-            names.append(np.array(keys, np.dtypes.StringDType()))
-            hashes.append(np.fromiter(map(hash, keys), np.int64, len(keys)))
-            self.size += len(chunk)
-        if not self.size:
-            raise InvalidRequest("A catalog needs at least one entry.", "entries")
+        self.prefixes = list(dict.fromkeys(prefix.text for prefix in prefixes))
+        spelling = Spelling(prefixes, vocabulary)
+        try:
+            self._read(entries, spelling, room, skip_unspellable)
+        except InvalidEntry as error:
+            if not isinstance(entries, Mapping):
+                raise
+            name = next(islice(entries, error.index, None))
+            raise InvalidEntry(error.index, error.reason, quote(name)) from None
+        self.skipped, self.skipped_sample = spelling.skipped, spelling.skipped_sample
+        self.has_text = spelling.texts > spelling.skipped
+        self.has_tokens = spelling.texts < self.size + spelling.skipped  # given as ids or names
+        self.has_words = spelling.marked_texts < spelling.texts  # a text that no marker begins
 
-        self._tries = [
-            Trie(tokens, lengths, vocabulary.size)
-            for chunks in spelled[: len(spelled) if self.has_text else 1]
-            for tokens, lengths in [map(np.concatenate, zip(*chunks, strict=True))]
-        ]
-        self._names, unsorted = np.concatenate(names), np.concatenate(hashes)
-        self._by_hash = unsorted.argsort().astype(np.int32)
-        self._hashes = unsorted[self._by_hash]
-        self.longest = max(trie.longest for trie in self._tries)
+        tries = {
+            chunks: _build(chunks, vocabulary)
+            for chunks in set(map(tuple, spelling.chunks.values()))
+        }
+        self._tries = {prefix: tries[tuple(chunks)] for prefix, chunks in spelling.chunks.items()}
+        self.sample = {
+            prefix.text: [vocabulary.name(token) for token in _first_entry(chunks)]
+            for prefix, chunks in spelling.chunks.items()
+            if prefix.before_markers
+        }
+        self.longest = max(trie.longest for trie in tries.values())
         lengths = np.strings.str_len(self._names)
-        arrays: list[Array | Trie] = [self._names, self._hashes, self._by_hash, *self._tries]
+        arrays: list[Array | Trie] = [self._names, self._hashes, self._by_hash, *tries.values()]
         # Names of more than 15 bytes are stored outside the array.
         self.nbytes = sum(part.nbytes for part in arrays) + int(lengths[lengths > 15].sum())
 
-    def trie(self, prefix: str) -> Trie:
-        if not self.has_text:
-            return self._tries[0]
-        if prefix not in self.prefixes:
+    def serves(self, prefix: Prefix) -> bool:
+        return self._find_trie(prefix) is not None
+
+    def trie(self, prefix: Prefix) -> Trie:
+        if (trie := self._find_trie(prefix)) is None:
             raise InvalidRequest(
                 f"this catalog was tokenized for the prefixes {self.prefixes}, not for "
-                f"{quote(prefix)}: pass one of those as prefix, or upload it with this one."
+                f"{quote(prefix.text)}: pass one of those as prefix, or upload it with this one."
             )
-        return self._tries[self.prefixes.index(prefix)]
+        return trie
 
     def name(self, entry: int, tokens: list[int]) -> Entry:
-        key = self._names[entry]
-        return tokens if not key else int(key[1:]) if key[0] == "#" else str(key[1:])
+        return name_of(str(self._names[entry]), tokens, self._vocabulary)
 
-    def look_up(self, items: Sequence[Any], prefix: str) -> tuple[Ints, Ints]:
+    def look_up(self, items: Sequence[Any], prefix: Prefix) -> tuple[Ints, Ints]:
         """The entries that `items` stand for, after the index of the item.
 
         An item is an id; failing that, an entry's text or tokens. 7 and "7" are the same id,
         since a CSV file cannot tell them apart.
         """
-        parsed = [
-            (_key(item), None) if type(item) is int else _parse(item, number)
-            for number, item in enumerate(items)
+        parsed = [self._read_item(item, number) for number, item in enumerate(items)]
+        keys = [
+            kind + key[1:] if key.startswith((INTEGER, STRING)) else "-"
+            for key, _ in parsed
+            for kind in (INTEGER, STRING)
         ]
-        for number, (_, content) in enumerate(parsed):
-            if type(content) is list and (bad := [t for t in content if type(t) is not int]):
-                raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
-        keys = [kind + key[1:] if key else "-" for key, _ in parsed for kind in '#"']
         wanted = np.fromiter(map(hash, keys), np.int64, len(keys))
         owners, places = expand(
             self._hashes.searchsorted(wanted, "left"), self._hashes.searchsorted(wanted, "right")
@@ -101,70 +99,55 @@ class Catalog:
         owners, entries = owners[same] // 2, entries[same]
 
         unnamed = np.setdiff1d(np.arange(len(items)), owners)
-        spelled = self._tokenize([parsed[number][1] or [] for number in unnamed], prefix)
+        # Tokens are in the trie as they were given, with no prefix.
+        spelt_as = prefix if self.has_text else Prefix("")
+        spelled = spell_contents([parsed[n][1] for n in unnamed], spelt_as, self._vocabulary)
         size, trie = self._vocabulary.size, self.trie(prefix)
         known = [t if t and 0 <= min(t) <= max(t) < size else [] for t in spelled]
         more_owners, more = trie.entries(trie.find(known))
         return np.concatenate([owners, unnamed[more_owners]]), np.concatenate([entries, more])
 
-    def _tokenize(self, contents: Sequence[Content], prefix: str) -> list[list[int] | None]:
-        lead = self._vocabulary.lead + prefix
-        texts = iter(self._vocabulary.spell_all([lead + c for c in contents if isinstance(c, str)]))
-        return [next(texts) if isinstance(content, str) else content for content in contents]
+    def _read(self, entries: Entries, spelling: Spelling, room: int, may_skip: bool) -> None:
+        names: list[Array] = []
+        hashes: list[Ints] = []
+        for chunk in read_entries(entries, self._vocabulary):
+            keys = spelling.add(chunk)
+            room -= sum(map(len, keys))
+            if spelling.token_count * _BYTES_PER_TOKEN > room:
+                message = "The catalogs would outgrow --max-catalog-bytes: delete one, or raise it."
+                raise InvalidRequest(message, "entries")
+            names.append(np.array(keys, np.dtypes.StringDType()))
+            hashes.append(np.fromiter(map(hash, keys), np.int64, len(keys)))
+        self.size = sum(map(len, names))
+        if spelling.skipped and not (may_skip and self.size):
+            raise spelling.refusal(offer_to_skip=self.size > 0)
+        if not self.size:
+            raise InvalidRequest("A catalog needs at least one entry.", "entries")
+        self._names, unsorted = np.concatenate(names), np.concatenate(hashes)
+        self._by_hash = unsorted.argsort().astype(np.int32)
+        self._hashes = unsorted[self._by_hash]
 
-    def _spell(self, contents: Sequence[Content], prefix: str) -> tuple[Ints, Ints]:
-        """A chunk's tokens, end to end, and the length of each entry."""
-        size, sequences = self._vocabulary.size, []
-        for number, tokens in enumerate(self._tokenize(contents, prefix), self.size):
-            if tokens is None:
-                text = quote(contents[number - self.size])
-                raise InvalidEntry(number, f"cannot be spelled in this model's vocabulary: {text}")
-            if len(tokens) > limits.ENTRY_TOKENS:
-                raise InvalidEntry(number, f"is longer than {limits.ENTRY_TOKENS} tokens")
-            sequences.append(tokens)
-        flat = list(chain.from_iterable(sequences))
-        if set(map(type, flat)) != {int} or not 0 <= min(flat) <= max(flat) < size:
-            for number, tokens in enumerate(sequences, self.size):
-                if bad := [t for t in tokens if type(t) is not int or not 0 <= t < size]:
-                    reason = f"holds {quote(bad[0])}; token ids run from 0 to {size - 1}"
-                    raise InvalidEntry(number, reason)
-        return np.array(flat, np.int32), np.fromiter(map(len, sequences), np.int32, len(sequences))
+    def _read_item(self, item: Any, number: int) -> tuple[str, str | list[int]]:
+        if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
+            return key_of_id(item, number), []
+        key, content = read_entry(item, number, self._vocabulary)
+        if type(content) is list and (bad := [t for t in content if type(t) is not int]):
+            raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
+        return key, content
 
-
-def _parse_all(entries: list[Any], first: int) -> tuple[list[str], list[Content]]:
-    """Keeps no pair for each entry: the garbage collector would walk the whole upload for them."""
-    if set(map(type, entries)) == {list} and all(entries):
-        return [""] * len(entries), entries
-    keys, contents = [], []
-    for key, content in map(_parse, entries, count(first)):
-        keys.append(key)
-        contents.append(content)
-    return keys, contents
-
-
-def _parse(entry: Any, number: int) -> tuple[str, Content]:
-    """An entry's name as a key, and its text or tokens."""
-    name = content = entry
-    if type(entry) is dict:
-        field = "text" if "text" in entry else "token_ids"
-        if len(entry) != 1 + ("id" in entry) or field not in entry:
-            keys = quote(list(entry))
-            raise InvalidEntry(number, f"has the keys {keys}; give text or token_ids, and maybe id")
-        content = entry[field]
-        if type(content) is not (str if field == "text" else list):
-            raise InvalidEntry(number, f"has a {field} of the wrong type: {quote(content)}")
-        if "id" in entry and type(entry["id"]) not in (str, int):
-            raise InvalidEntry(number, f"has the id {quote(entry['id'])}; give a string or integer")
-        name = entry.get("id", content)
-    elif type(entry) not in (str, list):
-        raise InvalidEntry(number, f"is {quote(entry)}; give a string, token ids or an object")
-    if not content:
-        raise InvalidEntry(number, "is empty")
-    if type(content) is str and len(content) > limits.ENTRY_CHARACTERS:
-        raise InvalidEntry(number, f"is longer than {limits.ENTRY_CHARACTERS} characters")
-    return _key(name), content
+    def _find_trie(self, prefix: Prefix) -> Trie | None:
+        if not self.has_text:
+            return next(iter(self._tries.values()))
+        if prefix not in self._tries and not (self.has_words or prefix.before_markers):
+            prefix = Prefix("")
+        return self._tries.get(prefix)
 
 
-def _key(name: Entry) -> str:
-    """Entries that are only tokens need no name: an output's tokens say it."""
-    return f"#{name}" if type(name) is int else f'"{name}' if type(name) is str else ""
+def _build(chunks: Sequence[Sequences], vocabulary: Vocabulary) -> Trie:
+    tokens = np.concatenate([chunk.tokens for chunk in chunks])
+    return Trie(tokens, np.concatenate([chunk.lengths for chunk in chunks]), vocabulary.size)
+
+
+def _first_entry(chunks: Sequence[Sequences]) -> list[int]:
+    first = next(chunk for chunk in chunks if len(chunk.lengths))
+    return list(first.tokens[: first.lengths[0]].tolist())

@@ -2,13 +2,14 @@
 
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import InvalidRequest, UnknownCatalog, nearest, quote
 from ..kernels.host import give_back_memory
-from ..model.vocabulary import Vocabulary
+from ..model.vocabulary import Prefix, Vocabulary
 from .catalog import Catalog
+from .entries import Entries
 
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 _MOST_PREFIXES = 8
@@ -21,6 +22,9 @@ class CatalogInfo:
     prefixes: Sequence[str]
     longest: int  # tokens
     bytes: int
+    sample: Mapping[str, list[str]]  # the first entry's token names under each prefix
+    skipped: int  # entries that were left out, since the vocabulary cannot spell them
+    skipped_sample: Sequence[str]  # the first few of those
 
 
 class Catalogs:
@@ -32,7 +36,12 @@ class Catalogs:
         self._changing = threading.Lock()
 
     def put(
-        self, name: str, entries: Iterable[object], prefixes: Sequence[str] | None = None
+        self,
+        name: str,
+        entries: Entries,
+        prefixes: Sequence[str] | None = None,
+        *,
+        skip_unspellable: bool = False,
     ) -> CatalogInfo:
         """Builds, which blocks, then swaps. A failure leaves the old catalog in place."""
         if not _NAME.fullmatch(name):
@@ -41,16 +50,20 @@ class Catalogs:
         prefixes = ("", " ") if prefixes is None else prefixes
         if not 1 <= len(prefixes) <= _MOST_PREFIXES:
             raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
+        spellings = [Prefix(text) for text in prefixes]
+        if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
+            spellings.append(Prefix(" ", before_markers=False))
         with self._changing:
             others = sum(old.nbytes for key, old in self._catalogs.items() if key != name)
-            catalog = Catalog(entries, prefixes, self._vocabulary, self._max_bytes - others)
+            room = self._max_bytes - others
+            catalog = Catalog(entries, spellings, self._vocabulary, room, skip_unspellable)
             self._catalogs = {**self._catalogs, name: catalog}
         give_back_memory()
         return _describe(name, catalog)
 
-    def build(self, entries: Iterable[object], prefix: str) -> Catalog:
+    def build(self, entries: Entries, prefix: Prefix, skip_unspellable: bool) -> Catalog:
         """A catalog for one request."""
-        return Catalog(entries, [prefix], self._vocabulary, self._max_bytes)
+        return Catalog(entries, [prefix], self._vocabulary, self._max_bytes, skip_unspellable)
 
     def get(self, name: str) -> Catalog:
         catalogs = self._catalogs
@@ -71,4 +84,13 @@ class Catalogs:
 
 
 def _describe(name: str, catalog: Catalog) -> CatalogInfo:
-    return CatalogInfo(name, catalog.size, catalog.prefixes, catalog.longest, catalog.nbytes)
+    return CatalogInfo(
+        name,
+        catalog.size,
+        catalog.prefixes,
+        catalog.longest,
+        catalog.nbytes,
+        catalog.sample,
+        catalog.skipped,
+        catalog.skipped_sample,
+    )

@@ -1,61 +1,118 @@
-"""Between text and tokens. Everything downstream works on the bytes that each token spells."""
+"""Between text and tokens, for prompts and for outputs. Safe to use from any thread."""
 
-import json
-import re
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from threading import Lock
 from typing import Any
 
-import numpy as np
-from jinja2 import TemplateError
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from cachetools import LRUCache
 
-from ..arrays import Array
 from ..errors import InvalidRequest, quote
 from ..params import Chat, Prompt
+from . import chat
+from .markers import Markers, is_word
+from .pieces import Pieces
+from .spelling import Spelled, Speller
+from .target import NO_TOKEN, TargetTokenizer
 
-_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _SLICE, _TOKENS_FROM_A_CUT = 1 << 16, 64
-_CHAT_ARGUMENTS = {
-    *("self", "conversation", "messages", "chat_template", "tools", "tokenize", "padding"),
-    *("add_generation_prompt", "continue_final_message", "truncation", "max_length"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
-}
+_CACHED_PIECES = 16
+_NO_TOKENIZER = "This model has no tokenizer, which {} needs. It serves token ids only."
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """What is put before a text when it is spelled as the beginning of an output."""
+
+    text: str
+    before_markers: bool = True  # whether a text that begins with a marker gets it too
 
 
 class Vocabulary:
     def __init__(
-        self, tokenizer: Any, size: int, has_encoder: bool, chat_template: str | None = None
+        self,
+        tokenizer: Any | None,
+        size: int,
+        has_encoder: bool,
+        chat_template: str | None = None,
+        end_tokens: Collection[int] = (),
     ) -> None:
-        self.tokenizer = tokenizer
+        """Without a tokenizer, every token spells nothing, and text is refused."""
+        self.tokenizer, self.has_encoder = tokenizer, has_encoder
         self.size = size  # of the logits, which may be wider than the tokenizer
-        self.chat_template: str | None = chat_template or tokenizer.chat_template
-        self._has_encoder = has_encoder
-        self._names: list[str | None] = tokenizer.convert_ids_to_tokens(
-            list(range(min(size, max(tokenizer.get_vocab().values()) + 1)))
+        self.chat_template: str | None = chat_template or getattr(tokenizer, "chat_template", None)
+        target = None if tokenizer is None else TargetTokenizer(tokenizer, size, has_encoder)
+        self._target = target
+        self._names: Sequence[str | None] = target.names if target else [None] * size
+        self._spellings = target.pieces if target else [b""] * size
+        self.token_ids = target.ids if target else {}  # by name
+        self.shares_ids = not (target and target.is_separate)  # between prompts and outputs
+        self._prompt_size = size if self.shares_ids else len(tokenizer or ())
+
+        self.special = target.special if target else frozenset()
+        # The model's own start, end and padding tokens. In a request's text, their names stay text.
+        self._control = (
+            target.control | self.special.intersection(end_tokens) if target else frozenset()
         )
-        self._names += [None] * (size - len(self._names))
-        self.pieces = _pieces(tokenizer, self._names)  # empty for special tokens
-        # SentencePiece marks a text's first word with a space that is not part of the text.
-        self._adds_space = self.join(self._encode(["a"])[0]).startswith(b" ")
-        self.lead = " " if self._adds_space and has_encoder else ""
+        self.special_markers = self.special - self._control
+        added = {self.name(token): token for token in target.added} if target else {}
+        marked = {n: t for n, t in added.items() if t in self.special or not is_word(n)}
+        self._marked = Markers(marked)
+        self.markers = Markers({n: t for n, t in marked.items() if t not in self._control})
+
+        self._showing: LRUCache[tuple[frozenset[int], ...], Pieces] = LRUCache(_CACHED_PIECES)
+        self._showing_lock = Lock()
+        self.pieces = self._pieces_without(self.special)  # as in an output's text, by default
+        self._plain = Pieces(self.pieces)
+        self.marked_pieces = Pieces(self._pieces_without(self._control))  # as in a request's text
+        self.lead = " " if has_encoder and target and self.speller.adds_space else ""
+
+    @cached_property
+    def speller(self) -> Speller:
+        assert self._target, "callers refuse text first, by the name of its field"
+        return Speller(self._target, self.marked_pieces, self.markers, self._control)
+
+    def require_tokenizer(self, what: str, param: str | None = None) -> Any:
+        if self.tokenizer is None:
+            raise InvalidRequest(_NO_TOKENIZER.format(what), param or what)
+        return self.tokenizer
+
+    # Tokens
+
+    def name(self, token: int) -> str:
+        return self._names[token] or f"<id {token}>"
+
+    def label(self, token: int) -> str:
+        return self.pieces[token].decode(errors="backslashreplace") or self.name(token)
 
     def bytes_of(self, token: int) -> bytes:
         return self.pieces[token]
 
     def join(self, tokens: Sequence[int]) -> bytes:
-        return b"".join(map(self.pieces.__getitem__, tokens))
+        return self._plain.join(tokens)
 
-    def label(self, token: int) -> str:
-        piece = self.pieces[token].decode(errors="backslashreplace")
-        return piece or self._names[token] or f"<id {token}>"
+    def showing(self, shown: frozenset[int], hidden: Iterable[int | None] = ()) -> Pieces:
+        """The pieces of a text that keeps the special tokens `shown`, but for those `hidden`."""
+        if not shown:
+            return self._plain
+        key = shown, shown.intersection(hidden)
+        with self._showing_lock:
+            if key not in self._showing:
+                self._showing[key] = Pieces(self._pieces_without(self.special - shown | key[1]))
+            return self._showing[key]
+
+    def special_within(self, texts: Iterable[str]) -> frozenset[int]:
+        """The special tokens whose names stand in `texts`."""
+        return self.special.intersection(t for text in texts for t in self._marked.within(text))
+
+    def ends_in_marker(self, text: str) -> bool:
+        return self._marked.ends(text)
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
-        if len(ids) and not 0 <= min(ids) <= max(ids) < self.size:
-            bad = next(token for token in ids if not 0 <= token < self.size)
-            message = f"{param} holds token id {quote(bad)}; ids run from 0 to {self.size - 1}."
-            raise InvalidRequest(message, param)
+        _check_ids(ids, self.size, param)
+
+    # Prompts
 
     def encode_prompt(
         self, prompt: Prompt, add_special_tokens: bool = True, give_up_at: int | None = None
@@ -64,140 +121,118 @@ class Vocabulary:
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
-            prompt, add_special_tokens = self._render(prompt), False
+            prompt, add_special_tokens = self.render(prompt), False
         if isinstance(prompt, str):
-            if give_up_at is not None and self._surely_exceeds(prompt, give_up_at):
+            tokenizer = self.require_tokenizer("a prompt of text", field)
+            if give_up_at is not None and _surely_exceeds(tokenizer, prompt, give_up_at):
                 message = f"The prompt is longer than the limit of {give_up_at} tokens. Shorten it."
                 raise InvalidRequest(message, field)
-            prompt = self.tokenizer.encode(
-                prompt, add_special_tokens=add_special_tokens, verbose=False
-            )
+            prompt = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
         ids = list(prompt)
-        self.check_ids(ids, "prompt")
+        _check_ids(ids, self._prompt_size, "prompt")
         return ids
 
-    def encode_output(self, text: str) -> list[int]:
+    def render(self, conversation: Chat) -> str:
+        return chat.render(conversation, self.require_tokenizer("messages"), self.chat_template)
+
+    def prompt_names(self, ids: list[int]) -> list[str]:
+        tokenizer = self.require_tokenizer("return_token_strs")
+        if self.shares_ids:
+            return list(tokenizer.convert_ids_to_tokens(ids))
+        return [self._source_names[token] for token in ids]
+
+    def decode_prompt(self, ids: list[int]) -> str:
+        tokenizer = self.require_tokenizer("echo")
+        if self.shares_ids:
+            return str(tokenizer.decode(ids))
+        return "".join(self.prompt_names(ids)).replace("\u2581", " ").strip()
+
+    # Outputs
+
+    def encode_output(self, text: str, param: str) -> list[int]:
         """The tokens in which the model would most likely write `text`."""
-        return [token for token in self._encode([text])[0] if token < self.size]
+        self.require_tokenizer(param)
+        assert self._target
+        return [token for token in self._target.encode([text])[0] if token != NO_TOKEN]
 
     def spell(self, text: str, param: str) -> list[int]:
-        """Tokens whose bytes are exactly `text`: the usual ones wherever those are exact."""
+        self.require_tokenizer(param)
         (tokens,) = self.spell_all([text])
-        if tokens is None:
-            raise InvalidRequest(f"This model's vocabulary cannot spell {quote(text)}.", param)
+        if tokens is None or self.markers.misspelled(text):
+            raise InvalidRequest(f"{quote(text)} {self.speller.why_not(text)}.", param)
         return tokens
 
-    def spell_all(self, texts: Sequence[str]) -> list[list[int] | None]:
-        usual = self._encode([t.removeprefix(" ") for t in texts] if self._adds_space else texts)
-        return [
-            tokens if self.join(tokens) == text.encode() else self._spell_inside_word(text)
-            for text, tokens in zip(texts, usual, strict=True)
-        ]
+    def spell_all(self, texts: Sequence[str], begin_output: bool = False) -> list[Spelled]:
+        """Each text's tokens in the middle of an output, or at its beginning."""
+        is_whole = begin_output and self.has_encoder  # A decoder's output continues its prompt.
+        return self.speller.at_start(texts) if is_whole else self.speller.inside(texts)
 
-    def continuations(self, data: bytes) -> list[int]:
-        """The tokens that spell a beginning of `data`, or all of it and more."""
-        lengths = range(1, min(len(data), self._longest + 1))
-        tokens = [token for length in lengths for token in self._ids.get(data[:length], ())]
-        index = bisect_left(self._sorted, data)
-        while index < len(self._sorted) and self._sorted[index].startswith(data):
-            tokens += self._ids[self._sorted[index]]
-            index += 1
-        return tokens
+    def spell_exactly(self, text: str) -> Spelled:
+        """Tokens whose bytes are exactly `text`: the usual ones, unless those are normalized."""
+        (tokens,) = self.spell_all([text])
+        if tokens is not None and self.marked_pieces.join(tokens) == text.encode():
+            return tokens
+        return self.marked_pieces.longest_match(text.encode())
 
-    def _surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Tokenizing a megabyte takes a second and 150 MB, so a long text is counted in slices."""
-        for start in range(0, len(text) - _SLICE, _SLICE):
-            tokens -= len(self._encode([text[start : start + _SLICE]])[0]) - _TOKENS_FROM_A_CUT
-            if tokens < 0:
-                return True
-        return False
+    def spell_openings(self, texts: Sequence[str], prefix: Prefix) -> list[Spelled]:
+        """Each text's tokens as the beginning of an output, those of `prefix` included."""
+        skips = self.markers.begins if not prefix.before_markers else lambda text: False
+        whole = [text if skips(text) else prefix.text + text for text in texts]
+        spelled = self.spell_all(whole, begin_output=True)
+        if prefix.text and prefix.before_markers:
+            self._restore_prefix(prefix.text, texts, spelled)
+        misspelled = self.markers.misspelled
+        return [None if misspelled(t) else tokens for t, tokens in zip(texts, spelled, strict=True)]
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        side = "text_target" if self._has_encoder else "text"
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(**{side: list(texts)}, **options)["input_ids"] if texts else []
-
-    def _spell_inside_word(self, text: str) -> list[int] | None:
-        """For text that the tokenizer would change: it adds a space, normalises, or finds a
-        special token's name. A mark in front takes the added space; failing that, longest match.
+    def forms(self, text: str, param: str) -> list[bytes]:
+        """The ways that `text` may read in an output: as given, and as the tokenizer normalizes
+        it. White space at its ends stays as given, since it says where a word ends.
         """
-        data = text.encode()
-        mark, marked = self._encode(["#", "#" + text])
-        if self.join(marked[len(mark) :]) == data:
-            return marked[len(mark) :]
-        tokens, start = [], 0
-        while start < len(data):
-            ends = range(min(len(data), start + self._longest), start, -1)
-            end = next((end for end in ends if data[start:end] in self._ids), None)
-            if end is None:
-                return None
-            tokens.append(self._ids[data[start:end]][-1])  # Byte fallbacks have the lower ids.
-            start = end
-        return tokens
+        self.require_tokenizer(param)
+        forms = [text.encode()]
+        if (core := text.strip()) and (tokens := self.spell_all([" " + core])[0]):
+            normalized = self.marked_pieces.join(tokens).strip()
+            forms.append(text.encode().replace(core.encode(), normalized or core.encode(), 1))
+        return list(dict.fromkeys(forms))
+
+    def _restore_prefix(self, prefix: str, texts: Sequence[str], spelled: list[Spelled]) -> None:
+        """A prefix is used as given, even white space that the tokenizer would drop."""
+        expected, join = (self.lead + prefix).encode(), self.marked_pieces.join
+        lost = [n for n, t in enumerate(spelled) if t and not join(t).startswith(expected)]
+        head = (
+            self.spell_exactly(prefix if prefix.isspace() else self.lead + prefix) if lost else None
+        )
+        if head:
+            bare = self.spell_all([texts[n] for n in lost], begin_output=prefix.isspace())
+            for number, tokens in zip(lost, bare, strict=True):
+                spelled[number] = tokens and head + tokens
+
+    def _pieces_without(self, hidden: frozenset[int]) -> list[bytes]:
+        pieces = self._spellings.copy()
+        for token in hidden:
+            pieces[token] = b""
+        return pieces
 
     @cached_property
-    def piece_array(self) -> Array:
-        return np.array(self.pieces, object)
-
-    @cached_property
-    def _ids(self) -> dict[bytes, list[int]]:
-        ids: dict[bytes, list[int]] = {}
-        for token, piece in enumerate(self.pieces):
-            if piece:
-                ids.setdefault(piece, []).append(token)
-        return ids
-
-    @cached_property
-    def _sorted(self) -> list[bytes]:
-        return sorted(self._ids)
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self.pieces))
-
-    def _render(self, chat: Chat) -> str:
-        if self.chat_template is None:
-            message = "This model has no chat template: send a prompt, or set --chat-template."
-            raise InvalidRequest(message, "messages")
-        if reserved := sorted(_CHAT_ARGUMENTS.intersection(chat.template_kwargs)):
-            message = f"chat_template_kwargs cannot set {reserved[0]}."
-            raise InvalidRequest(message, "chat_template_kwargs")
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                list(chat.messages),
-                tools=chat.tools,
-                chat_template=self.chat_template if isinstance(self.chat_template, str) else None,
-                add_generation_prompt=chat.add_generation_prompt
-                and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **chat.template_kwargs,
-            )
-        except (TemplateError, ValueError, TypeError, LookupError) as error:
-            message = f"The chat template refused these messages: {quote(str(error), 300)}"
-            raise InvalidRequest(message, "messages") from error
-        return text
+    def _source_names(self) -> dict[int, str]:
+        vocab = self.require_tokenizer("prompt").get_vocab()
+        return {token: name for name, token in vocab.items()}
 
 
-def _pieces(tokenizer: Any, names: list[str | None]) -> list[bytes]:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    decoder = json.dumps(json.loads(backend.to_str())["decoder"]) if backend else "Metaspace"
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
-    added = tokenizer.added_tokens_decoder
-    special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+def _check_ids(ids: Sequence[int], size: int, param: str) -> None:
+    if len(ids) and not 0 <= min(ids) <= max(ids) < size:
+        bad = next(token for token in ids if not 0 <= token < size)
+        message = f"{param} holds token id {quote(bad)}; ids run from 0 to {size - 1}."
+        raise InvalidRequest(message, param)
 
-    def piece(token: int, name: str | None) -> bytes:
-        if name is None or token in special:
-            return b""
-        if "ByteLevel" in decoder:
-            spelled = token not in added and all(character in byte_of for character in name)
-            return bytes(map(byte_of.__getitem__, name)) if spelled else name.encode()
-        if "ByteFallback" in decoder and (match := _BYTE_PIECE.fullmatch(name)):
-            return bytes.fromhex(match[1])
-        if "WordPiece" in decoder:
-            return (name[2:] if name.startswith("##") else " " + name).encode()
-        if decoder == "null":  # Such a tokenizer decodes by joining its tokens with spaces.
-            return (" " + name).encode()
-        return name.replace("\u2581", " ").encode()
 
-    return [piece(token, name) for token, name in enumerate(names)]
+def _surely_exceeds(tokenizer: Any, text: str, tokens: int) -> bool:
+    """Tokenizing a megabyte takes a second and 150 MB, so a long text is counted in slices."""
+    for start in range(0, len(text) - _SLICE, _SLICE):
+        ids = tokenizer.encode(
+            text[start : start + _SLICE], add_special_tokens=False, verbose=False
+        )
+        tokens -= len(ids) - _TOKENS_FROM_A_CUT
+        if tokens < 0:
+            return True
+    return False

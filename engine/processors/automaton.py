@@ -2,24 +2,18 @@
 
 from collections import deque
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..arrays import Array, Ints, offsets
-from ..model.vocabulary import Vocabulary
-
-_SPELLINGS: WeakKeyDictionary[Vocabulary, tuple[Array, Ints]] = WeakKeyDictionary()
+from ..arrays import Ints
+from ..model.pieces import Pieces
 
 
 class Automaton:
     """Aho-Corasick as a full table. State 0 is the start; a hit is a bit for each group."""
 
-    def __init__(self, groups: Sequence[Sequence[bytes]], vocabulary: Vocabulary) -> None:
-        if vocabulary not in _SPELLINGS:
-            data = np.frombuffer(b"".join(vocabulary.pieces), np.uint8)
-            _SPELLINGS[vocabulary] = data, offsets(list(map(len, vocabulary.pieces)))
-        self._bytes, self._bounds = _SPELLINGS[vocabulary]
+    def __init__(self, groups: Sequence[Sequence[bytes]], pieces: Pieces) -> None:
+        self._bytes, self._bounds = pieces.flat
 
         children: list[dict[int, int]] = [{}]
         hits = [0]

@@ -87,8 +87,11 @@ class BadWords(Remembering, Restriction):
         if len(words) > limits.BAD_WORDS or not all(w.strip() and len(w) <= 256 for w in words):
             most = limits.BAD_WORDS
             raise InvalidRequest(f"words takes up to {most} words of 1 to 256 characters.")
+        setting.vocabulary.require_tokenizer("words")
         by_length = defaultdict(set)
-        variants = [space + word.lstrip(" ") for word in words for space in ("", " ")]
+        words = [word.lstrip(" ") for word in words]
+        # A space before a marker would only repeat the marker's ban.
+        variants = [*words, *(" " + w for w in words if not setting.vocabulary.markers.begins(w))]
         # What the vocabulary cannot spell needs no ban.
         for tokens in filter(None, setting.vocabulary.spell_all(variants)):
             by_length[len(tokens)].add(tuple(tokens))

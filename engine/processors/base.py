@@ -12,6 +12,7 @@ from torch import Tensor
 from ..arrays import Array, Bools, Ints
 from ..catalog.store import Catalogs
 from ..errors import InvalidRequest
+from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from .mask import Mask
 
@@ -24,7 +25,7 @@ class Setting:
     vocabulary: Vocabulary
     history: Ints  # what comes before the output: the prompt, or the decoder's start token
     end_tokens: Ints
-    default_prefix: str
+    place: Place
     catalogs: Catalogs
 
     def require_end_token(self) -> None:
@@ -45,6 +46,7 @@ class Processor:
     """Edits scores."""
 
     name = ""
+    warning: str | None = None  # for the response
     is_plugin = False
     only_lowers_scores = True  # No value at or below 0 is lifted above 0.
     treats_rows_independently = True
@@ -85,6 +87,9 @@ class Constraint(Restriction):
     merges_texts = False
     ends_without_token = False
     longest: int | None = None  # the most tokens that an output can have
+    shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
+    # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.
+    fits_place = False
 
     def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
         """If `ends_without_token`: which candidates complete an output, and which can go on."""

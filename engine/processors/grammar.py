@@ -2,7 +2,7 @@
 
 import json
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,9 +10,13 @@ import numpy as np
 from .. import limits
 from ..arrays import Array, Ints
 from ..errors import InvalidRequest
+from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from .base import Constraint, Plan, Setting
 from .mask import Mask
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _COMPILERS: WeakKeyDictionary[Vocabulary, Any] = WeakKeyDictionary()
 _FIRST_USE = threading.Lock()
@@ -25,6 +29,7 @@ class _Matching(Constraint):
     def __init__(self, setting: Setting, lark: str) -> None:
         from .matchers import Compiler
 
+        setting.vocabulary.require_tokenizer("a grammar")
         setting.require_end_token()
         if len(lark) > limits.GRAMMAR_BYTES:
             raise InvalidRequest(f"it is larger than {limits.GRAMMAR_BYTES} bytes.")
@@ -32,30 +37,59 @@ class _Matching(Constraint):
         with _FIRST_USE:
             if self._vocabulary not in _COMPILERS:
                 _COMPILERS[self._vocabulary] = Compiler(self._vocabulary)
-        self._compiler = _COMPILERS[self._vocabulary]
-        self._start = self._compiler.compile(lark)
+        self._compiler: Compiler = _COMPILERS[self._vocabulary]
+        self.shows = self._vocabulary.special_markers
+        named = self._vocabulary.special_within([lark.replace("\\", "")])
+        self._named = np.array(list(named), np.int64)
+        self._begin(lark, setting.place)
+
+    def _begin(self, lark: str, place: Place) -> None:
+        """Puts the place's lead before the grammar, except where training had none."""
+        self._lead, self.fits_place = place.lead.encode(), True
+        self._start = self._body = self._compiler.compile(lark, place.lead)
+        self._bare_markers: Array | None = None  # a mask of those that may come without the lead
+        if not place.lead:
+            return
+        tokens = self._compiler.tokens
+        self._body = self._after(self._start, tokens.byte_tokens[ord(place.lead)])
+        markers, others = tokens.split(self._compiler.mask(self._body, self._named))
+        only_markers = markers.any() and not (others.any() or self._body.is_accepting())
+        if place.fallback:
+            spaces = (tokens.byte_tokens[byte] for byte in b" \t\n")
+            has_own_space = any(self._body.validate_tokens([space]) for space in spaces)
+            if has_own_space or (only_markers and place.prompt is not None):
+                self._begin(lark, place.fallback)
+                self.fits_place = False
+                return
+        if markers.any() and not (place.prefix.text and place.prefix.before_markers):
+            self._start = self._body if only_markers else self._start
+            self._bare_markers = None if only_markers else markers
 
     def initial(self, plan: Plan) -> Array:
         return np.array([self._start], object)
 
     def advance(self, states: Array, tokens: Ints) -> Array:
-        matchers = [matcher.deep_copy() for matcher in states]
-        for matcher, token in zip(matchers, tokens.tolist(), strict=True):
-            matcher.consume_token(token)
-        return np.array(matchers, object)
+        return np.array(list(map(self._advance, states, tokens.tolist())), object)
 
     def restrict(self, states: Array, mask: Mask) -> None:
         legal = mask.empty()
         for row, matcher in enumerate(states):
-            legal.words[row] = self._compiler.mask(matcher)
+            legal.words[row] = self._compiler.mask(matcher, self._named)
+            if self._bare_markers is not None and matcher is self._start:
+                legal.words[row] |= self._bare_markers
+            elif self._bare_markers is not None and matcher is self._body:
+                legal.words[row] &= ~self._bare_markers
         legal.set_ends(self._end_tokens, np.array([matcher.is_accepting() for matcher in states]))
         mask.keep(legal)
 
     def accepts(self, text: bytes) -> bool:
-        matcher, tokens = self._start.deep_copy(), self._compiler.tokenize(text)
+        matcher = self._body.deep_copy()
+        tokens = self._compiler.tokenize(text.removeprefix(self._lead))
         return bool(matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting())
 
     def runs(self, states: Array, limit: int) -> Ints:
+        if self._bare_markers is not None and states[0] is self._start:
+            return super().runs(states, limit)
         runs = np.full((len(states), limit), -1)
         for row, matcher in enumerate(states):
             tokens, ends = self._compiler.run(matcher)
@@ -63,6 +97,20 @@ class _Matching(Constraint):
             if not ends and not (runs := runs[:, : len(tokens)]).size:
                 break
         return runs
+
+    def _advance(self, matcher: "LLMatcher", token: int) -> "LLMatcher":
+        if self._bare_markers is not None and matcher is self._start:
+            piece = self._vocabulary.marked_pieces[token]
+            if piece == self._lead:
+                return self._body
+            if not piece.startswith(self._lead):
+                matcher = self._body
+        return self._after(matcher, token)
+
+    def _after(self, matcher: "LLMatcher", token: int) -> "LLMatcher":
+        matcher = matcher.deep_copy()
+        self._compiler.tokens.consume(matcher, token)
+        return matcher
 
 
 class Regex(_Matching):

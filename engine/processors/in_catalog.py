@@ -6,12 +6,15 @@ import numpy as np
 
 from .. import limits
 from ..arrays import Array, Bools, Ints
+from ..catalog.catalog import Catalog
 from ..errors import InvalidEntry, InvalidRequest, quote
+from ..model.place import Place
+from ..model.vocabulary import Prefix
 from ..results import Entry
 from .base import Constraint, Setting
 from .mask import Mask
 
-Item = str | int | list[int] | dict[str, Any]
+Item = str | int | list[int] | list[str] | dict[str, Any]
 
 
 class InCatalog(Constraint):
@@ -23,25 +26,41 @@ class InCatalog(Constraint):
         self,
         setting: Setting,
         name: str | None = None,
-        entries: list[str | list[int] | dict[str, Any]] | None = None,
+        entries: list[str | list[int] | list[str] | dict[str, Any]] | dict[str, Any] | None = None,
         prefix: str | None = None,
         end: Literal["eos", "none"] = "eos",
         include: list[Item] | None = None,
         exclude: list[Item] | None = None,
+        skip_unspellable: bool = False,
     ) -> None:
         if (name is None) == (entries is None):
             raise InvalidRequest("give either name or entries.")
+        if skip_unspellable and name is not None:
+            raise InvalidRequest(
+                "skip_unspellable goes with entries, or with the catalog's upload."
+            )
         if max(len(items or ()) for items in (entries, include, exclude)) > limits.INLINE_ENTRIES:
             most = limits.INLINE_ENTRIES
             raise InvalidRequest(f"a request may list {most} entries; upload a larger catalog.")
         self._scores_end, self._end_tokens = end == "eos", setting.end_tokens
         if self._scores_end:
             setting.require_end_token()
-        self._prefix = setting.default_prefix if prefix is None else prefix
-        catalogs = setting.catalogs
+        self.shows = setting.vocabulary.special_markers
+        catalogs, place = setting.catalogs, setting.place
+        self._prefix = place.prefix if prefix is None else Prefix(prefix)
         self._catalog = (
-            catalogs.build(entries or (), self._prefix) if name is None else catalogs.get(name)
+            catalogs.build(entries or (), self._prefix, skip_unspellable)
+            if name is None
+            else catalogs.get(name)
         )
+        self.fits_place = prefix is None and _fits(self._catalog, place)
+        if prefix is None and not self.fits_place:
+            self._prefix = place.as_given.prefix
+            if name is None and not self._catalog.serves(self._prefix):
+                self._catalog = catalogs.build(entries or (), self._prefix, skip_unspellable)
+        if name is None and (count := self._catalog.skipped):
+            shown = ", ".join(map(quote, self._catalog.skipped_sample))
+            self.warning = f"The catalog left out {count} that cannot be spelled, such as {shown}."
         self._trie = self._catalog.trie(self._prefix)
         self.longest = self._trie.longest + self._scores_end
         self.ends_without_token = not self._scores_end
@@ -127,3 +146,11 @@ class InCatalog(Constraint):
         if argument == "include" and len(missing):
             raise InvalidRequest(f"include names {quote(items[missing[0]])}, which is no entry.")
         return np.unique(entries)
+
+
+def _fits(catalog: Catalog, place: Place) -> bool:
+    """Only words take over a prompt's last space. Tokens and markers follow it as it stands."""
+    takes_space = catalog.has_words and not catalog.has_tokens
+    return (
+        catalog.has_text and catalog.serves(place.prefix) and (takes_space or place.prompt is None)
+    )

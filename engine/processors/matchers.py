@@ -5,16 +5,16 @@ import re
 import threading
 import time
 from typing import Any
-from weakref import proxy
 
 import numpy as np
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from .. import limits
-from ..arrays import Array
+from ..arrays import Array, Ints
 from ..errors import InvalidRequest
 from ..model.vocabulary import Vocabulary
+from .grammar_tokens import FORCED_CHARACTERS, GrammarTokens
 from .rehearsal import Rehearsal
 
 _CACHED_GRAMMARS = 64  # fewer if they were slow to compile: those are the ones that hold memory
@@ -24,59 +24,34 @@ _LIMITS: dict[str, Any] = {
     "step_max_items": 20_000,
     "verbose_errors": False,
 }
-# llguidance has all the text that a grammar forces tokenized again at each step, for each beam.
-_FORCED_CHARACTERS = 1024
-
-
-class _Spelling:
-    """The tokenizer, in the shape that llguidance asks for."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = proxy(vocabulary)
-        # 0xFF marks a token as special. Requests differ in their end tokens, so llguidance gets
-        # one of its own, beyond the vocabulary.
-        self.tokens = [
-            piece if piece and piece[0] != 0xFF else b"\xff" + vocabulary.label(token).encode()
-            for token, piece in enumerate(vocabulary.pieces)
-        ]
-        self.eos_token_id = len(self.tokens)
-        self.tokens.append(b"\xff<end>")
-
-    def __call__(self, text: str) -> list[int]:
-        """The usual tokens for as much of the start of `text` as can be spelled."""
-        text = text[:_FORCED_CHARACTERS]
-        while (tokens := self._vocabulary.spell_all(["" + text])[0]) is None:
-            text = text[:-1]
-        return list(tokens)
 
 
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._lead, self._words = vocabulary.lead, -(-vocabulary.size // 32)
-        spelling = _Spelling(vocabulary)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(spelling))
-        self._rehearsal = Rehearsal(spelling.tokens, _LIMITS, limits.GRAMMAR_SECONDS)
-        self._cache: LRUCache[str, tuple[LLMatcher, float]] = LRUCache(1, lambda item: item[1])
+        self.tokens, self._words = GrammarTokens(vocabulary), -(-vocabulary.size // 32)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self.tokens))
+        self._rehearsal = Rehearsal(self.tokens.tokens, _LIMITS, limits.GRAMMAR_SECONDS)
+        self._cache: LRUCache[tuple[str, str], tuple[LLMatcher, float]] = LRUCache(
+            1, lambda item: item[1]
+        )
         self._lock = threading.Lock()
 
-    def compile(self, lark: str) -> LLMatcher:
-        """A matcher at the start of the grammar, for the caller alone."""
+    def compile(self, lark: str, lead: str) -> LLMatcher:
+        """A matcher at the start of `lead` and then the grammar, for the caller alone."""
         with self._lock:
-            cached = self._cache.get(lark)
+            cached = self._cache.get((lark, lead))
         if cached is None:
             began = time.thread_time()
-            matcher = self._compile(lark)
+            matcher = self._compile(lark, lead)
             cached = matcher, min(1, max(1 / _CACHED_GRAMMARS, time.thread_time() - began))
         with self._lock:
-            self._cache[lark] = cached
+            self._cache[lark, lead] = cached
             return cached[0].deep_copy()
 
-    def _compile(self, lark: str) -> LLMatcher:
+    def _compile(self, lark: str, lead: str) -> LLMatcher:
         grammars: list[dict[str, Any]] = [{"name": "body", "lark_grammar": lark}]
-        if self._lead:
-            grammars.insert(0, {"lark_grammar": f"start: {json.dumps(self._lead)} @body"})
+        if lead:
+            grammars.insert(0, {"lark_grammar": f"start: {json.dumps(lead)} @body"})
         source = json.dumps({"grammars": grammars})
         if not self._rehearsal.survives(source):
             seconds = limits.GRAMMAR_SECONDS
@@ -84,32 +59,33 @@ class Compiler:
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(**_LIMITS))
         if problems := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             raise InvalidRequest(_one_line(problems))
-        self.mask(matcher)  # The first is the dearest, and so belongs off the engine's thread.
+        # The first mask is the dearest, and so belongs off the engine's thread.
+        self.mask(matcher, np.empty(0, np.int64))
         return matcher
 
-    def mask(self, matcher: LLMatcher) -> Array:
-        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]
+    def mask(self, matcher: LLMatcher, named: Ints) -> Array:
+        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)
         if matcher.is_error():
             if "NoExtensionBias" in matcher.get_error():  # The vocabulary has no way on.
-                return np.zeros_like(words)
+                return np.zeros(self._words, np.uint32)
             message = f"The grammar cannot be followed: {_one_line(matcher.get_error())}"
             raise InvalidRequest(message, "logits_processors")
         if len(matcher.compute_ff_bytes()) > limits.FORCED_BYTES:  # Each beam holds a copy.
             message = f"The grammar forces more than {limits.FORCED_BYTES} bytes in a row."
             raise InvalidRequest(message, "logits_processors")
-        return words
+        return self.tokens.own_mask(matcher, words, named)
 
     def run(self, matcher: LLMatcher) -> tuple[list[int], bool]:
         """The tokens that are forced next, and whether the output must end after them."""
-        tokens = matcher.compute_ff_tokens()
+        tokens, own = self.tokens.forced(matcher)
         if tokens:
             matcher = matcher.deep_copy()
             matcher.consume_tokens(tokens)
-        return tokens, matcher.is_stopped()
+        return own, matcher.is_stopped()
 
     def tokenize(self, text: bytes) -> list[int]:
         pieces = (
-            text[at : at + _FORCED_CHARACTERS] for at in range(0, len(text), _FORCED_CHARACTERS)
+            text[at : at + FORCED_CHARACTERS] for at in range(0, len(text), FORCED_CHARACTERS)
         )
         return [token for piece in pieces for token in self._tokenizer.tokenize_bytes(piece)]
 

@@ -5,6 +5,7 @@ import numpy as np
 from .. import limits
 from ..arrays import Array, Ints
 from ..errors import InvalidRequest, NoLegalOutput, quote
+from ..model.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Constraint, Plan, Setting
 from .mask import Mask
@@ -26,13 +27,14 @@ class Require(Constraint):
         if sum(len(text.encode()) for text in texts) > limits.PHRASE_BYTES:
             raise InvalidRequest(f"phrases must fit in {limits.PHRASE_BYTES} bytes together.")
         vocabulary, self._end_tokens = setting.vocabulary, setting.end_tokens
-        self._lead = vocabulary.lead.encode()
-        self._groups = [[text.encode() for text in group] for group in groups]
-        self._automaton = Automaton(self._groups, vocabulary)
+        self._lead = setting.place.lead.encode()
+        forms = {text: vocabulary.forms(text, "phrases") for text in texts}
+        self._groups = [[form for text in group for form in forms[text]] for group in groups]
+        self.shows = vocabulary.special_within(texts) & vocabulary.special_markers
+        self._automaton = Automaton(self._groups, vocabulary.showing(self.shows))
 
-        usual = [vocabulary.spell(" " + text.removeprefix(" "), "phrases") for text in texts]
-        usual += filter(None, vocabulary.spell_all(texts))
-        self._offers = np.setdiff1d(np.concatenate(usual), self._end_tokens)
+        usual = [token for text in texts for token in _usual(text, forms[text][-1], vocabulary)]
+        self._offers = np.setdiff1d(usual, self._end_tokens)
         states, offers = np.indices((len(self._automaton), len(self._offers)))
         after, hits = self._automaton.walk(states.ravel(), self._offers[offers.ravel()])
         self._after, self._hits = after.reshape(states.shape), hits.reshape(states.shape)
@@ -100,3 +102,12 @@ class Require(Constraint):
         while ((fewer := costs[self._after].min(axis=1, initial=_NEVER) + 1) < costs).any():
             costs = np.minimum(costs, fewer)
         return costs
+
+
+def _usual(phrase: str, normalized: bytes, vocabulary: Vocabulary) -> list[int]:
+    """The tokens of a phrase after a space, and within a word."""
+    text = normalized.decode(errors="replace")
+    spaced, bare = map(vocabulary.spell_exactly, (" " + text.removeprefix(" "), text))
+    if spaced is None or vocabulary.markers.misspelled(phrase):
+        raise InvalidRequest(f"{quote(phrase)} {vocabulary.speller.why_not(phrase)}.", "phrases")
+    return spaced + (bare or [])

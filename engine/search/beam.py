@@ -39,7 +39,7 @@ class BeamSearch(Search):
 
     def cut_short(self) -> None:
         if self._proof:
-            self._proof.discard_unseen(self.live.sums)
+            self._proof.cut_short(self.live.sums)
         super().cut_short()
 
     @property

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array, Bools, Ints
-from ..model.vocabulary import Vocabulary
 from ..processors.automaton import Automaton
 from ..processors.base import Constraint
 from ..processors.chain import Chain
+from ..processors.text import TextRules
 from .candidates import (
     CUT_OFF,
     END_TOKEN,
@@ -34,13 +34,12 @@ class Verdicts:
 
 
 class Endings:
-    def __init__(self, chain: Chain, stops: Sequence[str], vocabulary: Vocabulary) -> None:
-        self._chain, self._vocabulary = chain, vocabulary
-        self._lead = vocabulary.lead.encode()
-        self._is_end = np.zeros(vocabulary.size, np.bool_)
+    def __init__(self, chain: Chain, rules: TextRules) -> None:
+        self._chain, self.pieces, self.lead = chain, rules.pieces, rules.lead
+        self._is_end = np.zeros(chain.bounds.vocab, np.bool_)
         self._is_end[chain.bounds.end_tokens] = True
-        self._stops = [stop.encode() for stop in stops]
-        self._automaton = Automaton([self._stops], vocabulary) if stops else None
+        self._stops = stops = rules.stops
+        self._automaton = Automaton([stops], self.pieces) if stops else None
         self._constraints = [p for p in chain.processors if isinstance(p, Constraint)]
         lone_catalog = chain.closed and len(self._constraints) == 1 and not chain.merges_texts
         self._keeps_texts = bool(self._constraints) and (bool(stops) or not lone_catalog)
@@ -55,7 +54,7 @@ class Endings:
         endings = np.where(goes_on, GOES_ON, END_TOKEN if chain.forced is None else LENGTH)
         texts, matches = self.texts[parents], self._matches[parents]
         if self._keeps_texts:
-            texts[goes_on] += self._vocabulary.piece_array[tokens[goes_on]]
+            texts[goes_on] += self.pieces.array[tokens[goes_on]]
         verdicts = Verdicts(endings, goes_on, np.zeros(len(tokens), np.bool_), texts, matches)
 
         if chain.ends_without_token:
@@ -89,10 +88,10 @@ class Endings:
 
     def spell(self, tokens: list[int], ending: int, before: bytes = b"") -> bytes:
         """An output's text, without its end token or stop string."""
-        text = before + self._vocabulary.join(tokens[:-1] if ending == END_TOKEN else tokens)
+        text = before + self.pieces.join(tokens[:-1] if ending == END_TOKEN else tokens)
         if ending == STOP_STRING:
             text = self._cut(text, tokens[-1])
-        return text.removeprefix(self._lead)
+        return text.removeprefix(self.lead)
 
     def safe_length(self, text: bytes) -> int:
         """How much of an unfinished text no stop string can take back."""
@@ -118,7 +117,7 @@ class Endings:
 
     def _end_at_stops(self, automaton: Automaton, tokens: Ints, verdicts: Verdicts) -> None:
         chain = self._chain
-        at_lead = bool(self._lead) and chain.length == (chain.bounds.forced_first is not None)
+        at_lead = bool(self.lead) and chain.length == (chain.bounds.forced_first is not None)
         verdicts.matches[:], hits = automaton.walk(verdicts.matches, tokens, at_lead)
         if chain.length < chain.bounds.min_tokens:
             return
@@ -132,8 +131,8 @@ class Endings:
 
     def _cut(self, text: bytes, last_token: int) -> bytes:
         """Before the first stop string that ends within the last token."""
-        lead = len(self._lead) * text.startswith(self._lead)
-        old = len(text) - len(self._vocabulary.pieces[last_token])
+        lead = len(self.lead) * text.startswith(self.lead)
+        old = len(text) - len(self.pieces[last_token])
         found = (text.find(stop, max(lead, old - len(stop) + 1)) for stop in self._stops)
         return text[: min((at for at in found if at >= 0), default=len(text))]
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Floats, Ints
 from ..processors.chain import Chain
 from ..processors.in_catalog import InCatalog
-from .candidates import CUT_OFF, Candidates, Hypotheses
+from .candidates import CUT_OFF, LENGTH, Candidates, Hypotheses
 from .endings import Verdicts
 
 
@@ -22,7 +22,7 @@ class Proof:
         self._penalty, self._chain = float(length_penalty), chain
         self._longest = min(chain.bounds.max_tokens, chain.longest or chain.bounds.max_tokens)
         self._shortest = chain.bounds.min_tokens + (not chain.ends_without_token)
-        self._bound = -math.inf
+        self._bound, self._was_cut = -math.inf, False
 
     def discard(self, candidates: Candidates, verdicts: Verdicts, kept: Ints, ended: Ints) -> None:
         """Takes note of one step's candidates that were neither continued nor kept."""
@@ -44,8 +44,15 @@ class Proof:
         spans = [catalog.lengths(states) for catalog, states in self._chain.each(InCatalog)]
         self._raise_bound(sums.max(initial=-np.inf), self._kindest(self._chain.length + 1, spans))
 
+    def cut_short(self, sums: Floats) -> None:
+        """The live beams end where they stand, as outputs that the request did not ask for."""
+        self.discard_unseen(sums)
+        self._was_cut = True
+
     def count(self, outputs: Hypotheses) -> int:
-        return int(np.sum((outputs.scores >= self._bound) & (outputs.endings != CUT_OFF)))
+        """How many of the leading outputs are proven."""
+        unfinished = outputs.endings >= (LENGTH if self._was_cut else CUT_OFF)
+        return int(np.append((outputs.scores >= self._bound) & ~unfinished, False).argmin())
 
     def _kindest(self, least: int, spans: list[Ints]) -> Ints | int:
         """For each prefix, given the lengths that each catalog leaves it."""

@@ -1,0 +1,34 @@
+"""How one request's tokens become its text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ..model.pieces import Pieces
+from ..model.place import Place
+from ..model.vocabulary import Vocabulary
+from ..params import Params
+from .base import Constraint
+from .chain import Chain
+
+
+@dataclass(frozen=True)
+class TextRules:
+    pieces: Pieces
+    lead: bytes  # is cut from the text's beginning, if it stands there
+    stops: Sequence[bytes]
+
+    @classmethod
+    def of(cls, params: Params, chain: Chain, place: Place, vocabulary: Vocabulary) -> Self:
+        """The text keeps the special tokens that a stop string or a constraint asks for, but
+        never an end token or the one that the checkpoint forces first.
+        """
+        stops = [form for stop in params.stops for form in vocabulary.forms(stop, "stop")]
+        shown = vocabulary.special
+        if params.skip_special_tokens:
+            asked = [p.shows for p in chain.processors if isinstance(p, Constraint)]
+            asked = list(filter(None, [*asked, vocabulary.special_within(params.stops)]))
+            # A catalog's set is large, and its pieces are cached: it is copied only if it must be.
+            shown = asked[0] if len(asked) == 1 else frozenset().union(*asked)
+        hidden = [*chain.bounds.end_tokens.tolist(), chain.bounds.forced_first]
+        return cls(vocabulary.showing(shown, hidden), place.lead.encode(), stops)
