@@ -1,19 +1,23 @@
 """From settings to an engine that holds its catalog files."""
 
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
-from ..engine.errors import InvalidRequest, LoadError
+from ..engine.errors import InvalidRequest, LoadError, quote
 from ..engine.params import Chat
 from .catalog_files import CatalogFile
 from .logs import adopt_library_logs
 from .settings import EngineSettings
 
 if TYPE_CHECKING:
+    from ..engine.catalog.store import CatalogInfo
     from ..engine.worker import Engine
+
+log = logging.getLogger(__name__)
 
 
 def load_engine(settings: EngineSettings) -> "Engine":
@@ -31,11 +35,28 @@ def load_engine(settings: EngineSettings) -> "Engine":
             _check_template(engine, settings.chat_template)
         for name, file in files.items():
             try:
-                engine.catalogs.put(name, file)
+                info = engine.catalogs.put(name, file, skip_unspellable=settings.skip_unspellable)
             except InvalidRequest as error:
                 raise file.explain(error) from error
+            _log_catalog(info, file.path)
         on_failure.pop_all()
     return engine
+
+
+def _log_catalog(info: "CatalogInfo", path: Path) -> None:
+    """The sample lets a user see whether entries are spelled as they were in training."""
+    sample = "; ".join(f"{names} after {prefix!r}" for prefix, names in info.sample.items())
+    if len({tuple(names) for names in info.sample.values()}) == 1:
+        sample = str(next(iter(info.sample.values())))
+    log.info(
+        "Catalog %s: %d entries from %s. The first has the tokens %s",
+        *(info.name, info.entries, path, sample),
+    )
+    if info.skipped:
+        log.warning(
+            "Catalog %s: skipped %d of the entries in %s as unspellable, such as %s",
+            *(info.name, info.skipped, path, ", ".join(map(quote, info.skipped_sample))),
+        )
 
 
 def _check_template(engine: "Engine", path: Path) -> None:

@@ -47,4 +47,5 @@ class CatalogFile:
             return LoadError(f"{self.path}: {error.message}")
         # Reading again is cheaper than keeping the places of millions of good entries.
         [(place, _)] = islice(self._read(self.path), error.index, error.index + 1)
-        return error_at(self.path, place, f"the entry {error.reason}")
+        reason = error.reason.replace(". skip_unspellable ", ". --skip-unspellable ")
+        return error_at(self.path, place, f"the entry {reason}")

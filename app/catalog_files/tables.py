@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from ...engine.errors import InvalidRequest, LoadError, quote
@@ -14,8 +14,11 @@ from .cells import token_ids, token_names
 
 log = logging.getLogger(__name__)
 
+Lines = Iterator[tuple[int, str]]  # each after its number
+
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _CONTENTS = {"text", "token_ids", "tokens"}
+_TITLE_LINES = 10
 _COLUMNS = {"id", *_CONTENTS}
 _MAY_BE_HEADER = re.compile("text|token", re.IGNORECASE)
 _JOINED_MID_LINE = re.compile(r'\ufeff"?(id|text|tokens|token.ids)"?$', re.IGNORECASE)
@@ -30,7 +33,7 @@ class _Header:
 
 def read_table(path: Path) -> Iterator[tuple[str, object]]:
     separators = _SEPARATORS[path.suffix.lower()]
-    lines = enumerate(read_lines(path), 1)
+    lines = _without_title(enumerate(read_lines(path), 1), separators)
     header: _Header | None = None
     notes: dict[str, str] = {}  # each doubt, and the first place that raised it
     has_entries = False
@@ -60,7 +63,19 @@ def read_table(path: Path) -> Iterator[tuple[str, object]]:
         log.warning("%s, %s: %s", path, place, note)
 
 
-def _read_row(line: str, rest: Iterator[tuple[int, str]], separator: str) -> list[str]:
+def _without_title(lines: Lines, separators: str) -> Lines:
+    """A title such as "Tokens" would pass for the header, unless one with text follows it."""
+    head = list(islice(lines, _TITLE_LINES))
+    for at, (_, line) in enumerate(head):
+        if header := _as_header(line, separators):
+            if _has_other_contents(header):
+                return chain(head[at:], lines)
+            if "id" in header.names:
+                break
+    return chain(head, lines)
+
+
+def _read_row(line: str, rest: Lines, separator: str) -> list[str]:
     """The row that begins with `line`. A quoted cell may take more lines from `rest`."""
     lines = chain([line], (text for _, text in rest))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
@@ -77,7 +92,7 @@ def _is_column_name(entry: object) -> bool:
 
 def _as_header(line: str, separators: str) -> _Header | None:
     """This line as a header, if it names a column of entries."""
-    if _MAY_BE_HEADER.search(line):
+    if _MAY_BE_HEADER.search(line) and len(line) < csv.field_size_limit():
         for separator in separators:
             [row] = csv.reader([line], delimiter=separator, skipinitialspace=True)
             cells = [cell.strip() for cell in row]
@@ -89,11 +104,9 @@ def _as_header(line: str, separators: str) -> _Header | None:
 def _replaces(found: _Header, header: _Header, has_entries: bool) -> bool:
     """Whether a later line is a header too, and not a row that holds a word such as "text"."""
     old, new = set(header.names) - {""}, set(found.names) - {""}
-    if not has_entries and old & _CONTENTS == {"tokens"} and "id" not in old and new <= _COLUMNS:
-        return True  # The header so far was a title about tokens.
     if len(new) < 2:
         return False
-    if new == old or new <= _COLUMNS or found.names[0] == header.names[0] == "id":
+    if new == old or {"id"} < new <= _COLUMNS or found.names[0] == header.names[0] == "id":
         return True  # Another file was joined on.
     # A title such as "Cities, text" has no column of ids, and comes before any entry.
     names_ids = any(name == "id" or name.endswith("_id") for name in new)

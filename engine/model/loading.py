@@ -78,7 +78,7 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
         raise LoadError(f"a packed run differs from its plain forward pass by {error:.1%}{advice}")
 
     vocabulary = Vocabulary(
-        tokenizer, info.vocab_size, info.is_encoder_decoder, options.chat_template
+        tokenizer, info.vocab_size, info.is_encoder_decoder, options.chat_template, info.end_tokens
     )
     if tokenizer is not None:
         _warn_of_other_end_token(tokenizer, info)

@@ -1,6 +1,7 @@
 """Merges a LoRA adapter into its base model's weights, so that serving it costs nothing extra."""
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from copy import deepcopy
@@ -27,7 +28,9 @@ def require_peft(adapter: str) -> None:
 def merge_adapter(network: Any, base: str, adapter: str) -> Any:
     """The model that computes what `network` does with the adapter attached."""
     try:
-        network = _merge(network, base, adapter)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_merge` sees to those.
+            network = _merge(network, base, adapter)
     except Exception as error:  # peft raises all kinds.
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise LoadError(f"the adapter {adapter} cannot be merged into it: {reason}") from error

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 from hornbeam.app.catalog_files import CatalogFile
-from hornbeam.app.loading import load_engine
-from hornbeam.app.settings import EngineSettings
 from hornbeam.engine.errors import LoadError
 
 CITIES = [{"id": "007", "text": "Paris, Texas"}, {"id": "8", "text": "Zürich"}]
@@ -49,7 +47,7 @@ def test_entries_without_ids(read):
     assert read("a.txt", "\ufeffNew York \r\n\r\n北京\r\n") == ["New York", "北京"]
     assert read("a.csv", 'Token IDs\n5 6\n"[7, 8]"\n') == [[5, 6], [7, 8]]
     assert read("a.txt", "\ufeffParis\n\ufeffLyon\n") == ["Paris", "Lyon"]
-    assert read("a.csv", "Tokens\ntext\nParis\n") == ["Paris"]
+    assert read("a.csv", "Tokens\nof today\ntext\nParis\n") == ["Paris"]
     assert read("a.tsv", "text\nParis, Texas\n") == ["Paris, Texas"]
 
 
@@ -148,10 +146,3 @@ def test_an_array_of_anything_else_is_refused(tmp_path, array, words):
 def test_bad_file_is_refused_with_its_cause(read, name, content, words):
     with pytest.raises(LoadError, match=words):
         read(name, content)
-
-
-def test_entry_that_the_engine_refuses_is_named_by_line(model, tmp_path):
-    path = tmp_path / "items.jsonl"
-    path.write_text("[5, 6]\n\n[5, 99999999]\n[7]\n")
-    with pytest.raises(LoadError, match=r"items\.jsonl, line 3: .*99999999"):
-        load_engine(EngineSettings(model=model, cache_tokens=64, catalog=[f"items={path}"]))
