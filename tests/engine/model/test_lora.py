@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from hornbeam.engine import Engine, Options, Params
 from hornbeam.engine.core import Core
 from hornbeam.engine.errors import LoadError
+from hornbeam.engine.model.checkpoint import read_checkpoint
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.tiny import make_tokenizer, save_model
 
@@ -62,6 +63,18 @@ def assert_answers_as(trained, model, adapter=None, prompt=PROMPT):
         assert_ranked_as(beams(engine, prompt), transformers_beams.__wrapped__("", prompt, 3, 4))
 
 
+def assert_merges_to(trained, model, adapter=None):
+    """Quicker than an engine, and covers every token. Returns the tokenizer."""
+    merged, tokenizer = read_checkpoint(str(model), adapter and str(adapter), torch.float32)
+    tokens = torch.arange(len(tokenizer))[None]
+    inputs = {"input_ids": tokens}
+    if merged.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens
+    assert not any(".lora_" in name for name in merged.state_dict())
+    torch.testing.assert_close(merged(**inputs).logits, trained(**inputs).logits, atol=1e-3, rtol=0)
+    return tokenizer
+
+
 def refusal(model, adapter=None):
     with pytest.raises(LoadError) as raised:
         load(model, adapter)
@@ -76,8 +89,9 @@ def test_an_adapter_is_merged_wherever_it_lies(tiny, tmp_path, size):
     shutil.copytree(tiny(), beside)
     shutil.copytree(own, beside, dirs_exist_ok=True)
     trained.config.save_pretrained(own)  # A configuration alone does not make it a base model.
-    for model, adapter in [(tiny(), own), (own, None), (beside, None), (beside, beside)]:
-        assert_answers_as(trained, model, adapter)
+    assert_answers_as(trained, tiny(), own)
+    for model, adapter in [(own, None), (beside, None), (beside, beside)]:
+        assert_merges_to(trained, model, adapter)
 
 
 TIED = {"tie_word_embeddings": True}
@@ -97,7 +111,7 @@ TABLES = ["embed_tokens", "lm_head"]
     ],
 )
 def test_kinds_of_adapter(tiny, tmp_path, architecture, fields, config):
-    assert_answers_as(train(tiny(architecture, **fields), tmp_path, **config), tmp_path)
+    assert_merges_to(train(tiny(architecture, **fields), tmp_path, **config), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -117,9 +131,12 @@ def test_kinds_of_adapter(tiny, tmp_path, architecture, fields, config):
 def test_an_adapter_brings_its_own_tokens(tiny, tmp_path, architecture, fields, config):
     base = tiny(architecture, **fields)
     trained = train(base, tmp_path, SIZE + 2, **config)
-    assert_answers_as(trained, base, tmp_path, PROMPT + NEW_ROWS)
-    with load(tmp_path) as engine:
-        assert engine.vocabulary.encode_prompt("".join(ADDED)) == NEW_ROWS
+    assert assert_merges_to(trained, base, tmp_path).encode("".join(ADDED)) == NEW_ROWS
+
+
+def test_the_engine_serves_added_tokens_with_a_head_that_was_tied(tiny, tmp_path):
+    trained = train(tiny(**TIED), tmp_path, SIZE + 2, target_modules=TABLES)
+    assert_answers_as(trained, tmp_path, prompt=PROMPT + NEW_ROWS)
 
 
 def test_resizing_leaves_flan_t5_its_own_head(tmp_path):
@@ -161,7 +178,7 @@ def test_an_adapter_for_another_model_is_refused(tiny, tmp_path, architecture, f
 
 def test_a_base_of_another_name_is_logged(tiny, tmp_path, caplog):
     train(tiny(), tmp_path)
-    load(tiny(seed=1), tmp_path).close()
+    read_checkpoint(tiny(seed=1), str(tmp_path), torch.float32)
     assert f"trained on {tiny()}. Check that {tiny(seed=1)}" in caplog.text
 
 
@@ -194,7 +211,7 @@ def test_an_adapter_whose_base_has_moved_says_what_to_do(tiny, tmp_path):
     config = json.loads(file.read_text()) | {"base_model_name_or_path": str(tmp_path / "gone")}
     file.write_text(json.dumps(config))
     assert "give the base model as MODEL, with --adapter" in refusal(tmp_path)
-    assert_answers_as(trained, tiny(), tmp_path)
+    assert_merges_to(trained, tiny(), tmp_path)
 
 
 def test_the_draft_model_does_not_get_the_adapter(tiny, tmp_path):
