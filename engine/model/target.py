@@ -45,7 +45,7 @@ class TargetTokenizer:
         if self._backend:
             self._backend.no_truncation()  # as transformers does before each of its own calls
             self._backend.no_padding()
-        elif has_encoder:
+        elif has_encoder and hasattr(tokenizer, "_switch_to_target_mode"):
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer._switch_to_target_mode()
         self._tokenizer = tokenizer

@@ -23,6 +23,8 @@ _FIRST_USE = threading.Lock()
 
 
 class _Matching(Constraint):
+    # A state is a matcher, and the unfinished name of a marker that the text ends in, if any.
+
     closed = True
     merges_texts = True
 
@@ -66,20 +68,25 @@ class _Matching(Constraint):
             self._bare_markers = None if only_markers else markers
 
     def initial(self, plan: Plan) -> Array:
-        return np.array([self._start], object)
+        return np.array([(self._start, "")], object)
 
     def advance(self, states: Array, tokens: Ints) -> Array:
-        return np.array(list(map(self._advance, states, tokens.tolist())), object)
+        stem_after = self._compiler.tokens.stem_after
+        pairs = zip(states.tolist(), tokens.tolist(), strict=True)
+        after = [(self._advance(matcher, t), stem_after(stem, t)) for (matcher, stem), t in pairs]
+        return np.array(after, object).reshape(-1, 2)
 
     def restrict(self, states: Array, mask: Mask) -> None:
         legal = mask.empty()
-        for row, matcher in enumerate(states):
-            legal.words[row] = self._compiler.mask(matcher, self._named)
+        for row, (matcher, stem) in enumerate(states):
+            legal.words[row] = self._compiler.mask(matcher, self._named, stem)
             if self._bare_markers is not None and matcher is self._start:
                 legal.words[row] |= self._bare_markers
             elif self._bare_markers is not None and matcher is self._body:
                 legal.words[row] &= ~self._bare_markers
-        legal.set_ends(self._end_tokens, np.array([matcher.is_accepting() for matcher in states]))
+        legal.set_ends(
+            self._end_tokens, np.array([matcher.is_accepting() for matcher in states[:, 0]])
+        )
         mask.keep(legal)
 
     def accepts(self, text: bytes) -> bool:
@@ -88,10 +95,10 @@ class _Matching(Constraint):
         return bool(matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting())
 
     def runs(self, states: Array, limit: int) -> Ints:
-        if self._bare_markers is not None and states[0] is self._start:
+        if self._bare_markers is not None and states[0, 0] is self._start:
             return super().runs(states, limit)
         runs = np.full((len(states), limit), -1)
-        for row, matcher in enumerate(states):
+        for row, matcher in enumerate(states[:, 0]):
             tokens, ends = self._compiler.run(matcher)
             runs[row, : len(tokens)] = tokens[: runs.shape[1]]
             if not ends and not (runs := runs[:, : len(tokens)]).size:

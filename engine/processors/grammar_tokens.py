@@ -23,7 +23,8 @@ from ..model.vocabulary import Vocabulary
 FORCED_CHARACTERS = 1024
 _SHORT_STEM = 2  # tokens; llguidance looks back this far by itself
 _MOST_LOOKALIKES = 8  # that are followed at one step
-_MOST_BYTES_AHEAD = 128  # that are tried after one of them
+_FEW_TOKENS = 64  # With more legal tokens than this, the text counts as free.
+_MOST_BYTES_AHEAD = 128  # that are tried after a lookalike
 
 
 class GrammarTokens:
@@ -82,10 +83,11 @@ class GrammarTokens:
         count = next((at for at, token in enumerate(own) if token >= self._size), len(own))
         return tokens[:count], own[:count]
 
-    def own_mask(self, matcher: LLMatcher, words: Array, named: Ints) -> Array:
+    def own_mask(self, matcher: LLMatcher, words: Array, named: Ints, stem: str) -> Array:
         """llguidance's mask as one over the model's tokens.
 
-        In free text, such as a JSON string, only the `named` special tokens are legal.
+        In free text, such as a JSON string, only the `named` special tokens are legal. `stem`
+        is what the text ends in, if that could become a marker's name.
         """
         own = words[: -(-self._size // 32)].copy()
         own[-1] &= np.uint32(0xFFFFFFFF >> -self._size % 32)
@@ -99,15 +101,37 @@ class GrammarTokens:
             usual = self._vocabulary.spell_exactly(forced.decode(errors="replace")) or []
             _set_bits(own, np.array(usual[:1], np.int64))
         for token in self._lookalikes[_has_bits(own, self._lookalikes)][:_MOST_LOOKALIKES].tolist():
-            if self._spells_marker(matcher, token):
+            if self._spells_marker(matcher, token, self._tails[token]):
                 _clear_bits(own, np.array([token]))
+        if stem and np.bitwise_count(own).sum() <= _FEW_TOKENS:
+            self._leave_stem(matcher, own, stem)
         return own
+
+    def stem_after(self, stem: str, token: int) -> str:
+        if stem and (longer := self._extend(stem, token)) in self._stem_of:
+            return longer
+        return self._tails.get(token, "")
 
     def split(self, own: Array) -> tuple[Array, Array]:
         """A mask's markers, and its other tokens."""
         others = own.copy()
         _clear_bits(others, self._markers)
         return own ^ others, others
+
+    def _leave_stem(self, matcher: LLMatcher, own: Array, stem: str) -> None:
+        """After the "<" of `<a_1>|<b>`, only "b" may follow: the marker had its own token."""
+        legal = np.flatnonzero(np.unpackbits(own.view(np.uint8), bitorder="little")).tolist()
+        spelling = [
+            token
+            for token in legal
+            if self._vocabulary.markers.begins(text := self._extend(stem, token))
+            or (text in self._stem_of and self._spells_marker(matcher, token, text))
+        ]
+        if len(spelling) < len(legal):
+            _clear_bits(own, np.array(spelling, np.int64))
+
+    def _extend(self, stem: str, token: int) -> str:
+        return stem + str(self._vocabulary.marked_pieces[token].decode(errors="replace"))
 
     def _add(self, pieces: Iterable[bytes]) -> list[int]:
         first = len(self.tokens)
@@ -133,9 +157,8 @@ class GrammarTokens:
                     tails[token] = tail
         return tails
 
-    def _spells_marker(self, matcher: LLMatcher, token: int) -> bool:
-        """Whether the grammar can go on from a lookalike only by completing a marker's name."""
-        stem = self._tails[token]
+    def _spells_marker(self, matcher: LLMatcher, token: int, stem: str) -> bool:
+        """Whether all that can follow `token`, which ends `stem`, completes a marker's name."""
         again = self.byte_tokens[stem.encode()[0]]
         if matcher.validate_tokens([token, again, again]) == 3:  # the quick answer, in free text
             return False

@@ -63,7 +63,7 @@ class Compiler:
         self.mask(matcher, np.empty(0, np.int64))
         return matcher
 
-    def mask(self, matcher: LLMatcher, named: Ints) -> Array:
+    def mask(self, matcher: LLMatcher, named: Ints, stem: str = "") -> Array:
         words = np.frombuffer(matcher.compute_bitmask(), np.uint32)
         if matcher.is_error():
             if "NoExtensionBias" in matcher.get_error():  # The vocabulary has no way on.
@@ -73,7 +73,7 @@ class Compiler:
         if len(matcher.compute_ff_bytes()) > limits.FORCED_BYTES:  # Each beam holds a copy.
             message = f"The grammar forces more than {limits.FORCED_BYTES} bytes in a row."
             raise InvalidRequest(message, "logits_processors")
-        return self.tokens.own_mask(matcher, words, named)
+        return self.tokens.own_mask(matcher, words, named, stem)
 
     def run(self, matcher: LLMatcher) -> tuple[list[int], bool]:
         """The tokens that are forced next, and whether the output must end after them."""

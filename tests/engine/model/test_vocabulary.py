@@ -1,6 +1,5 @@
 """SentencePiece vocabularies, end to end. They mark spaces, and add one before the first word."""
 
-import io
 import json
 
 import pytest
@@ -11,7 +10,8 @@ from hornbeam.engine import Chat
 from hornbeam.engine.errors import InvalidRequest
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig, processor
-from tests.tiny import BOS, CHAT_TEMPLATE, CORPUS, EOS, PAD, save_model
+from tests.tiny import BOS, CHAT_TEMPLATE, EOS, save_model
+from tests.vocabularies import train_sentencepiece
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 
@@ -19,24 +19,11 @@ PROMPT = "The capital of France is"
 CITIES = ["Paris", "New York", "New York City"]
 
 
-def train(**settings):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS.split(". ") * 5),
-        model_writer=model,
-        hard_vocab_limit=False,
-        num_threads=1,
-        minloglevel=2,
-        **{"pad_id": PAD, "bos_id": BOS, "eos_id": EOS, "unk_id": 3} | settings,
-    )
-    return model.getvalue()
-
-
 @pytest.fixture(scope="module")
 def llama_2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama_2")
     settings = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
-    (folder / "tokenizer.model").write_bytes(train(vocab_size=380, **settings))
+    (folder / "tokenizer.model").write_bytes(train_sentencepiece(vocab_size=380, **settings))
     tokenizer = LlamaTokenizer.from_pretrained(folder, add_bos_token=True, pad_token="<pad>")
     tokenizer.chat_template = CHAT_TEMPLATE
     return save_model(folder, tokenizer=tokenizer)
@@ -45,7 +32,7 @@ def llama_2(tmp_path_factory):
 @pytest.fixture(scope="module")
 def marian(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pieces")
-    (folder / "both.spm").write_bytes(train(model_type="bpe", vocab_size=120))
+    (folder / "both.spm").write_bytes(train_sentencepiece(model_type="bpe", vocab_size=120))
     pieces = sentencepiece.SentencePieceProcessor(str(folder / "both.spm"))
     ids = {pieces.id_to_piece(token): token for token in range(len(pieces))}
     (folder / "vocab.json").write_text(json.dumps(ids))

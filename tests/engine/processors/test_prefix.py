@@ -1,5 +1,6 @@
 import pytest
 
+from hornbeam.engine.errors import InvalidRequest
 from tests.engine.oracles import assert_ranked_as, slow_search
 from tests.engine.processors.brute_force import PROMPT
 from tests.engine.rig import Rig, processor
@@ -46,3 +47,29 @@ def test_an_output_that_is_cut_off_inside_the_prefix_is_not_proven(tiny, archite
     )
     assert [output.finish_reason for output in result.outputs] == ["length"]
     assert result.proven == 0
+
+
+def test_token_ids_and_token_names_are_forced_as_given(rig):
+    engine, names = rig(), ["N", "e", "<s>", "w"]
+    ids = engine.vocabulary.tokenizer.convert_tokens_to_ids(names)
+    catalog = processor("catalog", entries=[[*ids, 50], [*ids[:2], ids[3]]])
+    for args in {"tokens": names}, {"token_ids": ids}:
+        for others in [], [catalog]:
+            chain = [processor("force_prefix", **args), *others]
+            result = engine.generate(PROMPT, beam_width=2, max_tokens=6, logits_processors=chain)
+            assert {tuple(output.token_ids[:4]) for output in result.outputs} == {tuple(ids)}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({}, "exactly one of"),
+        ({"text": "a", "token_ids": [5]}, "exactly one of"),
+        ({"token_ids": []}, "it takes 1 to"),
+        ({"token_ids": [9999]}, "holds token id 9999"),
+        ({"tokens": ["<a_1>"]}, "'<a_1>', which names no token"),
+    ],
+)
+def test_bad_arguments_are_named(rig, args, message):
+    with pytest.raises(InvalidRequest, match=message):
+        rig().add(PROMPT, logits_processors=[processor("force_prefix", **args)])

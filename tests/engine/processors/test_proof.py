@@ -111,3 +111,11 @@ def test_there_is_no_proof_where_a_sum_could_rise_or_beams_do_not_compete(rig, p
     engine = rig(plugins={"unchanged": unchanged, "lowering": Lowering})
     result = engine.generate(PROMPT, **{"beam_width": 4, "max_tokens": 1} | params)
     assert result.proven == (4 if provable else None)
+
+
+@pytest.mark.parametrize("min_tokens", [0, 8])
+def test_an_output_that_a_full_cache_cut_short_is_not_proven(rig, min_tokens):
+    params = {"min_tokens": min_tokens, "length_penalty": 0, "ignore_eos": True}
+    result = rig(cache_tokens=22).generate(PROMPT, beam_width=4, max_tokens=30, **params)
+    assert "outgrew" in result.warning
+    assert result.proven == 0
