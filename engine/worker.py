@@ -35,6 +35,7 @@ class Job:
         self, request: Request, vocabulary: Vocabulary, withdraw: Callable[[], None]
     ) -> None:
         self._request, self._vocabulary = request, vocabulary
+        self.prompt_tokens = len(request.prompt)
         self._withdraw = withdraw
         self._loop = asyncio.get_running_loop()
         self._changed, self._ended = asyncio.Event(), asyncio.Event()

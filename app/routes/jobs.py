@@ -31,6 +31,10 @@ class Jobs:
         seconds, loop = service.settings.request_timeout, asyncio.get_running_loop()
         self._timer = loop.call_later(seconds, self._time_out) if seconds else None
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(job.prompt_tokens for job in self._jobs)
+
     async def submit(self, prompts: Sequence[Prompt], params: Params) -> None:
         if len(prompts) > (room := self._settings.max_queue):
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")

@@ -80,10 +80,7 @@ async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Re
         results = await jobs.results()
         return await json_response(lambda: choices.response(results))
     if choices.request.counts_as_it_streams:
-        encode = jobs.engine.vocabulary.encode_prompt
-        choices.prompt_tokens = await asyncio.to_thread(
-            lambda: sum(len(encode(p)) for p in prompts)
-        )
+        choices.prompt_tokens = jobs.prompt_tokens
     return event_response(_events(jobs, choices, several=len(prompts) > 1))
 
 

@@ -15,7 +15,10 @@ export function parseJson(text, name) {
 }
 
 export function field(name, schema, value) {
-  const options = (schema.anyOf ?? [schema]).filter(({ type }) => type !== "null");
+  const given = (schema.anyOf ?? [schema]).filter(({ type }) => type !== "null");
+  // A catalog's entries are a list or a mapping, and share the input for lists.
+  const takesMapping = given.map(({ type }) => type).join() === "array,object";
+  const options = takesMapping ? given.slice(0, 1) : given;
   const { type, items, enum: choices } = options.length === 1 ? options[0] : {};
   if (choices) return choice(choices, schema.default, value);
   if (type === "boolean") return choice([false, true], schema.default, value);
@@ -27,10 +30,11 @@ export function field(name, schema, value) {
   }
   if (type === "string") return area(value, placeholder, (text) => text);
   if ((items?.anyOf ?? [items]).some((item) => item?.type === "string")) {
-    const isPlain = value?.every((item) => typeof item === "string");
+    const isPlain = value?.every?.((item) => typeof item === "string");
     const text = isPlain ? value.join("\n") : JSON.stringify(value);
+    const isJson = (text) => text.startsWith("[") || (takesMapping && /^\{\s*"/.test(text));
     return area(text, "one a line, or a JSON array", (text) =>
-      text.startsWith("[") ? parseJson(text, name) : text.split("\n").filter((line) => line.trim()),
+      isJson(text) ? parseJson(text, name) : text.split("\n").filter((line) => line.trim()),
     );
   }
   const hint = placeholder || `JSON ${type ?? "value"}`;

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,17 @@ class Chunk:
     contents: list[Content]
 
 
-def read_entries(entries: Entries, vocabulary: Vocabulary) -> Iterator[Chunk]:
+@dataclass(frozen=True)
+class TokenChunk:
+    """The same for entries that are all tokens, as those of large catalogs are."""
+
+    first: int
+    keys: list[str]
+    tokens: list[int]  # of all the entries, end to end
+    lengths: list[int]
+
+
+def read_entries(entries: Entries, vocabulary: Vocabulary) -> Iterator[Chunk | TokenChunk]:
     if isinstance(entries, str | bytes):
         raise InvalidRequest(f"entries is {quote(entries)}; give a list or a mapping.", "entries")
     ids: Iterator[Any] | None = None
@@ -98,16 +108,9 @@ def name_of(key: str, tokens: list[int], vocabulary: Vocabulary) -> Entry:
     return int(key[1:]) if key[0] == INTEGER else key[1:]
 
 
-def _read_chunk(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk:
-    if set(map(type, items)) == {list} and all(items):  # Large catalogs are mostly of this form.
-        kinds = {type(item[0]) for item in items}
-        if kinds == {int}:
-            return Chunk(first, [TOKEN_IDS] * len(items), items)
-        if set(map(type, chain.from_iterable(items))) == {str}:
-            look_up = vocabulary.token_ids.get
-            ids: list[Any] = [list(map(look_up, names)) for names in items]
-            if None not in chain.from_iterable(ids):
-                return Chunk(first, [TOKEN_NAMES] * len(items), ids)
+def _read_chunk(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk | TokenChunk:
+    if tokens := _read_tokens(items, first, vocabulary):
+        return tokens
     chunk = Chunk(first, [], [])
     for number, item in enumerate(items, first):
         key, content = read_entry(item, number, vocabulary)
@@ -116,14 +119,38 @@ def _read_chunk(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk:
     return chunk
 
 
-def _read_pairs(ids: list[Any], items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk:
+def _read_tokens(items: list[Any], first: int, vocabulary: Vocabulary) -> TokenChunk | None:
+    """Without a step for each entry, if all are token ids or all are names, and none is faulty."""
+    ids, field = None, None
+    if set(map(type, items)) == {dict} and set(map(len, items)) == {2}:
+        field = "tokens" if "tokens" in items[0] else "token_ids"
+        ids, items = [item.get("id") for item in items], [item.get(field) for item in items]
+    if set(map(type, items)) != {list} or not all(items):
+        return None
+    tokens = list(chain.from_iterable(items))
+    are_names = field == "tokens" if field else type(tokens[0]) is str
+    if set(map(type, tokens)) != {str if are_names else int} or None in (ids or ()):
+        return None
+    if are_names and None in (tokens := list(map(vocabulary.token_ids.get, tokens))):
+        return None
+    unnamed = TOKEN_NAMES if are_names else TOKEN_IDS
+    keys = _keys_of_ids(ids, first) if ids else [unnamed] * len(items)
+    return TokenChunk(first, keys, tokens, list(map(len, items)))
+
+
+def _read_pairs(
+    ids: list[Any], items: list[Any], first: int, vocabulary: Vocabulary
+) -> Chunk | TokenChunk:
     """Part of a mapping from id to entry."""
-    contents = _read_chunk(items, first, vocabulary).contents
-    keys = [key_of_id(name, number) for number, name in enumerate(ids, first)]
-    for number, (name, item) in enumerate(zip(ids, items, strict=True), first):
-        if type(item) is dict and str(item.get("id", name)) != str(name):
-            raise InvalidEntry(number, f"has a second id, {quote(item['id'])}")
-    return Chunk(first, keys, contents)
+    if dict in map(type, items):
+        for number, (name, item) in enumerate(zip(ids, items, strict=True), first):
+            if type(item) is dict and str(item.get("id", name)) != str(name):
+                raise InvalidEntry(number, f"has a second id, {quote(item['id'])}")
+    return replace(_read_chunk(items, first, vocabulary), keys=_keys_of_ids(ids, first))
+
+
+def _keys_of_ids(ids: list[Any], first: int) -> list[str]:
+    return list(map(key_of_id, ids, count(first)))
 
 
 def _check_mapping(entries: Mapping[Any, Any]) -> None:

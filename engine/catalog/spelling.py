@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
+from numbers import Integral
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..arrays import Ints
 from ..errors import InvalidEntry, quote
 from ..model.spelling import Spelled
 from ..model.vocabulary import Prefix, Vocabulary
-from .entries import Chunk, Content
+from .entries import Chunk, Content, TokenChunk
 
 _SHOWN = 5  # of the entries that cannot be spelled
 
@@ -38,8 +39,16 @@ class Spelling:
     def skipped_sample(self) -> list[str]:
         return [text for _, text in self._first_skipped]
 
-    def add(self, chunk: Chunk) -> list[str]:
+    def add(self, chunk: Chunk | TokenChunk) -> list[str]:
         """The keys of the entries that were kept."""
+        numbers: Sequence[int] = range(chunk.first, chunk.first + len(chunk.keys))
+        if isinstance(chunk, TokenChunk):
+            sequences = self._pack(chunk.tokens, chunk.lengths, numbers)
+            self.token_count += len(chunk.tokens)
+            for chunks in self.chunks.values():
+                chunks.append(sequences)
+            return chunk.keys
+
         texts = [content for content in chunk.contents if type(content) is str]
         marked = sum(map(self._vocabulary.markers.begins, texts))
         self.texts, self.marked_texts = self.texts + len(texts), self.marked_texts + marked
@@ -49,13 +58,12 @@ class Spelling:
             for effect in dict.fromkeys(effects.values())
         }
         kept = list(map(all, zip(*spelled.values(), strict=True))) if texts else None
-        numbers: Sequence[int] = range(chunk.first, chunk.first + len(chunk.keys))
         keys = chunk.keys
         if kept and not all(kept):
             self._skip(chunk, kept)
             numbers, keys = list(compress(numbers, kept)), list(compress(keys, kept))
             spelled = {effect: list(compress(rows, kept)) for effect, rows in spelled.items()}
-        packed = {effect: self._pack(rows, numbers) for effect, rows in spelled.items()}
+        packed = {effect: self._pack_rows(rows, numbers) for effect, rows in spelled.items()}
         self.token_count += sum(len(sequences.tokens) for sequences in packed.values())
         for prefix, effect in effects.items():
             self.chunks[prefix].append(packed[effect])
@@ -76,18 +84,29 @@ class Spelling:
             if len(self._first_skipped) < _SHOWN:
                 self._first_skipped.append((chunk.first + at, str(chunk.contents[at])))
 
-    def _pack(self, rows: Sequence[Spelled], numbers: Sequence[int]) -> Sequences:
-        size, sequences = self._vocabulary.size, list(filter(None, rows))
-        lengths = np.fromiter(map(len, sequences), np.int32, len(sequences))
-        if len(long := np.flatnonzero(lengths > limits.ENTRY_TOKENS)):
+    def _pack_rows(self, rows: Sequence[Spelled], numbers: Sequence[int]) -> Sequences:
+        sequences = list(filter(None, rows))
+        tokens = list(chain.from_iterable(sequences))
+        if set(map(type, tokens)) - {int}:
+            for number, sequence in zip(numbers, sequences, strict=True):
+                if bad := [t for t in sequence if type(t) is bool or not isinstance(t, Integral)]:
+                    raise self._no_token_id(number, bad[0])
+        return self._pack(tokens, list(map(len, sequences)), numbers)
+
+    def _pack(self, tokens: list[int], lengths: list[int], numbers: Sequence[int]) -> Sequences:
+        """`numbers` are the entries' indices, for errors."""
+        size, counts = self._vocabulary.size, np.array(lengths, np.int32)
+        if len(long := np.flatnonzero(counts > limits.ENTRY_TOKENS)):
             raise InvalidEntry(numbers[long[0]], f"is longer than {limits.ENTRY_TOKENS} tokens")
-        flat = list(chain.from_iterable(sequences))
-        if flat and (set(map(type, flat)) != {int} or not 0 <= min(flat) <= max(flat) < size):
-            for number, tokens in zip(numbers, sequences, strict=True):
-                if bad := [t for t in tokens if type(t) is not int or not 0 <= t < size]:
-                    reason = f"holds {quote(bad[0])}; token ids run from 0 to {size - 1}"
-                    raise InvalidEntry(number, reason)
-        return Sequences(np.array(flat, np.int32), lengths)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            at = next(at for at, token in enumerate(tokens) if not 0 <= token < size)
+            owner = int(counts.cumsum().searchsorted(at, "right"))
+            raise self._no_token_id(numbers[owner], tokens[at])
+        return Sequences(np.array(tokens, np.int32), counts)
+
+    def _no_token_id(self, number: int, value: object) -> InvalidEntry:
+        last = self._vocabulary.size - 1
+        return InvalidEntry(number, f"holds {quote(value)}; token ids run from 0 to {last}")
 
 
 def spell_contents(

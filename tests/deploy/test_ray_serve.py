@@ -188,7 +188,8 @@ def test_response_has_one_request_id(http):
 def test_every_replica_has_a_catalog_change_once_it_is_answered(http):
     put(http, "cities", "Oslo", "Lima")
     assert entries_everywhere(http, "cities") == {frozenset({"Oslo", "Lima"})}
-    put(http, "cities", "Paris")
+    upload = {"entries": {"Paris": ["P", "a"]}, "skip_unspellable": True}
+    http.put("/catalogs/cities", json=upload, headers=ADMIN).raise_for_status()
     assert http.put("/catalogs/cities", json={"entries": []}, headers=ADMIN).status_code == 400
     assert entries_everywhere(http, "cities") == {frozenset({"Paris"})}
     http.delete("/catalogs/cities", headers=ADMIN).raise_for_status()
