@@ -9,6 +9,7 @@ from .cache.slots import Slots
 from .choose import choose
 from .drafts.draft_model import DraftModel
 from .kernels.devices import select_kernel
+from .model.batch import Batch
 from .model.loaded import Model
 from .model.loading import load_model
 from .model.logits import Logits
@@ -52,7 +53,7 @@ class Core:
         return self.scheduler.retire(plan)
 
     def _run(self, batch: Packed) -> None:
-        logits = Logits(self.model, self.model.forward(batch.spans), batch.has_drafts)
+        logits = Logits(self.model, self.model.forward(Batch.of(batch.spans)), batch.has_drafts)
         self.scheduler.count_pass()
         self.last_rows = len(logits)
         for request, rows in batch.rows.items():

@@ -9,6 +9,7 @@ from ..cache.slots import Slots
 from ..cache.span import NO_DRAFTS, NOTHING, Drafts, Nodes, Span
 from ..errors import LoadError
 from ..kernels.transfer import download
+from ..model.batch import Batch
 from ..model.loaded import Model
 from .base import Drafter, line
 
@@ -67,5 +68,5 @@ class ModelDrafter(Drafter):
         span = Span(
             [nodes], self._slots, rows=1, source_slots=self._source_slots, source_tokens=source
         )
-        logits = model.project(model.forward([span]))
+        logits = model.project(model.forward(Batch.of([span])))
         return download([logits[:, : self._shared.vocab].argmax(1)])[0]

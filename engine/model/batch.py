@@ -1,4 +1,4 @@
-"""Requests' spans as the flat arrays of one forward pass."""
+"""The flat arrays of one forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -8,20 +8,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Ints, offsets
-from ..cache.span import NOTHING, Span
+from ..arrays import Bools, Ints, offsets
+from ..cache.span import Span
 from ..kernels.interface import Attend, Kernels, Sight
 from ..kernels.transfer import upload
+
+EMPTY: Ints = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The encoder's side of a batch. A segment is one request's run of tokens, as in `Sight`."""
+
+    slots: Ints  # where the encoder's output is cached, for every segment, end to end
+    bounds: Ints  # [segments + 1] into `slots`
+    is_new: Bools  # [segments] whether the segment's encoder runs in this pass
+    tokens: Ints  # the encoder's input, for the new segments only, end to end
 
 
 @dataclass(frozen=True)
 class Batch:
-    """On the host, all int32."""
+    """On the host. All integers are int32, and all arrays are contiguous."""
 
     tokens: Ints
     slots: Ints  # where each token's keys and values go
     keep: Ints  # the tokens that need logits, in the order of the logit rows
     sight: Sight[Ints]
+    source: Source | None = None  # for an encoder-decoder
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -44,7 +57,13 @@ class Batch:
         for span, start, end in zip(spans, bounds, bounds[1:], strict=False):
             keep += [np.arange(start, start + span.scored), np.arange(end - span.rows, end)]
         tokens, slots = join([run.tokens for run in runs]), join([run.slots for run in runs])
-        return cls(tokens, slots, join(keep), sight)
+        source = Source(
+            join([span.source_slots for span in spans]),
+            join([offsets([len(span.source_slots) for span in spans])]),
+            np.array([len(span.source_tokens) > 0 for span in spans], bool),
+            join([span.source_tokens for span in spans]),
+        )
+        return cls(tokens, slots, join(keep), sight, source if len(source.slots) else None)
 
     def arrays(self) -> list[Ints]:
         sight = [getattr(self.sight, field.name) for field in fields(Sight)]
@@ -76,4 +95,4 @@ def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) 
 
 
 def join(arrays: Sequence[Ints]) -> Ints:
-    return np.concatenate([NOTHING, *arrays], dtype=np.int32)
+    return np.concatenate([EMPTY, *arrays], dtype=np.int32)

@@ -12,6 +12,7 @@ from ..arrays import Ints
 from ..cache.slots import Slots
 from ..cache.span import NOTHING
 from ..cache.tree import Tree
+from .batch import Batch
 from .runner import Runner
 
 SLOTS = 64
@@ -48,12 +49,12 @@ class Check:
         slots = Slots(SLOTS)
         trees = [Tree(slots, case.prompt, source=case.source) for case in self._cases]
         if len(self._cases[0].prompt) > 4:
-            runner.forward([trees[0].grow(len(self._cases[0].source) + 4)], cache)
-        runner.forward([tree.grow(SLOTS) for tree in trees], cache)
+            runner.forward(Batch.of([trees[0].grow(len(self._cases[0].source) + 4)]), cache)
+        runner.forward(Batch.of([tree.grow(SLOTS) for tree in trees]), cache)
         for tree, case in zip(trees, self._cases, strict=True):
             tree.fork(np.zeros_like(case.tips), case.tips)
         actual = torch.empty_like(self._expected)
-        runner.head(runner.forward([tree.grow(SLOTS) for tree in trees], cache), actual)
+        runner.head(runner.forward(Batch.of([tree.grow(SLOTS) for tree in trees]), cache), actual)
         return float(((actual - self._expected).std(dim=1) / self._expected.std(dim=1)).mean())
 
 

@@ -10,7 +10,6 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from ..arrays import Ints
-from ..cache.span import Span
 from ..errors import LoadError
 from ..kernels.interface import Kernels, Projection, Scoring, Weights
 from .batch import Batch, Inputs, to_device
@@ -42,8 +41,8 @@ class Decoder:
                 # The projection holds what it needs; some modules still ask for the dtype.
                 module.weight = nn.Parameter(module.weight.new_empty(0), requires_grad=False)
 
-    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
-        (inputs,) = to_device([Batch.of(spans)], self._kernels, self._device)
+    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        (inputs,) = to_device([batch], self._kernels, self._device)
         return self.run(inputs, cache)
 
     def run(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:

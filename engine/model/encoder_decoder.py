@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints, offsets
-from ..cache.span import NOTHING, Span
 from ..kernels.interface import Head, Kernels, Projection, Scoring, Sight
-from .batch import Batch, Inputs, join, to_device
+from .batch import EMPTY, Batch, Inputs, Source, to_device
 from .runner import CacheShape
 
 Transform = Callable[[Tensor], Tensor]
@@ -49,12 +48,13 @@ class EncoderDecoder:
         self._encoder, self._decoder = encoder, decoder
         self._kernels, self._device = kernels, device
 
-    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
-        own = Batch.of(spans)
-        cross = _all_visible(own.sight.token_bounds, [span.source_slots for span in spans])
-        batches = [own, Batch(NOTHING, NOTHING, NOTHING, cross)]
-        if new := [span for span in spans if len(span.source_tokens)]:
-            batches.append(_encoder_batch(new))
+    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        source = batch.source
+        assert source, "An encoder-decoder's batch needs a source."
+        cross = _all_visible(batch.sight.token_bounds, source.slots, source.bounds)
+        batches = [batch, Batch(EMPTY, EMPTY, EMPTY, cross)]
+        if len(source.tokens):
+            batches.append(_encoder_batch(source))
         inputs, across, *sources = to_device(batches, self._kernels, self._device)
         if sources:
             self._encode(sources[0], cache)
@@ -88,28 +88,24 @@ class EncoderDecoder:
         return attention.after(attention.out(inputs.attend(query, keys, attention.scoring), x))
 
 
-def _encoder_batch(spans: Sequence[Span]) -> Batch:
+def _encoder_batch(source: Source) -> Batch:
     """Every token is kept, and its number is its slot in the encoder's own scratch cache."""
-    bounds = offsets([len(span.source_tokens) for span in spans])
-    numbers = join([np.arange(bounds[-1])])
-    return Batch(
-        tokens=join([span.source_tokens for span in spans]),
-        slots=join([span.source_slots for span in spans]),
-        keep=numbers,
-        sight=_all_visible(bounds, np.split(numbers, bounds[1:-1])),
-    )
+    lengths = np.diff(source.bounds)
+    bounds = offsets(lengths[source.is_new]).astype(np.int32)
+    numbers = np.arange(len(source.tokens), dtype=np.int32)
+    slots = source.slots[source.is_new.repeat(lengths)]
+    return Batch(source.tokens, slots, numbers, _all_visible(bounds, numbers, bounds))
 
 
-def _all_visible(token_bounds: Ints, shared: Sequence[Ints]) -> Sight[Ints]:
-    sizes, lengths = np.diff(token_bounds), [len(slots) for slots in shared]
-    none = np.zeros(token_bounds[-1], np.int32)
+def _all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> Sight[Ints]:
+    sizes, none = np.diff(token_bounds), np.zeros(token_bounds[-1], np.int32)
     return Sight(
-        positions=join([np.arange(size) for size in sizes]),
-        visible=join([np.repeat(lengths, sizes)]),
+        positions=np.arange(len(none), dtype=np.int32) - token_bounds[:-1].repeat(sizes),
+        visible=np.diff(shared_bounds).repeat(sizes),
         depth=none,
         private_start=none,
-        token_bounds=join([token_bounds]),
-        shared_bounds=join([offsets(lengths)]),
-        shared=join(shared),
-        private=NOTHING,
+        token_bounds=token_bounds,
+        shared_bounds=shared_bounds,
+        shared=shared,
+        private=EMPTY,
     )

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cache.span import Span
 from ..kernels.interface import Kernels, Layer, Norm, Rotary, Scoring
 from .batch import Batch, Inputs, to_device
 from .decoder import sliding_windows, weights_of
@@ -39,8 +38,8 @@ class FusedDecoder:
         ]
         self._wholes = [*map(kernels.whole_layer, self._layers[:-1]), None]
 
-    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
-        (inputs,) = to_device([Batch.of(spans)], self._kernels, self._device)
+    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        (inputs,) = to_device([batch], self._kernels, self._device)
         return self.run(inputs, cache)
 
     def run(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints
-from ..cache.span import Span
 from ..kernels.interface import Kernels, Sight
 from ..kernels.transfer import ALIGNMENT, upload_into
-from .batch import Batch, Inputs
+from .batch import EMPTY, Batch, Inputs
 from .fused import FusedDecoder
 
 _MOST_TOKENS = 2048  # beyond this, the launches take less time than the work
 _BUFFER = 1 << 22  # int32s
 _COLUMNS = 9  # all of a batch's arrays but the two lists of slots
+_NO_TOKENS = Batch(EMPTY, EMPTY, EMPTY, Sight(*[EMPTY] * 8))
 _Buffer = TypeVar("_Buffer", Tensor, Ints)
 _Pass = Callable[[], Tensor]
 
@@ -48,15 +48,14 @@ class GraphedDecoder:
         self._passes: dict[int, _Pass] = {}
         capture = _recorder(self._buffer.device)
         for size in sorted(sizes, reverse=True):  # The smaller ones fit the first one's memory.
-            self._load(Batch.of([]), size)
+            self._load(_NO_TOKENS, size)
             self._passes[size] = capture(partial(self._run, size))
 
-    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
-        batch = Batch.of(spans)
-        size = bucket(max(len(batch.tokens), len(batch.keep), len(spans)))
+    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        size = bucket(max(len(batch.tokens), len(batch.keep), len(batch.sight.token_bounds) - 1))
         length = _COLUMNS * _stride(size) + len(batch.sight.shared) + len(batch.sight.private)
         if size not in self._passes or length > _BUFFER or cache is not self._cache:
-            return self._decoder.forward(spans, cache)
+            return self._decoder.forward(batch, cache)
         self._load(batch, size)
         # The next replay of any graph may overwrite this one's output.
         return self._passes[size]()[: len(batch.keep)].clone()

@@ -1,13 +1,12 @@
 """A model that is ready to run: its runner, its cache and what is known about it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..arrays import Ints
-from ..cache.span import Span
+from .batch import Batch
 from .runner import Runner
 from .vocabulary import Vocabulary
 
@@ -46,8 +45,8 @@ class Model:
         # Kept between steps: faulting in fresh pages would cost a CPU half as much as the head.
         self._logits = torch.empty(piece_rows, info.vocab_size, device=self.device)
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        return self.runner.forward(spans, self.cache)
+    def forward(self, batch: Batch) -> Tensor:
+        return self.runner.forward(batch, self.cache)
 
     def project(self, hidden: Tensor, columns: Ints | None = None) -> Tensor:
         """Logits, valid until the next call."""

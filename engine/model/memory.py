@@ -9,6 +9,7 @@ from ..cache.tree import Tree
 from ..errors import LoadError
 from ..kernels.host import free_memory
 from ..options import Options
+from .batch import Batch
 from .loaded import ModelInfo, allocate_cache
 from .runner import Runner
 
@@ -64,5 +65,5 @@ def _largest_pass(runner: Runner, info: ModelInfo, options: Options) -> int:
     cache = allocate_cache(runner, slots.capacity, info)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    runner.forward([tree.grow(slots.capacity, scoring=True) for tree in trees], cache)
+    runner.forward(Batch.of([tree.grow(slots.capacity, scoring=True) for tree in trees]), cache)
     return torch.cuda.max_memory_allocated() - before

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..cache.span import Span
 from ..kernels.interface import Head
+from .batch import Batch
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Runner(Protocol):
     @property
     def head(self) -> Head: ...
 
-    def forward(self, spans: Sequence[Span], cache: Sequence[Tensor]) -> Tensor:
-        """Stores the spans' keys and values; returns the head's input for each logit row.
+    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        """Stores the batch's keys and values; returns the head's input for each logit row.
 
         `cache` has a [2, kv_heads, slots, head_dim] tensor for each layer.
         """

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.engine.oracles import assert_ranked_as, assert_same_answer, transformers_beams
@@ -8,12 +9,12 @@ ENDLESS = {"max_tokens": 400, "ignore_eos": True}
 
 
 def passes_of(rig, monkeypatch):
-    """A list that gains the sizes of each pass's spans."""
+    """A list that gains the sizes of each pass's segments."""
     passes, forward = [], rig.core.model.forward
 
-    def measured(spans):
-        passes.append([span.size for span in spans])
-        return forward(spans)
+    def measured(batch):
+        passes.append(np.diff(batch.sight.token_bounds).tolist())
+        return forward(batch)
 
     monkeypatch.setattr(rig.core.model, "forward", measured)
     return passes

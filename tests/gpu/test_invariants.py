@@ -11,6 +11,7 @@ from hornbeam.engine import Engine, Options, Params
 from hornbeam.engine.cache.slots import Slots
 from hornbeam.engine.cache.tree import Tree
 from hornbeam.engine.errors import InvalidRequest, PluginError, Unavailable
+from hornbeam.engine.model.batch import Batch
 from tests.engine.rig import processor
 from tests.tiny import ENCODER_DECODERS, EOS
 
@@ -92,7 +93,7 @@ def test_a_good_request_succeeds_after_bad_failed_and_cancelled_ones(device, sta
     engine.core.scheduler.remove(cancelled)
 
     model = engine.core.model
-    model.forward = lambda spans: torch.empty(1 << 50, dtype=torch.uint8, device=device)
+    model.forward = lambda batch: torch.empty(1 << 50, dtype=torch.uint8, device=device)
     with pytest.raises(Unavailable, match="out of memory"):
         engine.generate(LONG[5:], beam_width=2)
     del model.forward
@@ -116,9 +117,9 @@ def test_graphs_equal_eager_passes_in_any_order_of_sizes(device, start, dtype, t
         slots, states = Slots(model.cache_tokens), []
         for length, width in (256, 200), (3, 2), (100, 17), (256, 3), (17, 256):
             tree = Tree(slots, np.array(LONG[:length]))
-            states.append(model.forward([tree.grow(length)]))
+            states.append(model.forward(Batch.of([tree.grow(length)])))
             tree.fork(np.zeros(width, int), np.arange(width))
-            states.append(model.forward([tree.grow(width)]))
+            states.append(model.forward(Batch.of([tree.grow(width)])))
         return torch.cat(states).float()
 
     replayed, eager = hidden_states(True), hidden_states(False)

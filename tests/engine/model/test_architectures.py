@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.engine.oracles import assert_ranked_as, transformers_beams, transformers_greedy
@@ -76,9 +77,9 @@ def test_the_encoder_runs_once_a_request_and_with_the_others(tiny, monkeypatch):
     rig, encoded = Rig(tiny("t5")), []
     forward = rig.core.model.forward
 
-    def measured(spans):
-        encoded.append([len(span.source_tokens) for span in spans if len(span.source_tokens)])
-        return forward(spans)
+    def measured(batch):
+        encoded.append(np.diff(batch.source.bounds)[batch.source.is_new].tolist())
+        return forward(batch)
 
     monkeypatch.setattr(rig.core.model, "forward", measured)
     params = {"beam_width": 4, "max_tokens": 3, "ignore_eos": True}

@@ -18,8 +18,8 @@ def room(folder, free, monkeypatch):
     model, passes = load_model(folder, OPTIONS), []
     forward = model.runner.forward
 
-    def measured(spans, cache):
-        passes.append(len(forward(spans, cache)) * TOKEN_BYTES)
+    def measured(batch, cache):
+        passes.append(len(forward(batch, cache)) * TOKEN_BYTES)
 
     monkeypatch.setattr(model.runner, "forward", measured)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", passes.clear)

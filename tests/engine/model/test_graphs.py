@@ -12,6 +12,7 @@ from hornbeam.engine.cache.span import Drafts
 from hornbeam.engine.cache.tree import Tree
 from hornbeam.engine.kernels.reference import ReferenceKernels
 from hornbeam.engine.model import graphs
+from hornbeam.engine.model.batch import Batch
 from hornbeam.engine.model.fused import FusedDecoder
 from hornbeam.engine.model.graphs import GraphedDecoder, bucket
 
@@ -48,13 +49,13 @@ def compare(decoder, most_tokens, monkeypatch):
     graphed = GraphedDecoder(decoder, ReferenceKernels(torch.float64), padded, most_tokens)
     forward, unpadded = decoder.forward, []
 
-    def record(spans, cache):
-        unpadded.append(sum(span.size for span in spans))
-        return forward(spans, cache)
+    def record(batch, cache):
+        unpadded.append(len(batch.tokens))
+        return forward(batch, cache)
 
     monkeypatch.setattr(decoder, "forward", record)
-    for spans in passes():
-        torch.testing.assert_close(graphed.forward(spans, padded), forward(spans, plain))
+    for batch in map(Batch.of, passes()):
+        torch.testing.assert_close(graphed.forward(batch, padded), forward(batch, plain))
         for ours, theirs in zip(padded, plain, strict=True):  # Padding touches only the last slot.
             torch.testing.assert_close(ours[:, :, :-1], theirs[:, :, :-1], equal_nan=True)
     return unpadded
