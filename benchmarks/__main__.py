@@ -1,4 +1,4 @@
-"""Times Hornbeam on this machine's CPU, over HTTP, and prints each section as Markdown."""
+"""Times Hornbeam on this machine's CPU, and prints each section as Markdown."""
 
 import argparse
 import json
@@ -7,11 +7,13 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
+from transformers.utils.logging import disable_progress_bar
+
 from hornbeam.app.settings import DEFAULT_MODEL
 
 from .method import Run
 from .peers.process import PEERS, is_installed
-from .sections import constraints, drafts, serving, speed, widths
+from .sections import constraints, drafts, host, recommenders, serving, speed, widths
 from .server import DTYPE
 
 SECTIONS = {
@@ -24,7 +26,10 @@ SECTIONS = {
     "streaming": serving.streaming,
     "t5": speed.t5,
     "drafts": drafts.drafts,
+    "recommenders": recommenders.recommenders,
+    "host": host.host,
 }
+CASES = {"workloads": speed.WORKLOADS, "recommenders": recommenders.CASES, "host": host.CASES}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -50,6 +55,13 @@ def parse_arguments() -> argparse.Namespace:
         help="a peer that takes longer over its first round is timed by that round alone",
     )
     add("--shrink", type=int, default=1, metavar="N", help="divide sizes by N, for a trial run")
+    add(
+        "--only",
+        nargs="+",
+        choices=[case for cases in CASES.values() for case in cases],
+        default=[],
+        help=f"the cases to run in the sections {', '.join(CASES)}; default all",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the tables here")
     add("--plot", type=Path, metavar="FILE", help="draw the workloads, as .svg or .png")
     arguments = parser.parse_args()
@@ -59,6 +71,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{missing[0]} is not installed; run make bench-peers")
     if min(arguments.rounds, arguments.shrink) < 1:
         parser.error("--rounds and --shrink must be at least 1")
+    for section, cases in CASES.items():
+        if arguments.only and section in arguments.sections and not {*cases} & {*arguments.only}:
+            parser.error(f"--only names no case of {section}; choose from {', '.join(cases)}")
     if arguments.plot and "workloads" not in arguments.sections:
         parser.error("--plot needs the section workloads")
     return arguments
@@ -66,7 +81,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     given = parse_arguments()
-    run = Run(given.model, given.rounds, given.peers, given.patience, given.shrink)
+    disable_progress_bar()
+    run = Run(given.model, given.rounds, given.peers, given.patience, given.shrink, given.only)
     setup = (
         f"Hornbeam {version('hornbeam')}, torch {version('torch')}, {run.model} in {DTYPE}, "
         f"{len(os.sched_getaffinity(0))} cores. Rounds: {run.rounds}."

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoModelForCausalLM, Qwen3Config
 
 from hornbeam.engine import HornbeamError, Options, Params
 from hornbeam.engine.core import Core
@@ -25,6 +24,8 @@ from hornbeam.engine.model.loading import prepare_model
 from hornbeam.engine.processors.catalogs import Catalogs
 from hornbeam.engine.processors.registry import Registry
 from hornbeam.engine.report import Report
+
+from .models import make_tokenizer
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,6 @@ TINY = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidd
 SWITCHES = ("enable_cuda_graphs", "enable_model_kernels", "enable_beam_search_kernel")
 
 _random = np.random.default_rng(0)
-
-
-def make_tokenizer(size: int) -> PreTrainedTokenizerFast:
-    names = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    names += [f"t{token}" for token in range(len(names), size)]
-    tokenizer = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>")
 
 
 def prompts(workload: Workload, vocab: int) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import TypeVar
@@ -28,6 +28,10 @@ class Run:
     peers: Sequence[str] = ()
     patience: float = math.inf
     shrink: int = 1
+    only: Sequence[str] = ()
+
+    def chosen(self, cases: Iterable[str]) -> list[str]:
+        return [case for case in cases if case in self.only or not self.only]
 
     def sized(self, size: int) -> int:
         return max(size // self.shrink, min(size, 2))
@@ -63,9 +67,15 @@ class Load:
     prompts: list[list[int]]
     width: int
     tokens: int
+    outputs: int | None = None  # beams to return for each request, if not all
+    batch_size: int | None = None  # requests that a peer takes at a time, if not all
+
+    def batches(self) -> list[list[list[int]]]:
+        size = self.batch_size or len(self.prompts)
+        return [self.prompts[start : start + size] for start in range(0, len(self.prompts), size)]
 
     def check(self, beams: Sequence[Sequence[object]]) -> None:
         """A time counts only if the work was done."""
         lengths = [len(beam) for beam in beams]
-        if lengths != [self.tokens] * (len(self.prompts) * self.width):
+        if lengths != [self.tokens] * (len(self.prompts) * (self.outputs or self.width)):
             raise RuntimeError(f"Asked for beams of {self.tokens} tokens, and got {lengths}.")

@@ -22,7 +22,8 @@ def load(model: str, dtype: str) -> Callable[[Load], list[list[object]]]:
 
     def search(load: Load) -> list[list[object]]:
         prompts = [[names[token] for token in prompt] for prompt in load.prompts]
-        beams = {"beam_size": load.width, "num_hypotheses": load.width}
+        beams = {"beam_size": load.width, "num_hypotheses": load.outputs or load.width}
+        beams["max_batch_size"] = load.batch_size or 0
         if has_encoder:
             results = network.translate_batch(
                 prompts, min_decoding_length=load.tokens, max_decoding_length=load.tokens, **beams

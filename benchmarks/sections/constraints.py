@@ -8,11 +8,12 @@ from statistics import median
 import numpy as np
 
 from ..method import Load, Run, Timing
+from ..models import CODES, random_ids
 from ..server import NO_DRAFTS, NO_REUSE, Json, Server, serve
 from ..table import Row, Table
 from ..text import Prompts
 
-_LEVELS, _CODES, _FIRST_CODE = 4, 256, 1000
+_LEVELS, _FIRST_CODE = 4, 1000
 _TERM = {
     "type": "object",
     "properties": {"term": {"type": "string"}, "uses": {"type": "integer"}},
@@ -44,7 +45,7 @@ def catalog(run: Run) -> Iterator[Table]:
             timings = run.race(partial(prompts.load, 1, 64, width, _LEVELS), entrants)
         searches += [{"Entries": size} | row for row in _costs(timings, {"catalog": 1.1})]
     method = (
-        f"Random ids of {_LEVELS} tokens, each from a codebook of {_CODES}. The time is that of "
+        f"Random ids of {_LEVELS} tokens, each from a codebook of {CODES}. The time is that of "
         "`PUT /catalogs/{name}`, upload and JSON included. Held is what the server reports; growth "
         "is that of its resident memory over the first upload."
     )
@@ -76,9 +77,7 @@ def _time_steps(server: Server, fields: Json, load: Load) -> Timing:
 
 
 def _build(server: Server, size: int, rounds: int, millions: int) -> Row:
-    numbers = np.random.default_rng(0).choice(_CODES**_LEVELS, size, replace=False)
-    codes = np.stack(np.unravel_index(numbers, [_CODES] * _LEVELS), axis=1)
-    ids = codes + _FIRST_CODE + _CODES * np.arange(_LEVELS)
+    ids = random_ids(size, _LEVELS, _FIRST_CODE)
     parts = (json.dumps(part.tolist())[1:-1] for part in np.array_split(ids, min(size, 100)))
     body = f'{{"entries": [{",".join(parts)}]}}'.encode()
     before = server.megabytes()

@@ -35,8 +35,8 @@ def workloads(run: Run) -> Iterator[Table]:
     with ExitStack() as stack:
         floor = stack.enter_context(start("floor", run.model, DTYPE))
         peers = _start_peers(stack, run, run.model, _FASTEST_DTYPES)
-        for name, sizes in WORKLOADS.items():
-            requests, length, width, tokens = shape = [run.sized(size) for size in sizes]
+        for name in run.chosen(WORKLOADS):
+            requests, length, width, tokens = shape = [run.sized(size) for size in WORKLOADS[name]]
             with serve(run.model) as server:  # a new one, for peaks of this workload alone
                 server.forget_peak()
                 entrants = {_OURS: server.time} | {p.label: p.time for p in (floor, *peers)}

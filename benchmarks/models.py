@@ -1,0 +1,52 @@
+"""Models with random weights, and catalogs of random ids for them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PretrainedConfig,
+    PreTrainedTokenizerFast,
+)
+
+from .peers.process import ROOT
+
+CODES = 256  # in each level's codebook
+
+
+def make_tokenizer(size: int) -> PreTrainedTokenizerFast:
+    """Token 0 is the end token, and stands in for every other special token."""
+    names = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    names += [f"t{token}" for token in range(len(names), size)]
+    tokenizer = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = dict.fromkeys(["eos_token", "pad_token", "unk_token"], "</s>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+
+
+def save_random_model(name: str, config: PretrainedConfig) -> str:
+    """Writes a checkpoint under build/, the same one every time, and returns its folder."""
+    folder = ROOT / "build/models" / name
+
+    def save() -> None:
+        torch.manual_seed(0)
+        auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        auto.from_config(config).save_pretrained(folder)
+        make_tokenizer(config.vocab_size).save_pretrained(folder)
+
+    # OpenMP's workers end with the thread that started them. Left alive, they would slow an
+    # engine in this process.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(save).result()
+    return str(folder)
+
+
+def random_ids(count: int, levels: int, first_token: int) -> np.ndarray:
+    """[count, levels] tokens, no two rows alike. Each level has a codebook of its own."""
+    numbers = np.random.default_rng(0).choice(CODES**levels, count, replace=False)
+    codes = np.stack(np.unravel_index(numbers, [CODES] * levels), axis=1)
+    return codes + first_token + CODES * np.arange(levels)
