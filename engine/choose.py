@@ -1,96 +1,109 @@
-"""One step of every search that has its rows, with one kernel call and one read-back for all."""
+"""One step of every search that has its logits: launched on the device, then committed here.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+Both halves are a fixed number of calls, whatever the batch. Only a request that brings Python,
+such as a plugin, a grammar or a stop string, is called by itself.
+"""
+
+import time
 
 import numpy as np
+from torch import Tensor
 
-from .arrays import Ints
+from .arrays import Array, Ints, offsets
 from .kernels.interface import Select
-from .kernels.transfer import download
-from .model.logits import Logits, gather
+from .model.logits import Logits
+from .pack import Pass
+from .processors.mask import Mask
 from .request import Request
-from .search.ballot import Ballot, contest
-from .search.candidates import Ranking
+from .running import Running
+from .search.beam import advance
+from .search.candidates import judge
+from .search.phrases import probes_for, with_probed
+from .search.rows import Table, build_table
+from .search.selection import NO_PROBES, Findings, Probes, Selection
 
 
-@dataclass(frozen=True)
-class _Part:
-    request: Request
-    ballot: Ballot
-    rows: Ints
+class Chooser:
+    def __init__(self, running: Running, select: Select, vocab: int) -> None:
+        self._running, self._select, self._vocab = running, select, vocab
+
+    def launch(self, packed: Pass, logits: Logits) -> Selection | None:
+        """Starts selecting for the searches that have rows in this pass, if any still do."""
+        if (table := self._table(packed)) is None:
+            return None
+        selection = Selection(self._running.forest(), table, self._probes(table), self._vocab)
+        selection.launch(logits, self._select, self._run_plugins)
+        return selection
+
+    def commit(self, selection: Selection) -> None:
+        findings = selection.collect()
+        table = findings.table
+        candidates = with_probed(findings) if len(findings.probed.rows) else findings.candidates
+        forest = self._running.forest(2 * len(candidates))
+        judge(forest, table.rows, table.groups, candidates)
+        followers = self._bringing(table.seats, "follows_steps")
+        for at, request in followers:
+            with request.guard():
+                request.search.review(_own(table, at, candidates))
+        advance(forest, table.group_bounds, table.groups, candidates, self._vocab, time.monotonic())
+        for at, request in followers:
+            if not request.error:
+                with request.guard():
+                    _follow(request, findings, at, _own(table, at, candidates))
+
+    def _table(self, packed: Pass) -> Table | None:
+        states = self._running.states.take(packed.seats)
+        ready = np.flatnonzero(states["has_rows"] & (states["beam_count"] > 0))
+        if not len(ready):
+            return None
+        ready = ready[states["treatment"][ready].argsort(kind="stable")]
+        seats, states = packed.seats[ready], states.take(ready)
+
+        # Under a catalog, the lists of legal tokens take care of `min_tokens`.
+        bans_ends = (states["length"] < states["min_tokens"]) & (states["trie"][:, 1] == 0)
+        mask_bounds = offsets(np.where(states["has_masks"], states["beam_count"], bans_ends))
+        masks = Mask(int(mask_bounds[-1]), self._vocab)
+        for at, request in self._bringing(seats, "has_masks"):
+            with request.guard():
+                request.search.chain.restrict(masks.rows(mask_bounds[at], mask_bounds[at + 1]))
+            if request.error:
+                return self._table(packed)
+        forest = self._running.forest()
+        return build_table(forest, seats, packed.beam_rows[ready], masks.words, mask_bounds)
+
+    def _probes(self, table: Table) -> Probes:
+        found = [NO_PROBES]
+        for at, request in self._bringing(table.seats, "has_phrases"):
+            if request.search.chain.forced is None:
+                with request.guard():
+                    found.append(probes_for(table, at, *request.search.chain.offers()))
+        if len(found) == 1:
+            return NO_PROBES
+        rows, tokens = [probes.rows for probes in found], [probes.tokens for probes in found]
+        return Probes(np.concatenate(rows), np.concatenate(tokens))
+
+    def _run_plugins(self, seat: int, scores: Tensor, beams: slice) -> Tensor:
+        request: Request = self._running.requests[seat]
+        if not request.error:
+            with request.guard():
+                return request.search.chain.apply(scores, beams)
+        return scores
+
+    def _bringing(self, seats: Ints, flag: str) -> list[tuple[int, Request]]:
+        """The requests whose record has this flag, each after its index in `seats`."""
+        places = np.flatnonzero(self._running.states[flag][seats])
+        return list(zip(places.tolist(), self._running.requests[seats[places]], strict=True))
 
 
-def choose(rows: Mapping[Request, Ints], logits: Logits, select: Select) -> None:
-    parts: list[_Part] = []
-    for request, own_rows in rows.items():
-        with request.guard():
-            parts += _split(request, request.beam_rows(own_rows), logits.piece_rows)
-    for sitting in _sittings(parts, logits.piece_rows):
-        _rank(sitting, logits, select)
-
-    parts = [part for part in parts if not part.request.error]
-    arrays = iter(download([t for part in parts for t in part.ballot.tensors.values()]))
-    pieces: dict[Request, list[Ranking]] = {}
-    for part in parts:
-        names = part.ballot.tensors
-        found = dict(zip(names, islice(arrays, len(names)), strict=True))
-        pieces.setdefault(part.request, []).append(part.ballot.ranking(found))
-    counts = {part.request: part.ballot.demand.count for part in parts}
-    for request, rankings in pieces.items():
-        with request.guard():
-            request.advance(Ranking.join(rankings, counts[request]))
+def _own(table: Table, at: int, candidates: Array) -> Array:
+    """A view of the candidates of the table's request number `at`."""
+    first, last = table.groups[table.group_bounds[at]], table.groups[table.group_bounds[at + 1] - 1]
+    return candidates[first["first_candidate"] : last["stop_candidate"]]
 
 
-def _split(request: Request, rows: Ints, most: int) -> list[_Part]:
-    """A very wide request goes in pieces, unless a plugin has to see all its rows at once."""
-    demand = request.search.demand()
-    size = most if request.search.chain.treats_rows_independently else len(rows)
-    runs = [slice(start, min(start + size, len(rows))) for start in range(0, len(rows), size)]
-    return [_Part(request, Ballot(request.scorer, demand, run), rows[run]) for run in runs]
-
-
-def _sittings(parts: list[_Part], most: int) -> Iterator[list[_Part]]:
-    """Parts whose logits are held at the same time. Sparse ones sit apart from the others."""
-    for sparse in False, True:
-        sitting: list[_Part] = []
-        size = 0
-        for part in (part for part in parts if part.ballot.scorer.is_sparse == sparse):
-            if sitting and size + len(part.rows) > most:
-                yield sitting
-                sitting, size = [], 0
-            sitting.append(part)
-            size += len(part.rows)
-        if sitting:
-            yield sitting
-
-
-def _rank(parts: list[_Part], logits: Logits, select: Select) -> None:
-    values, places = logits.take(np.concatenate([part.rows for part in parts]), _columns(parts))
-    plain, plain_places, start = [], [], 0
-    for part in parts:
-        ballot, own = part.ballot, places[start : start + len(part.rows)]
-        start += len(own)
-        if (
-            ballot.scorer.needs_own_values or not ballot.scorer.is_plain
-        ) and not part.request.error:
-            with part.request.guard():
-                ballot.read(gather(values, own), select)
-        if ballot.scorer.is_plain:
-            plain.append(ballot)
-            plain_places.append(own)
-    if plain:
-        keys = select(values, contest(plain, np.concatenate(plain_places)))
-        sizes = [ballot.demand.count * len(ballot.demand.pools) for ballot in plain]
-        for ballot, own_keys in zip(plain, keys.split_with_sizes(sizes), strict=True):
-            ballot.accept(own_keys)
-
-
-def _columns(parts: list[_Part]) -> Ints | None:
-    """The only logits that a sparse sitting will read, if they are few."""
-    masks = [part.ballot.mask for part in parts if part.ballot.mask]
-    if not parts[0].ballot.scorer.is_sparse or len(masks) < len(parts):
-        return None
-    columns = np.unique(np.concatenate([mask.columns() for mask in masks]))
-    return columns if len(columns) <= masks[0].vocab // 4 else None
+def _follow(request: Request, findings: Findings, at: int, candidates: Array) -> None:
+    table, params = findings.table, request.search.params
+    first, stop = table.row_bounds[at : at + 2].tolist()
+    beams = slice(first, first + int(table.rows[stop - 1]["beam"]) + 1)  # one row for each
+    top = None if params.logprobs is None else findings.top_of(beams, params.logprobs)
+    request.search.follow(candidates, top, findings.stuck(beams) if params.trace else None)

@@ -6,17 +6,18 @@ from typing import Self
 import torch
 
 from .cache.slots import Slots
-from .choose import choose
+from .choose import Chooser
 from .drafts.draft_model import DraftModel
+from .grow import grow
 from .kernels.devices import select_kernel
-from .model.batch import Batch
 from .model.loaded import Model
 from .model.loading import load_model
 from .model.logits import Logits
 from .options import Options
-from .pack import Packed, pack
+from .pack import Pass, pack
 from .request import Request, Update
-from .scheduler import Scheduler
+from .scheduler import Schedule, Scheduler
+from .warm_up import warm_up
 
 # Up to about this many tokens, a pass takes as long as reading the weights does.
 _CHEAP_ROWS = {"cpu": 32, "cuda": 256}
@@ -30,7 +31,9 @@ class Core:
         self.draft_model = DraftModel(draft, model, budget) if draft else None
         self.scheduler = Scheduler(self.slots, budget, _CHEAP_ROWS[model.device.type])
         self.last_rows = 0
-        self._select = select_kernel(model.device, options)
+        self._running, select = self.scheduler.running, select_kernel(model.device, options)
+        self._chooser = Chooser(self._running, select, model.info.vocab_size)
+        warm_up()
 
     @classmethod
     def load(cls, name: str, options: Options) -> Self:
@@ -43,22 +46,35 @@ class Core:
 
     @torch.no_grad()
     def step(self) -> list[tuple[Request, Update]]:
-        plan, self.last_rows = self.scheduler.schedule(), 0
+        schedule, self.last_rows = self.scheduler.schedule(), 0
         try:
-            if plan:
-                self._run(pack(plan))
+            if len(schedule.seats):
+                self._run(schedule)
         except Exception as error:  # No one request is to blame, as when memory runs out.
-            for grant in plan:
-                grant.request.fail(error)
+            for request in self._running.requests[schedule.seats]:
+                request.fail(error)
             self.scheduler.recover()
-        return self.scheduler.retire(plan)
+        return self.scheduler.retire(schedule)
 
-    def _run(self, batch: Packed) -> None:
-        logits = Logits(self.model, self.model.forward(Batch.of(batch.spans)), batch.has_drafts)
+    def _run(self, schedule: Schedule) -> None:
+        growth = grow(self._running, schedule)
+        if not len(growth.segments):
+            return
+        has_encoder = self.model.info.is_encoder_decoder
+        packed = pack(self._running.forest(), growth.segments, growth.nodes, has_encoder)
+        logits = Logits(self.model, self.model.forward(packed.batch), growth.has_drafts)
         self.scheduler.count_pass()
         self.last_rows = len(logits)
-        for request, rows in batch.rows.items():
-            request.read(logits, rows)
+        self._read_other_rows(packed, logits)
         # Once, and again for as long as some request's beams all land on drafts.
-        while turns := {request: rows for request, rows in batch.rows.items() if request.has_rows}:
-            choose(turns, logits, self._select)
+        while selection := self._chooser.launch(packed, logits):
+            self._chooser.commit(selection)
+
+    def _read_other_rows(self, packed: Pass, logits: Logits) -> None:
+        """Those that score a prompt, and those that a drafter learns from."""
+        states = self._running.states
+        reads = states["scores_prompt"][packed.seats] | states["proposes_drafts"][packed.seats]
+        for at in reads.nonzero()[0]:
+            request = self._running.requests[packed.seats[at]]
+            rows = int(packed.row_bounds[at]), int(packed.beam_rows[at])
+            request.read(self._running.forest(), logits, *rows)

@@ -1,15 +1,16 @@
-"""From a prompt and parameters to a request that is known to fit. Runs off the engine's thread."""
+"""From a prompt and parameters to a request that is known to fit. Never on the engine's thread."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 
 from . import limits
 from .arrays import Ints
 from .cache.slots import Slots
-from .cache.span import NOTHING
-from .cache.tree import Tree
+from .cache.trunk import Trunk
 from .catalog.store import Catalogs
 from .drafts.base import Drafter
 from .drafts.draft_model import DraftModel, ModelDrafter
@@ -17,26 +18,24 @@ from .drafts.lookahead import Lookahead
 from .drafts.lookup import Lookup, Prediction
 from .drafts.speculation import DEPTH, Speculation
 from .errors import InvalidRequest
+from .model.batch import EMPTY
 from .model.loaded import Model
 from .model.place import Place, place_as_given
 from .options import Options
 from .params import Chat, Params, Prompt
 from .processors.bans import AllowedTokens
-from .processors.base import Processor, Setting
+from .processors.base import Constraint, Processor, Setting
 from .processors.chain import Bounds, Chain, longest_output
-from .processors.in_catalog import InCatalog
 from .processors.opening import Opening, build_opening
-from .processors.penalties import OccurrencePenalty, RepetitionPenalty
 from .processors.registry import Registry
 from .processors.text import TextRules
 from .request import Request
-from .search.base import Search
-from .search.beam import BeamSearch
-from .search.diverse import DiverseSearch
 from .search.endings import Endings
 from .search.prompt_scores import PromptScores
-from .search.sampling import Sampling
+from .search.search import Search
 from .search.trace import PRUNED
+
+_SMALL_PROMPT, _SMALL_LIST = 4096, 256  # tokens, and items of any list in a request
 
 
 class Intake:
@@ -69,12 +68,10 @@ class Intake:
             ids = self._vocabulary.encode_prompt(text, add_special_tokens=isinstance(prompt, str))
             tokens = np.array(ids, np.int64)
             self._check_prompt(len(tokens), params, field)
-        source, history = (
-            (tokens, setting.history) if info.is_encoder_decoder else (NOTHING, tokens)
-        )
+        source, history = (tokens, setting.history) if info.is_encoder_decoder else (EMPTY, tokens)
 
         chain = self._chain(params, replace(setting, history=history, place=opening.place), opening)
-        search = self._search(params, chain, opening.place)
+        search = self._search(params, chain, opening.place, history)
         self._check_size(search, len(tokens))
 
         scores = None
@@ -82,9 +79,17 @@ class Intake:
             scores = PromptScores(tokens, params.prompt_logprobs)
         # A cached prefix has no logits to score, and a decoder's keys depend on the encoder's.
         shares = self._options.enable_prefix_cache and not scores and not len(source)
-        tree = Tree(self._slots, history, source=source, shares=shares, salt=params.cache_salt)
+        trunk = Trunk(
+            search.state,
+            self._slots,
+            history,
+            chain.bounds.max_tokens,
+            source=source,
+            shares=shares,
+            salt=params.cache_salt,
+        )
         speculation = self._speculation(params, chain, source, history)
-        request = Request(tokens, tree, search, speculation, scores)
+        request = Request(tokens, trunk, search, speculation, scores)
         request.warning = " ".join(p.warning for p in chain.processors if p.warning) or None
         return request
 
@@ -110,27 +115,24 @@ class Intake:
         vocabulary.check_ids(params.stop_token_ids, "stop_token_ids")
         vocabulary.check_ids(list(params.logit_bias), "logit_bias")
         own_ends = () if params.ignore_eos else info.end_tokens
-        ends = np.unique(np.array([*own_ends, *params.stop_token_ids], np.int64))
+        ends = np.array(sorted({*own_ends, *params.stop_token_ids}), np.int64)
         history = tokens if info.decoder_start is None else np.array([info.decoder_start])
         return Setting(next(self._numbers), vocabulary, history, ends, place, self._catalogs)
 
     def _chain(self, params: Params, setting: Setting, opening: Opening) -> Chain:
         info, ends, history = self._info, setting.end_tokens, setting.history
-        processors = _shorthands(params, setting)
+        processors: list[Processor] = []
+        if params.allowed_token_ids is not None:
+            processors.append(AllowedTokens(setting, list(params.allowed_token_ids)))
         processors += [
             opening.constraints.get(at) or self._registry.build(spec, setting)
             for at, spec in enumerate(params.logits_processors)
         ]
 
-        for catalog in (p for p in processors if isinstance(p, InCatalog)):
-            if catalog.needs_beams and not params.uses_beams:
-                raise InvalidRequest(
-                    'catalog: some entries begin others, which end "none" cannot choose between '
-                    'at width 1. Use end "eos", or a beam_width above 1.',
-                    "logits_processors",
-                )
-            if catalog.ends_without_token:  # Its ids may be any tokens, the model's end included.
-                ends = np.array(params.stop_token_ids, np.int64)
+        for constraint in (p for p in processors if isinstance(p, Constraint)):
+            constraint.check(params)
+            if constraint.ends_without_token:  # It may hold any tokens, the model's end included.
+                ends = np.array(sorted(set(params.stop_token_ids)), np.int64)
         max_tokens = self._max_tokens(params, processors, len(history))
         forced_last = None if params.ignore_eos else info.forced_last
         bounds = Bounds(
@@ -159,14 +161,12 @@ class Intake:
             raise InvalidRequest(message, "min_tokens")
         return max_tokens
 
-    def _search(self, params: Params, chain: Chain, place: Place) -> Search:
-        endings = Endings(chain, TextRules.of(params, chain, place, self._vocabulary))
-        if not params.uses_beams:
-            return Sampling(params, chain, endings)
-        if chain.bounds.max_tokens == 0:
+    def _search(self, params: Params, chain: Chain, place: Place, history: Ints) -> Search:
+        if params.uses_beams and chain.bounds.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1 under beams.", "max_tokens")
-        search = (DiverseSearch if params.beam_groups > 1 else BeamSearch)(params, chain, endings)
-        if search.most_candidates > limits.CANDIDATES:
+        endings = Endings(chain, TextRules.of(params, chain, place, self._vocabulary))
+        search = Search(params, chain, endings, history)
+        if params.uses_beams and search.most_candidates > limits.CANDIDATES:
             raise InvalidRequest(
                 f"A step would rank {search.most_candidates} candidates; the limit is "
                 f"{limits.CANDIDATES}. Lower beam_width, or use fewer stop_token_ids.",
@@ -226,15 +226,35 @@ class Intake:
         return Speculation(chain, drafter, known, depth)
 
 
-def _shorthands(params: Params, setting: Setting) -> list[Processor]:
-    processors: list[Processor] = []
-    if params.allowed_token_ids is not None:
-        processors.append(AllowedTokens(setting, list(params.allowed_token_ids)))
-    if params.repetition_penalty != 1:
-        processors.append(RepetitionPenalty(setting, params.repetition_penalty))
-    if params.presence_penalty or params.frequency_penalty:
-        processors.append(OccurrencePenalty(params.presence_penalty, params.frequency_penalty))
-    return processors
+def is_small(prompt: Prompt, params: Params) -> bool:
+    """Whether preparing it is about as quick as a hop to another thread: it is short, and has no
+    text to tokenize, nothing to compile and no catalog to build.
+    """
+    lists = params.logit_bias, params.stop_token_ids, params.allowed_token_ids or (), params.widths
+    return (
+        not isinstance(prompt, str | Chat)
+        and len(prompt) <= _SMALL_PROMPT
+        and not (params.stop or params.prediction)
+        and max(map(len, lists)) <= _SMALL_LIST
+        and all(map(_names_a_catalog, params.logits_processors))
+        and len(params.logits_processors) <= 1
+    )
+
+
+def _names_a_catalog(spec: str | Mapping[str, Any]) -> bool:
+    args = (
+        None if not isinstance(spec, Mapping) or spec.get("name") != "catalog" else spec.get("args")
+    )
+    if not isinstance(args, Mapping) or "entries" in args:
+        return False
+    return are_few_ids(args.get("include")) and are_few_ids(args.get("exclude"))
+
+
+def are_few_ids(items: object) -> bool:
+    """A string that turns out to be no id is tokenized, so only short ones count."""
+    if not isinstance(items, list) or len(items) > _SMALL_LIST:
+        return items is None
+    return all(type(item) is int or (type(item) is str and len(item) <= 32) for item in items)
 
 
 def _values_per_step(params: Params) -> int:

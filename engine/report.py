@@ -2,23 +2,25 @@
 
 import codecs
 import time
-from dataclasses import replace
+from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 
-from .arrays import Floats, Ints
+from .arrays import Array, Floats, Ints
+from .cache.nodes import Paths
 from .errors import NoLegalOutput
 from .model.vocabulary import Vocabulary
 from .processors.base import Restriction
-from .processors.in_catalog import InCatalog
 from .request import Request
 from .results import Entry, Output, Result, Timing, TokenLogprob, Usage
-from .search.base import Search
-from .search.candidates import CUT_OFF, LENGTH, Hypotheses, Top
-from .search.lineage import Paths
+from .search.search import Search
+from .search.selection import Top
 from .search.trace import spell_out
+from .state import CUT_OFF, LENGTH
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
+_SMALL = 1024  # tokens: a hop to another thread would cost about as much as reporting these
 
 
 def decode(text: bytes) -> str:
@@ -30,24 +32,25 @@ class Report:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self._request, self._search, self._vocabulary = request, request.search, vocabulary
 
+    @property
+    def is_small(self) -> bool:
+        search, params = self._search, self._search.params
+        has_extras = params.trace or params.logprobs is not None or self._request.prompt_scores
+        is_short = params.output_count * search.length <= _SMALL
+        return is_short and not has_extras and len(self._request.prompt) <= 8 * _SMALL
+
     def result(self) -> Result:
         request, search, now = self._request, self._search, time.monotonic()
         if not len(hypotheses := search.outputs()):
             raise NoLegalOutput(_nothing_legal(search), "logits_processors")
-        outputs = self._outputs(hypotheses)
-        drafts, params = request.speculation, search.params
-        generated = int(hypotheses.lengths.sum())
-        moments = request.started, request.first_token or now, now
+        outputs, params, state = self._outputs(hypotheses), search.params, request.state.record
+        generated = sum(len(output.token_ids) for output in outputs)
+        drafts = int(state["drafted_tokens"]), int(state["accepted_tokens"])
+        moments = request.started, float(state["first_token"]) or now, now
         return Result(
             outputs,
             search.proven(hypotheses),
-            Usage(
-                len(request.prompt),
-                generated,
-                request.cached_tokens,
-                drafts.drafted,
-                drafts.accepted,
-            ),
+            Usage(len(request.prompt), generated, request.cached_tokens, *drafts),
             Timing(*(moment - request.submitted for moment in moments)),
             request.prompt.tolist(),
             self.prompt_logprobs(),
@@ -66,52 +69,50 @@ class Report:
 
     def logprobs(self, paths: Paths, row: int, length: int, start: int = 0) -> list[TokenLogprob]:
         """For the first `length` tokens of one of `paths`, which begin at step `start`."""
-        columns = (column[row, :length].tolist() for column in vars(paths).values())
-        tops = self._search.lineage.tops[start : start + length]
-        tokens = [
-            self._token(token, logprob, self._top(top, parent))
-            for top, parent, token, logprob in zip(tops, *columns, strict=True)
-        ]
-        if tokens and start == 0:  # The lead is not part of the text.
-            own = tokens[0].bytes.removeprefix(self._search.endings.lead)
-            tokens[0] = replace(tokens[0], bytes=own)
-        return tokens
-
-    def _outputs(self, hypotheses: Hypotheses) -> list[Output]:
-        search, last, params = self._search, hypotheses.last, self._search.params
-        paths = search.lineage.paths(last, hypotheses.lengths)
-        lengths, endings = hypotheses.lengths.tolist(), hypotheses.endings.tolist()
-        tokens = [
-            path[:length] for path, length in zip(paths.tokens.tolist(), lengths, strict=True)
-        ]
-        entries = self._entries(tokens, endings)
-        scores, sums = hypotheses.scores.tolist(), last.sums.tolist()
-        indices = range(len(last)) if params.uses_beams else last.pools.tolist()
+        columns = (c[row, :length].tolist() for c in (paths.beams, paths.tokens, paths.logprobs))
+        tops = self._search.tops[start : start + length]
         return [
-            Output(
-                decode(search.endings.spell(tokens[row], endings[row])),
-                tokens[row],
-                scores[row],
-                sums[row],
-                "length" if endings[row] >= LENGTH else "stop",
-                index,
-                None if params.logprobs is None else self.logprobs(paths, row, lengths[row]),
-                entries[row],
-            )
-            for row, index in enumerate(indices)
+            self._token(token, logprob, self._top(top, beam))
+            for top, beam, token, logprob in zip(tops, *columns, strict=True)
         ]
 
-    def _entries(self, outputs: list[list[int]], endings: list[int]) -> list[list[Entry] | None]:
-        chain = self._search.chain
-        catalog = next((p for p in chain.processors if isinstance(p, InCatalog)), None)
-        if catalog is None:
-            return [None] * len(outputs)
-        first = chain.bounds.forced_first is not None
-        found = catalog.entries_of([tokens[first:] for tokens in outputs])
-        return [[] if end == CUT_OFF else names for names, end in zip(found, endings, strict=True)]
+    def _outputs(self, hypotheses: Array) -> list[Output]:
+        """Column by column, so that a wide beam costs as little Python as it can."""
+        search, params, count = self._search, self._search.params, len(hypotheses)
+        paths = search.history.paths(hypotheses["node"])
+        tokens, lengths = paths.tokens.tolist(), paths.lengths.tolist()
+        if min(lengths) < max(lengths):
+            tokens = [path[:length] for path, length in zip(tokens, lengths, strict=True)]
+        endings = hypotheses["ending"].tolist()
+        logprobs: Iterable[list[TokenLogprob] | None] = repeat(None)
+        if params.logprobs is not None:
+            logprobs = map(self.logprobs, repeat(paths), range(count), lengths)
+        outputs = map(
+            Output,
+            map(decode, map(search.endings.spell, tokens, endings)),
+            tokens,
+            hypotheses["score"].tolist(),
+            paths.sums.tolist(),
+            ["length" if ending >= LENGTH else "stop" for ending in endings],
+            range(count) if params.uses_beams else hypotheses["group"].tolist(),
+            logprobs,
+            self._entries(tokens, endings),
+        )
+        return list(outputs)
 
-    def _top(self, top: Top | None, row: int) -> tuple[TokenLogprob, ...]:
-        assert top is not None
+    def _entries(
+        self, outputs: list[list[int]], endings: list[int]
+    ) -> Iterable[list[Entry] | None]:
+        chain = self._search.chain
+        if chain.bounds.forced_first is not None:
+            outputs = [tokens[1:] for tokens in outputs]
+        for constraint in chain.constraints:
+            if (found := constraint.entries_of(outputs)) is not None:
+                pairs = zip(found, endings, strict=True)
+                return [[] if ending == CUT_OFF else names for names, ending in pairs]
+        return repeat(None)
+
+    def _top(self, top: Top, row: int) -> tuple[TokenLogprob, ...]:
         tokens: Ints = top.tokens[row]
         logprobs: Floats = top.logprobs[row]
         possible = np.isfinite(logprobs)

@@ -1,4 +1,4 @@
-"""A request inside the engine: its tree of tokens, its search, and the link between the two."""
+"""A request inside the engine: its prompt, its search, and what it brings in Python."""
 
 import logging
 import time
@@ -9,28 +9,27 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .arrays import Ints
-from .cache.span import NO_DRAFTS, Span
-from .cache.tree import Tree
+from .arrays import Array, Ints
+from .cache.nodes import Nodes
+from .cache.trunk import Trunk
+from .drafts.forced import add_drafts
 from .drafts.speculation import Room, Speculation
 from .errors import HornbeamError, Unavailable
 from .kernels.transfer import download
-from .model.logits import Logits, gather
-from .search.base import Search
-from .search.candidates import Candidates, Hypotheses, Ranking
+from .model.logits import Logits
 from .search.prompt_scores import PromptScores
-from .search.scorer import Scorer
+from .search.search import Search
+from .state import Forest
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The search after `length` steps, for a reader on another thread."""
+    """The search after some step, for a reader on another thread."""
 
-    length: int
-    live: Candidates
-    finished: Hypotheses
+    live: Array  # of `Beam`
+    finished: Array  # of `Hypothesis`
 
 
 @dataclass(frozen=True)
@@ -45,84 +44,74 @@ class Request:
     def __init__(
         self,
         prompt: Ints,
-        tree: Tree,
+        trunk: Trunk,
         search: Search,
         speculation: Speculation,
         prompt_scores: PromptScores | None,
     ) -> None:
-        self.prompt, self.tree, self.search = prompt, tree, search
+        self.prompt, self.trunk, self.search, self.state = prompt, trunk, search, search.state
         self.speculation, self.prompt_scores = speculation, prompt_scores
-        self.scorer = Scorer(search.params, search.chain)
-        self.streams = False
+        self.state.set(
+            draft_depth=speculation.most_depth,
+            proposes_drafts=speculation.is_active,
+            scores_prompt=prompt_scores is not None,
+        )
+        self.seat: int | None = None  # while it runs
+        self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
         self.warning: str | None = None
-        self.cached_tokens = self.generated_tokens = 0
+        self.cached_tokens = 0
         self.submitted = time.monotonic()
-        self.started = self.first_token = 0.0
         self._was_preempted = False
-        self._drafts, self._first_draft = NO_DRAFTS, 1
-        self._scored = 0  # this pass's rows for `prompt_scores`, which come first
-        self._beam_rows: Ints = np.empty(0, np.int64)  # each live beam's, after those
 
     @property
     def is_over(self) -> bool:
-        return self.error is not None or not len(self.search.live)
+        return not self.state.record["beam_count"]
 
     @property
-    def has_rows(self) -> bool:
-        """Whether this pass has logits for the search's next step."""
-        return len(self._beam_rows) > 0 and not self.is_over
+    def started(self) -> float:
+        """When it was first in a pass, by the monotonic clock; 0 until then."""
+        return float(self.state.record["started"])
+
+    def begin(self, nodes: Nodes) -> None:
+        self.search.begin(nodes.plant(self.trunk.root_token))
+        self.has_begun = True
 
     def reuse(self) -> None:
-        reused = self.tree.reuse()
+        reused = self.trunk.reuse()
         self.cached_tokens += 0 if self._was_preempted else reused
 
-    def grow(self, tokens: int, room: Room) -> Span:
-        """This request's part of the next pass."""
-        self.started = self.started or time.monotonic()
-        self.reuse()
-        tips = self._first_draft = self.tree.tips
-        self._drafts = NO_DRAFTS
-        if room.forced:
-            with self.guard():
-                self._drafts = self.speculation.propose(tips, room)
-        scoring = self.prompt_scores is not None and not self.search.length
-        span = self.tree.grow(tokens, self._drafts, scoring)
-        self._scored, self._beam_rows = span.scored, np.arange(min(span.rows, tips))
-        return span
+    def propose(self, forest: Forest, room: Room) -> None:
+        """Adds drafts to the next pass."""
+        with self.guard():
+            drafts = self.speculation.propose(self.search, room)
+            if len(drafts):
+                parents, tokens = np.array([drafts.parents, drafts.tokens], np.int64)
+                add_drafts(forest, self._seat, parents, tokens)
 
-    def read(self, logits: Logits, rows: Ints) -> None:
-        """Looks at the rows that are not for the search, before any processor edits them."""
-        if self.prompt_scores and self._scored:
-            self.prompt_scores.read(logits, rows[: self._scored])
-        if self.search.chain.bounds.max_tokens == 0 and self.has_rows:
-            self.search.cut_short()
-        drafter = self.speculation.drafter if len(self._drafts) else None
+    def read(self, forest: Forest, logits: Logits, first_row: int, beam_row: int) -> None:
+        """Looks at the rows that are not for the search. Its beams' rows begin at `beam_row`."""
+        if self.prompt_scores and first_row < beam_row:
+            self.prompt_scores.read(logits, np.arange(first_row, beam_row))
+        if self.search.chain.bounds.max_tokens == 0 and self.state.record["has_rows"]:
+            self.search.cut_short(forest, self._seat)
+        drafter = self.speculation.drafter if self.state.record["draft_count"] else None
         if drafter and self.speculation.guessed and (watched := drafter.watched()) is not None:
-            values = gather(*logits.take(rows[self._scored + watched]))
-            drafter.observe(download([values.argmax(1)])[0])
+            drafter.observe(download([logits.rows(beam_row + watched).argmax(1)])[0])
 
-    def beam_rows(self, rows: Ints) -> Ints:
-        """Of this request's logit rows, those of its live beams."""
-        return rows[self._scored + self._beam_rows]
-
-    def advance(self, ranking: Ranking) -> None:
-        """One step of the search. If every beam lands on a draft, the next step has its rows."""
-        tips = len(self._beam_rows)
-        self.search.advance(ranking)
-        self.first_token = self.first_token or time.monotonic()
-        live = self.search.live
-        self.generated_tokens += len(live) or tips
-        if not len(live):
-            return
-        accepted = self._drafts.find(self._beam_rows[live.parents], live.tokens)
-        self.tree.fork(live.parents, live.tokens, accepted)
-        self.speculation.advance(live.tokens, accepted)
-        self._beam_rows = live.parents[:0] if accepted is None else self._first_draft + accepted
+    def outgrow(self, forest: Forest, capacity: int) -> None:
+        """Ends the search where it stands, since its next step would not fit the whole cache."""
+        warning = (
+            f"The request outgrew the cache of {capacity} tokens and was cut "
+            "short. Lower beam_width, n or max_tokens, or raise --cache-tokens."
+        )
+        self.warning = f"{self.warning} {warning}" if self.warning else warning
+        with self.guard():
+            self.search.cut_short(forest, self._seat)
 
     def release(self) -> None:
-        """Frees every slot. Beams and processor states stay, so the request can run again."""
-        self.tree.release()
+        """Frees the slots of its prompt, and forgets what it will have to compute again."""
+        self.trunk.release()
         self._was_preempted = self.started > 0
         self.cached_tokens *= self._was_preempted
         if self.prompt_scores and not self.search.length and not self.is_over:
@@ -130,11 +119,10 @@ class Request:
         if self.speculation.drafter:
             self.speculation.drafter.release()
 
-    def update(self) -> Update | None:
-        search = self.search
+    def update(self) -> Update:
         if self.is_over:
             return self.error or Done()
-        return Snapshot(search.length, search.live, search.finished) if self.streams else None
+        return Snapshot(self.search.live(), self.search.finished())
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -145,6 +133,7 @@ class Request:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
+        self.state.set(beam_count=0, has_rows=False)
         if isinstance(error, HornbeamError):
             self.error = error
         elif is_out_of_memory(error):
@@ -155,6 +144,11 @@ class Request:
         else:
             log.error("A request failed inside the engine", exc_info=error)
             self.error = HornbeamError("The engine failed; the server's log has the cause.")
+
+    @property
+    def _seat(self) -> int:
+        assert self.seat is not None
+        return self.seat
 
 
 def is_out_of_memory(error: Exception) -> bool:

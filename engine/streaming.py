@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .arrays import Ints
 from .model.vocabulary import Vocabulary
 from .report import Report, decode
 from .request import Request, Snapshot
 from .results import LiveBeam, Progress, Result, TokenLogprob
-from .search.candidates import GOES_ON, Hypotheses
+from .state import GOES_ON
 
 _LEADING_BEAMS = 8
 
@@ -33,18 +34,16 @@ class Settler:
         self._began = False
 
     def advance(self, snapshot: Snapshot) -> Iterator[Progress]:
-        live, count = snapshot.live, len(snapshot.live)
-        going = Hypotheses.of(
-            live, snapshot.length, 0, np.full(count, GOES_ON), np.empty(count, object)
-        )
-        both = Hypotheses.join([going, snapshot.finished]) if len(snapshot.finished) else going
+        live, finished, count = snapshot.live, snapshot.finished, len(snapshot.live)
+        nodes, groups = (np.append(live[name], finished[name]) for name in ("node", "group"))
+        endings = np.append(np.full(count, GOES_ON), finished["ending"])
         if self._search.params.uses_beams:
-            yield self._first(self._settle(0, both, count))
+            yield self._first(self._settle(0, nodes, endings, count))
             return
-        for row, index in enumerate(both.last.pools.tolist()):
+        for row, index in enumerate(groups.tolist()):
             if not self._streams[index].is_whole:
-                self._streams[index].is_whole = row >= count
-                yield self._first(self._settle(index, both[row : row + 1], int(row < count)))
+                self._streams[index].is_whole, own = row >= count, slice(row, row + 1)
+                yield self._first(self._settle(index, nodes[own], endings[own], int(row < count)))
 
     def finish(self, result: Result) -> Iterator[Progress]:
         for output in result.outputs[:1] if self._search.params.uses_beams else result.outputs:
@@ -59,16 +58,18 @@ class Settler:
         self._began = True
         return replace(progress, prompt_logprobs=self._report.prompt_logprobs())
 
-    def _settle(self, index: int, rivals: Hypotheses, live: int) -> Progress:
-        """Any of `rivals` may yet become the output; the first `live` of them are still growing."""
+    def _settle(self, index: int, rivals: Ints, reasons: Ints, live: int) -> Progress:
+        """Any of the nodes `rivals` may yet become the output. The first `live` of them are still
+        growing, and the others have ended for their `reasons`.
+        """
         stream, endings = self._streams[index], self._search.endings
-        paths = self._search.lineage.paths(rivals.last, rivals.lengths, stream.depth)
+        paths = self._search.history.paths(rivals, stream.depth)
 
         def text_of(row: int) -> bytes:
-            tokens = paths.tokens[row, : rivals.lengths[row] - stream.depth].tolist()
-            return endings.spell(tokens, rivals.endings[row], stream.spelled)
+            tokens = paths.tokens[row, : paths.lengths[row] - stream.depth].tolist()
+            return endings.spell(tokens, reasons[row], stream.spelled)
 
-        leading = (-rivals.last.sums[:live]).argsort(kind="stable")[:_LEADING_BEAMS].tolist()
+        leading = (-paths.sums[:live]).argsort(kind="stable")[:_LEADING_BEAMS].tolist()
         texts = [text_of(row) for row in leading or [0]]
         settled = _common_prefix(texts)
         for row in range(len(rivals)) if len(rivals) > len(texts) else ():
@@ -81,7 +82,7 @@ class Settler:
         # Tokens are settled once all rivals have them and their text is out. A finished rival's
         # last token waits, since an end token or a stop string spells less than it seems to.
         agreed = (paths.tokens == paths.tokens[0]).all(axis=0)
-        agreed[rivals.lengths[live:].min(initial=rivals.lengths.max() + 1) - stream.depth - 1 :] = (
+        agreed[paths.lengths[live:].min(initial=paths.lengths.max() + 1) - stream.depth - 1 :] = (
             False
         )
         count, out = 0, len(text.encode()) + len(endings.lead)
@@ -94,7 +95,7 @@ class Settler:
             logprobs = self._report.logprobs(paths, 0, count, stream.depth)
         stream.depth += count
 
-        sums = rivals.last.sums[leading].tolist()
+        sums = paths.sums[leading].tolist()
         beams = [LiveBeam(decode(t)[stream.sent :], s) for t, s in zip(texts, sums, strict=False)]
         return Progress(index, delta, beams, logprobs)
 

@@ -15,7 +15,7 @@ from typing import Self
 from .catalog.store import Catalogs
 from .core import Core
 from .errors import HornbeamError, QueueFull, Unavailable
-from .intake import Intake
+from .intake import Intake, is_small
 from .model.vocabulary import Vocabulary
 from .options import Options
 from .params import Params, Prompt
@@ -48,7 +48,8 @@ class Job:
         try:
             while isinstance(await self._next(), Snapshot):
                 pass
-            return await asyncio.to_thread(Report(self._request, self._vocabulary).result)
+            report = Report(self._request, self._vocabulary)
+            return report.result() if report.is_small else await asyncio.to_thread(report.result)
         finally:
             self.cancel()
 
@@ -149,10 +150,14 @@ class Engine:
             job.cancel()
 
     async def submit(self, prompt: Prompt, params: Params | None = None) -> Job:
-        """Checks, tokenizes and compiles off the loop, then queues. Bad requests raise here."""
+        """Checks and queues; tokenizes and compiles off the loop. Bad requests raise here."""
         self._check_room()
-        request = await asyncio.to_thread(self._intake.prepare, prompt, params or Params())
-        self._check_room()
+        params = params or Params()
+        if is_small(prompt, params):
+            request = self._intake.prepare(prompt, params)
+        else:
+            request = await asyncio.to_thread(self._intake.prepare, prompt, params)
+            self._check_room()
         job = self._jobs[request] = Job(request, self.vocabulary, partial(self._withdraw, request))
         self._inbox.put(partial(self._core.scheduler.add, request))
         if self._failure:  # It came too late for the check above to see.

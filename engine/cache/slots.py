@@ -1,9 +1,8 @@
 """Who holds the cache's slots. A slot is one token's keys and values, in every layer."""
 
-import numpy as np
-
 from ..arrays import Ints
 from .prefixes import Prefixes
+from .stack import full_stack
 
 
 class Slots:
@@ -12,26 +11,27 @@ class Slots:
         self.prefixes = Prefixes()
         # A stack, so that a fresh cache hands out long ascending runs, and memory that has
         # been touched is used again before memory that has not.
-        self._stack = np.arange(capacity - 1, -1, -1, dtype=np.int32)
-        self._free = capacity
+        self.stack = full_stack(capacity)
 
     @property
     def available(self) -> int:
-        return self._free + self.prefixes.idle_slots
+        return int(self.stack[0]) + self.prefixes.idle_slots
 
     @property
     def used(self) -> int:
         return self.capacity - self.available
 
     def allocate(self, count: int) -> Ints:
-        while self._free < count:
-            self.free(self.prefixes.evict(count - self._free))
-        self._free -= count
-        return self._stack[self._free : self._free + count][::-1].copy()
+        stack = self.stack
+        while (top := int(stack[0])) < count:
+            self.free(self.prefixes.evict(count - top))
+        stack[0] = top - count
+        return stack[top : top - count : -1].copy()
 
     def free(self, slots: Ints) -> None:
-        self._stack[self._free : self._free + len(slots)] = slots[::-1]
-        self._free += len(slots)
+        top = int(self.stack[0])
+        self.stack[top + len(slots) : top : -1] = slots
+        self.stack[0] = top + len(slots)
 
     def forget_prefixes(self) -> None:
         while self.prefixes.idle_slots:

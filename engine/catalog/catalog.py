@@ -1,7 +1,7 @@
 """A catalog: what its entries are called, and their trie for each prefix."""
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -75,8 +75,11 @@ class Catalog:
             )
         return trie
 
-    def name(self, entry: int, tokens: list[int]) -> Entry:
-        return name_of(str(self._names[entry]), tokens, self._vocabulary)
+    def names(self, entries: Ints, sequences: Sequence[list[int]]) -> list[Entry]:
+        """What outputs with these tokens call these entries."""
+        return list(
+            map(name_of, self._names[entries].tolist(), sequences, repeat(self._vocabulary))
+        )
 
     def look_up(self, items: Sequence[Any], prefix: Prefix) -> tuple[Ints, Ints]:
         """The entries that `items` stand for, after the index of the item.
@@ -98,7 +101,9 @@ class Catalog:
         same = self._names[entries] == np.array(keys, self._names.dtype)[owners]
         owners, entries = owners[same] // 2, entries[same]
 
-        unnamed = np.setdiff1d(np.arange(len(items)), owners)
+        unnamed = np.flatnonzero(np.bincount(owners, minlength=len(items)) == 0)
+        if not len(unnamed):
+            return owners, entries
         # Tokens are in the trie as they were given, with no prefix.
         spelt_as = prefix if self.has_text else Prefix("")
         spelled = spell_contents([parsed[n][1] for n in unnamed], spelt_as, self._vocabulary)

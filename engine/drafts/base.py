@@ -1,11 +1,26 @@
 """What a drafter is. None can change an answer: a draft counts only if the search picks it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Ints
-from ..cache.span import Drafts
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Branches that may be cut. Rows number the beams first, then these, parents first."""
+
+    parents: Ints  # the row that each follows
+    tokens: Ints
+    depths: Ints  # 1 for the child of a beam
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+NO_DRAFTS = Drafts(*np.empty((3, 0), np.int64))
 
 
 class Drafter:

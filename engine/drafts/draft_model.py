@@ -6,12 +6,12 @@ import numpy as np
 
 from ..arrays import Ints
 from ..cache.slots import Slots
-from ..cache.span import NO_DRAFTS, NOTHING, Drafts, Nodes, Span
 from ..errors import LoadError
 from ..kernels.transfer import download
-from ..model.batch import Batch
+from ..model.batch import EMPTY
 from ..model.loaded import Model
-from .base import Drafter, line
+from ..model.spans import Span, batch_of
+from .base import NO_DRAFTS, Drafter, Drafts, line
 
 
 class DraftModel:
@@ -28,7 +28,7 @@ class DraftModel:
 class ModelDrafter(Drafter):
     def __init__(self, shared: DraftModel, source: Ints) -> None:
         self._shared, self._source = shared, source
-        self._tokens = self._slots = self._source_slots = NOTHING
+        self._tokens = self._slots = self._source_slots = EMPTY
 
     def propose(self, history: Ints, depth: int, room: int) -> Drafts:
         shared, info = self._shared, self._shared.model.info
@@ -49,7 +49,7 @@ class ModelDrafter(Drafter):
 
     def release(self) -> None:
         self._shared.slots.free(np.concatenate([self._source_slots, self._slots]))
-        self._tokens = self._slots = self._source_slots = NOTHING
+        self._tokens = self._slots = self._source_slots = EMPTY
 
     def _rewind(self, history: Ints) -> None:
         """Forgets rejected drafts, and leaves at least one token to compute."""
@@ -62,11 +62,10 @@ class ModelDrafter(Drafter):
         model, pool = self._shared.model, self._shared.slots
         if len(source := self._source[len(self._source_slots) :]):
             self._source_slots = pool.allocate(len(source))
-        nodes = Nodes.chain(tokens, pool.allocate(len(tokens)), len(self._tokens))
         self._tokens = np.concatenate([self._tokens, tokens])
-        self._slots = np.concatenate([self._slots, nodes.slots])
+        self._slots = np.concatenate([self._slots, pool.allocate(len(tokens))])
         span = Span(
-            [nodes], self._slots, rows=1, source_slots=self._source_slots, source_tokens=source
+            self._slots, tokens, rows=1, source_slots=self._source_slots, source_tokens=source
         )
-        logits = model.project(model.forward(Batch.of([span])))
+        logits = model.project(model.forward(batch_of([span])))
         return download([logits[:, : self._shared.vocab].argmax(1)])[0]

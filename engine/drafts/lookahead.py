@@ -5,8 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ..arrays import Ints
-from ..cache.span import Drafts
-from .base import Drafter, tree
+from .base import Drafter, Drafts, tree
 
 _SIZE = 5  # of an n-gram
 _WINDOW = 3  # positions that are iterated on side by side

@@ -3,8 +3,7 @@
 import numpy as np
 
 from ..arrays import Ints
-from ..cache.span import NO_DRAFTS, Drafts
-from .base import Drafter, line
+from .base import NO_DRAFTS, Drafter, Drafts, line
 
 _LONGEST_MATCH = 8
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Ints
-from ..cache.span import NO_DRAFTS, Drafts
 from ..processors.chain import Chain
-from .base import Drafter
+from ..search.search import Search
+from .base import NO_DRAFTS, Drafter, Drafts
 
 DEPTH = 16  # unless --draft-tokens says otherwise
 _FIRST_DEPTH = 6
@@ -23,34 +23,33 @@ class Room:
 
 
 class Speculation:
+    """What a request proposes in Python. The runs of its catalog are drafted in `forced.py`."""
+
     def __init__(self, chain: Chain, drafter: Drafter | None, prompt: Ints, depth: int) -> None:
-        self.drafter, self._chain, self._most = drafter, chain, depth
-        self.drafted = self.accepted = 0
-        self._history = prompt
+        self.drafter, self._chain, self.most_depth = drafter, chain, depth
+        self.is_active = depth > 0 and (drafter is not None or chain.has_constraints)
+        self._prompt = prompt
         self._depth, self._failures, self._pause = min(depth, _FIRST_DEPTH), 0, 0
         self.guessed = 0  # the depth of this pass's guess
         self._accepted_before = 0
 
-    def propose(self, tips: int, room: Room) -> Drafts:
+    def propose(self, search: Search, room: Room) -> Drafts:
+        state = search.state.record
         if self.drafter:
-            self._adapt(self.drafter)
+            self._adapt(self.drafter, int(state["accepted_tokens"]))
+        if state["draft_count"]:  # Its catalog leaves no choice.
+            return NO_DRAFTS
         # The last token is chosen but never computed.
-        depth = min(self._most, self._chain.bounds.max_tokens - self._chain.length - 1)
-        drafts = self._forced(min(depth, room.forced // tips))
+        depth = min(self.most_depth, self._chain.bounds.max_tokens - search.length - 1)
+        drafts = self._forced(min(depth, room.forced // int(state["beam_count"])))
         if self.drafter and not len(drafts) and min(depth, room.guessed) > 0:
             if self._pause:
                 self._pause -= 1
             else:
-                drafts = self.drafter.propose(self._history, min(depth, self._depth), room.guessed)
+                history = np.concatenate([self._prompt, search.generated()[0]])
+                drafts = self.drafter.propose(history, min(depth, self._depth), room.guessed)
                 self.guessed = int(drafts.depths.max(initial=0))
-        self.drafted += len(drafts)
         return drafts
-
-    def advance(self, tokens: Ints, accepted: Ints | None) -> None:
-        if self.drafter:
-            self._history = np.concatenate([self._history, tokens])
-        if accepted is not None:
-            self.accepted += len(np.unique(accepted))
 
     def _forced(self, depth: int) -> Drafts:
         """Where constraints leave every beam one way to go on, that way."""
@@ -63,9 +62,9 @@ class Speculation:
         parents = np.concatenate([tips[:, None], rows[:, :-1]], axis=1)
         return Drafts(parents[drafted], runs[drafted], np.nonzero(drafted)[1] + 1)
 
-    def _adapt(self, drafter: Drafter) -> None:
+    def _adapt(self, drafter: Drafter, accepted_so_far: int) -> None:
         """Guesses further after a success, and pauses for longer after each failure in a row."""
-        accepted, self._accepted_before = self.accepted - self._accepted_before, self.accepted
+        accepted, self._accepted_before = accepted_so_far - self._accepted_before, accepted_so_far
         if self.guessed and accepted:
             wanted = 2 * self._depth if accepted == self.guessed else self._depth - 1
             self._depth, self._failures = max(wanted, accepted + 2), 0
@@ -73,5 +72,5 @@ class Speculation:
             self._failures += 1
             self._pause = min(max(0, self._failures - drafter.patience) ** 2, _LONGEST_PAUSE)
             self._depth -= 2
-        self._depth = min(max(self._depth, drafter.least_depth), self._most)
+        self._depth = min(max(self._depth, drafter.least_depth), self.most_depth)
         self.guessed = 0

@@ -10,7 +10,17 @@ from torch import Tensor
 from ..arrays import offsets
 from ..errors import LoadError
 from . import reference
-from .interface import Contest, Kernels, Norm, Rotary, Scoring, Select, Sight, Weights, decode_keys
+from .interface import (
+    Kernels,
+    Norm,
+    Rotary,
+    Scoring,
+    Select,
+    SelectionTable,
+    Sight,
+    Weights,
+    decode_keys,
+)
 from .transfer import download, upload
 
 _TRUNK, _CHUNK, _BEAMS, _DEPTH = 300, 9, 5, 3
@@ -71,16 +81,19 @@ def check_select(select: Select, device: torch.device) -> None:
     for vocab in (5008, 5003):  # Triton compiles aligned rows and others separately.
         # On a coarse grid, candidates either tie exactly or are too far apart for rounding.
         (logits,) = upload([(random.normal(0, 8, (6, vocab)).round() / 4).astype("f4")], device)
-        contest = Contest(
-            rows=np.array([5, 0, 1, 2, 4, 3]),
-            sums=-random.random(6, np.float32),
-            normalize=np.array([1, 1, 2, 1, 0, 2]),
-            mask_rows=np.array([-1, 0, 1, -1, 1, 0]),
+        table = SelectionTable(
+            rows=np.array([5, 0, 1, 2, 4, 3, 1, 0]),
+            sums=-random.random(8, np.float32),
+            normalize=np.array([1, 1, 2, 1, 0, 2, 1, 2]),
+            mask_rows=np.array([-1, 0, 1, -1, 1, 0, -1, -1]),
             masks=random.integers(0, 1 << 32, (2, -(-vocab // 32)), np.uint32),
-            pool_bounds=np.array([0, 4, 5, 6]),
-            counts=np.array([24, 2, 3]),
+            list_starts=np.array([-1] * 6 + [0, 30]),
+            list_stops=np.array([-1] * 6 + [40, 50]),
+            lists=random.permutation(vocab)[:50].astype(np.int32),
+            group_bounds=np.array([0, 4, 5, 6, 8]),
+            counts=np.array([24, 2, 3, 9]),
         )
-        keys = download([select(logits, contest), reference.select(logits, contest)])
+        keys = download([select(logits, table).keys, reference.select(logits, table).keys])
         (sums, indices), (right_sums, right_indices) = map(decode_keys, keys)
         if not (np.array_equal(indices, right_indices) and np.allclose(sums, right_sums, 0, 1e-3)):
             raise LoadError(

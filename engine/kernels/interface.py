@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Array, Floats, Ints
+from ..arrays import Array, Floats, Ints, expand
 
 T = TypeVar("T")
 
@@ -144,26 +144,43 @@ class Normalize(IntEnum):
 
 
 @dataclass(frozen=True)
-class Contest:
-    """Rows of logits, in pools whose candidates compete with each other. All on the host."""
+class SelectionTable:
+    """Rows of logits, in groups whose candidates compete with each other. All on the host.
+
+    A row's legal tokens are a list, a bitmask, or the whole vocabulary if it has neither.
+    """
 
     rows: Ints  # [n] the row of the logits
     sums: Floats  # [n] float32
     normalize: Ints  # [n]
-    mask_rows: Ints  # [n] the row of `masks`, or -1 where every token is legal
+    mask_rows: Ints  # [n] the row of `masks`, or -1
     masks: Array  # uint32 [m, ceil(vocab / 32)]; token t is bit t % 32 of word t // 32
-    pool_bounds: Ints  # [pools + 1] each pool is a non-empty run of the n rows
-    counts: Ints  # [pools] how many candidates each wants
+    list_starts: Ints  # [n] where the row's run of `lists` starts, or -1
+    list_stops: Ints  # [n]
+    lists: Ints  # int32 tokens, distinct within a run
+    group_bounds: Ints  # [groups + 1] each group is a non-empty run of the n rows
+    counts: Ints  # [groups] how many candidates each wants
+
+    def listed(self) -> tuple[Ints, Ints]:
+        """Every (row, token) of the lists."""
+        rows, places = expand(self.list_starts, self.list_stops)
+        return rows, self.lists[places]
+
+
+@dataclass(frozen=True)
+class Selected:
+    keys: Tensor  # each group's best `counts` candidates, best first, end to end
+    totals: Tensor  # [n] float32: what normalising took off each row's logits
 
 
 class Select(Protocol):
-    def __call__(self, logits: Tensor, contest: Contest) -> Tensor:
-        """The beam-search kernel: each pool's best `counts` candidates, best first, end to end.
+    def __call__(self, logits: Tensor, table: SelectionTable) -> Selected:
+        """The beam-search kernel.
 
         A candidate is one int64 key that sorts as it ranks. The high half is its float32 sum,
         with the bits of a negative one flipped. The low half is the complement of
-        `row within the pool * vocab + token`, so ties go to the earlier row, then the lower
-        token. A pool with too few legal candidates ends in keys whose sum is -inf.
+        `row within the group * vocab + token`, so ties go to the earlier row, then the lower
+        token. A group with too few legal candidates ends in keys whose sum is -inf.
         """
 
 
@@ -171,6 +188,6 @@ NO_CANDIDATE = (0xFF800000 ^ 0x7FFFFFFF) - (1 << 32) << 32  # the least key with
 
 
 def decode_keys(keys: Ints) -> tuple[Floats, Ints]:
-    """Each key's sum and its index within the pool."""
+    """Each key's sum and its index within the group."""
     high = (keys >> 32).astype(np.int32)
     return (high ^ ((high >> 31) & 0x7FFFFFFF)).view(np.float32), ~keys & 0xFFFFFFFF

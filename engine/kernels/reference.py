@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..arrays import Ints
+from ..arrays import Array, Ints
 from .interface import (
     NO_CANDIDATE,
     Attend,
-    Contest,
     Head,
     Layer,
     Norm,
@@ -22,6 +21,8 @@ from .interface import (
     Projection,
     Rotary,
     Scoring,
+    Selected,
+    SelectionTable,
     Sight,
     Weights,
 )
@@ -168,32 +169,40 @@ def unpack_masks(masks: Tensor, vocab: int) -> Tensor:
     return (masks.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, :vocab] != 0
 
 
-def select(logits: Tensor, contest: Contest) -> Tensor:
-    vocab = logits.shape[1]
-    # Row -1, for rows with no mask, allows everything.
-    masks = np.vstack([contest.masks.view(np.int32), np.full((1, -(-vocab // 32)), -1, np.int32)])
-    rows, sums, normalize, mask_rows, words = upload(
-        [contest.rows, contest.sums, contest.normalize, contest.mask_rows, masks], logits.device
-    )
-    stride = max(1, _PIECE // vocab)
-    pools = []
-    for (first, last), count in zip(pairwise(contest.pool_bounds), contest.counts, strict=True):
-        best = torch.full((int(count),), NO_CANDIDATE, device=logits.device)
+def legal_tokens(table: SelectionTable, vocab: int, device: torch.device) -> Tensor:
+    """bool [rows, vocab]"""
+    used, mask_rows = np.unique(table.mask_rows, return_inverse=True)
+    words = np.full((len(used), -(-vocab // 32)), -1, np.int32)  # Row -1 allows everything.
+    words[used >= 0] = table.masks[used[used >= 0]].view(np.int32)
+    arrays: list[Array] = [words, mask_rows, table.list_starts < 0, *table.listed()]
+    masks, owners, is_unlisted, rows, tokens = upload(arrays, device)
+    legal = unpack_masks(masks, vocab)[owners].logical_and_(is_unlisted[:, None])
+    return legal.index_put_((rows, tokens.long()), legal.new_ones(()))
+
+
+def select(logits: Tensor, table: SelectionTable) -> Selected:
+    vocab, device = logits.shape[1], logits.device
+    rows, sums, normalize = upload([table.rows, table.sums, table.normalize], device)
+    legal, stride = legal_tokens(table, vocab, device), max(1, _PIECE // vocab)
+    groups, totals = [], []
+    for (first, last), count in zip(pairwise(table.group_bounds), table.counts, strict=True):
+        best = torch.full((int(count),), NO_CANDIDATE, device=device)
         for start in range(first, last, stride):
             piece = slice(start, min(start + stride, last))
-            legal = unpack_masks(words[mask_rows[piece]], vocab)
-            scores = _normalized(logits[rows[piece]], legal, normalize[piece, None])
+            scores, total = _normalized(logits[rows[piece]], legal[piece], normalize[piece, None])
             keys = _encode_keys((scores + sums[piece, None]).flatten(), int(start - first) * vocab)
             best = torch.cat([best, keys]).topk(len(best)).values
-        pools.append(best)
-    return torch.cat(pools)
+            totals.append(total[:, 0])
+        groups.append(best)
+    return Selected(torch.cat(groups), torch.cat(totals))
 
 
-def _normalized(logits: Tensor, legal: Tensor, normalize: Tensor) -> Tensor:
+def _normalized(logits: Tensor, legal: Tensor, normalize: Tensor) -> tuple[Tensor, Tensor]:
     masked = logits.masked_fill(~legal, -math.inf)
     total = torch.where(normalize == Normalize.LEGAL, masked, logits).logsumexp(-1, keepdim=True)
-    scores = masked - total.masked_fill(normalize == Normalize.NOTHING, 0)
-    return scores.nan_to_num(nan=-math.inf, neginf=-math.inf)  # from rows that are all -inf
+    total = total.masked_fill(normalize == Normalize.NOTHING, 0)
+    # NaN comes from rows that are all -inf.
+    return (masked - total).nan_to_num(nan=-math.inf, neginf=-math.inf), total
 
 
 def _encode_keys(sums: Tensor, first_index: int) -> Tensor:

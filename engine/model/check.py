@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,12 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints
-from ..cache.slots import Slots
-from ..cache.span import NOTHING
-from ..cache.tree import Tree
-from .batch import Batch
+from .batch import EMPTY
 from .runner import Runner
+from .spans import Span, batch_of
 
 SLOTS = 64
-_LENGTH = 20
+_LENGTH, _CHUNK = 20, 4
 _TEXT = "A small boat came into the old harbour at dusk, and the crew went up the hill to eat."
 
 
@@ -34,8 +33,8 @@ class Check:
         tokens = _tokens(model, tokenizer)
         has_encoder, longest = model.config.is_encoder_decoder, max(1, min(9, context - 1))
         self._cases = [
-            _Case(tokens[:longest] if has_encoder else NOTHING, tokens[:longest], tokens[9:12]),
-            _Case(tokens[3:7] if has_encoder else NOTHING, tokens[12:16][:longest], tokens[16:18]),
+            _Case(tokens[:longest] if has_encoder else EMPTY, tokens[:longest], tokens[9:12]),
+            _Case(tokens[3:7] if has_encoder else EMPTY, tokens[12:16][:longest], tokens[16:18]),
         ]
         rows = [_plain(model, case, tip) for case in self._cases for tip in case.tips]
         self._expected = torch.stack(rows).float()
@@ -46,16 +45,28 @@ class Check:
 
     def error(self, runner: Runner, cache: Sequence[Tensor]) -> float:
         """The size of the difference, relative to the spread of the logits."""
-        slots = Slots(SLOTS)
-        trees = [Tree(slots, case.prompt, source=case.source) for case in self._cases]
-        if len(self._cases[0].prompt) > 4:
-            runner.forward(Batch.of([trees[0].grow(len(self._cases[0].source) + 4)]), cache)
-        runner.forward(Batch.of([tree.grow(SLOTS) for tree in trees]), cache)
-        for tree, case in zip(trees, self._cases, strict=True):
-            tree.fork(np.zeros_like(case.tips), case.tips)
+        slots = np.arange(SLOTS).reshape(2, -1)
+        first, second = map(_passes, self._cases, slots)
+        if len(first[0].chunk):
+            runner.forward(batch_of([first[0]]), cache)
+        runner.forward(batch_of([first[1], second[1]]), cache)
         actual = torch.empty_like(self._expected)
-        runner.head(runner.forward(Batch.of([tree.grow(SLOTS) for tree in trees]), cache), actual)
+        runner.head(runner.forward(batch_of([first[2], second[2]]), cache), actual)
         return float(((actual - self._expected).std(dim=1) / self._expected.std(dim=1)).mean())
+
+
+def _passes(case: _Case, slots: Ints) -> tuple[Span, Span, Span]:
+    """The start of a long prompt, the rest of the prompt, and the tips."""
+    source, trunk, tips = np.split(slots, np.cumsum([len(case.source), len(case.prompt)]))
+    cut = _CHUNK if len(case.prompt) > _CHUNK else 0
+    span = partial(Span, source_slots=source)
+    return (
+        span(trunk[:cut], case.prompt[:cut], source_tokens=case.source),
+        span(trunk, case.prompt[cut:], rows=1, source_tokens=EMPTY if cut else case.source),
+        span(
+            trunk, tips=case.tips, branches=list(tips[: len(case.tips), None]), rows=len(case.tips)
+        ),
+    )
 
 
 def _tokens(model: Any, tokenizer: Any | None) -> Ints:

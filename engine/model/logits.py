@@ -9,6 +9,8 @@ from .loaded import Model
 
 
 class Logits:
+    """What it hands out is float32, and valid until it is next asked."""
+
     def __init__(self, model: Model, hidden: Tensor, with_drafts: bool = False) -> None:
         self._model, self._hidden, self.piece_rows = model, hidden, model.piece_rows
         # Drafts are read a few rows at a time, and the head's weights should be read once.
@@ -18,21 +20,31 @@ class Logits:
     def __len__(self) -> int:
         return len(self._hidden)
 
-    def take(self, rows: Ints, columns: Ints | None = None) -> tuple[Tensor, Ints]:
-        """Float32 logits, valid until the next call, and where each of `rows` is in them.
+    def take(
+        self, rows: Ints, columns: Ints | None = None, distinct: bool = False
+    ) -> tuple[Tensor, Ints]:
+        """Logits, and where each of `rows` is in them. Given `columns`, others may hold anything.
 
-        Given `columns`, the others may hold anything.
+        With `distinct` they are exactly `rows`, in order and the caller's to change, even if some
+        row is asked for twice.
         """
         if self._all is not None:
-            return self._all, rows
-        hidden = self._hidden
-        if not np.array_equal(rows, np.arange(len(hidden))):
-            hidden = hidden.index_select(0, upload([rows], hidden.device)[0])
-        return self._model.project(hidden, columns), np.arange(len(rows))
+            values, places = self._all, rows
+        else:
+            is_new = np.ones(len(rows), np.bool_)
+            np.not_equal(rows[1:], rows[:-1], out=is_new[1:])
+            values = self._model.project(self.gather(self._hidden, rows[is_new]), columns)
+            places = is_new.cumsum() - 1
+        if distinct and (values is self._all or len(values) < len(rows)):
+            return values.index_select(0, upload([places], values.device)[0]), np.arange(len(rows))
+        return values, places
 
+    def rows(self, rows: Ints) -> Tensor:
+        return self.gather(*self.take(rows))
 
-def gather(logits: Tensor, rows: Ints) -> Tensor:
-    """A view where the rows are one run, as they are without drafts; else a copy."""
-    if (np.diff(rows) == 1).all():
-        return logits[int(rows[0]) : int(rows[-1]) + 1]
-    return logits.index_select(0, upload([rows], logits.device)[0])
+    @staticmethod
+    def gather(values: Tensor, rows: Ints) -> Tensor:
+        """A view where the rows are one run, as they mostly are; else a copy."""
+        if (rows[1:] - rows[:-1] == 1).all():
+            return values[int(rows[0]) : int(rows[-1]) + 1]
+        return values.index_select(0, upload([rows], values.device)[0])

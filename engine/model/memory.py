@@ -1,17 +1,16 @@
 """How much memory the cache and the logits get."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from ..cache.slots import Slots
-from ..cache.span import NOTHING
-from ..cache.tree import Tree
 from ..errors import LoadError
 from ..kernels.host import free_memory
 from ..options import Options
-from .batch import Batch
 from .loaded import ModelInfo, allocate_cache
 from .runner import Runner
+from .spans import Span, batch_of
 
 _MOST_CACHE_TOKENS = 1 << 20
 _CPU_SHARE = 0.25  # of free memory; the rest is for catalogs, logits and other programs
@@ -56,14 +55,15 @@ def _cuda_room(runner: Runner, info: ModelInfo, options: Options) -> int:
 def _largest_pass(runner: Runner, info: ModelInfo, options: Options) -> int:
     """Runs as many tokens as a step may hold, all of them scored; returns the bytes it took."""
     tokens = max(options.max_batch_tokens, options.max_beam_width)
-    prompts = [
-        np.zeros(min(info.context, tokens - start), np.int32)
-        for start in range(0, tokens, info.context)
-    ]
-    slots = Slots(2 * tokens if info.is_encoder_decoder else tokens)
-    trees = [Tree(slots, p, source=p if info.is_encoder_decoder else NOTHING) for p in prompts]
-    cache = allocate_cache(runner, slots.capacity, info)
+    spans = []
+    for slots in np.split(np.arange(tokens), range(info.context, tokens, info.context)):
+        prompt, source = np.zeros_like(slots), slice(None if info.is_encoder_decoder else 0)
+        span = Span(slots, prompt, rows=len(prompt))
+        spans.append(
+            replace(span, source_slots=tokens + slots[source], source_tokens=prompt[source])
+        )
+    cache = allocate_cache(runner, 2 * tokens if info.is_encoder_decoder else tokens, info)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    runner.forward(Batch.of([tree.grow(slots.capacity, scoring=True) for tree in trees]), cache)
+    runner.forward(batch_of(spans), cache)
     return torch.cuda.max_memory_allocated() - before

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from .. import limits
 from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest
-from .base import Plan, Remembering, Restriction, Setting
+from .base import Remembering, Restriction, Setting
 from .mask import Mask
 
 
@@ -69,10 +69,8 @@ class NoRepeatNgram(Remembering, Restriction):
         self._tail = history[max(0, len(history) - size + 1) :]
         self._prompt = _Followers(_ngrams(history, size))
 
-    def initial(self, plan: Plan) -> Array:
-        return self._tail[None]
-
     def restrict(self, states: Array, mask: Mask) -> None:
+        states = _after(self._tail, states)
         self._prompt.ban(states, mask)
         if states.shape[1] >= self._size:
             ngrams = _ngrams(states, self._size)  # [rows, ngrams, size]
@@ -98,12 +96,15 @@ class BadWords(Remembering, Restriction):
         self._tables = [_Followers(np.array(list(group))) for group in by_length.values()]
         self._tail = setting.history[-max(by_length, default=1) :]
 
-    def initial(self, plan: Plan) -> Array:
-        return self._tail[None]
-
     def restrict(self, states: Array, mask: Mask) -> None:
+        recent = _after(self._tail, states)
         for table in self._tables:
-            table.ban(states, mask)
+            table.ban(recent, mask)
+
+
+def _after(tail: Ints, generated: Ints) -> Ints:
+    """Each beam's tokens, with the end of the prompt before them."""
+    return np.concatenate([np.tile(tail, (len(generated), 1)), generated], axis=1)
 
 
 def _ngrams(tokens: Ints, size: int) -> Ints:

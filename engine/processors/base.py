@@ -1,4 +1,4 @@
-"""The three kinds of processor. Each works on all its rows at once.
+"""The kinds of processor. Each works on all its rows at once.
 
 A state is an array with one row for each beam, and a value: the chain gathers it by parent at
 every fork, and `advance` returns a new one.
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
 from ..catalog.store import Catalogs
+from ..catalog.walk import TrieView
 from ..errors import InvalidRequest
 from ..model.place import Place
 from ..model.vocabulary import Vocabulary
+from ..params import Params
+from ..results import Entry
 from .mask import Mask
 
 
@@ -64,13 +67,10 @@ class Processor:
 
 
 class Remembering(Processor):
-    """Its state is the beam's generated tokens."""
+    """Its state is the beam's generated tokens, which the chain reads from the store of nodes."""
 
     def initial(self, plan: Plan) -> Array:
         return np.empty((1, 0), np.int64)
-
-    def advance(self, states: Array, tokens: Ints) -> Array:
-        return np.concatenate([states, tokens[:, None]], axis=1)
 
 
 class Restriction(Processor):
@@ -90,6 +90,14 @@ class Constraint(Restriction):
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
     # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.
     fits_place = False
+    trie: TrieView | None = None  # its outputs, if it has them in a form that the step can walk
+
+    def check(self, params: Params) -> None:
+        """Refuses a search that cannot serve it."""
+
+    def entries_of(self, outputs: list[list[int]]) -> list[list[Entry]] | None:
+        """What it calls these complete outputs, if it names them. They begin where it does."""
+        return None
 
     def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
         """If `ends_without_token`: which candidates complete an output, and which can go on."""
@@ -106,3 +114,15 @@ class Constraint(Restriction):
         since nothing follows it.
         """
         return np.empty((len(states), 0), np.int64)
+
+
+class Goal(Constraint):
+    """Something that every output must come to hold. The beam keeps room for progress toward it."""
+
+    def needed(self, states: Array) -> Ints:
+        """How many more tokens surely suffice to meet it."""
+        raise NotImplementedError
+
+    def offers(self, states: Array) -> tuple[Ints, Ints]:
+        """(row, token) for the tokens that should be candidates however unlikely they are."""
+        raise NotImplementedError

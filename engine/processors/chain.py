@@ -1,15 +1,14 @@
 """A request's processors in order, with every live beam's states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..arrays import Array, Ints
-from .base import Constraint, Plan, Processor, Restriction
+from .base import Constraint, Goal, Plan, Processor, Remembering, Restriction
 from .mask import Mask
 
 P = TypeVar("P", bound=Processor)
@@ -28,28 +27,41 @@ class Bounds:
 
 
 class Chain:
+    """The step walks one constraint's trie itself, in compiled code. The others run here."""
+
     def __init__(self, processors: Sequence[Processor], bounds: Bounds) -> None:
         self.processors, self.bounds = processors, bounds
-        self.length = 0  # tokens generated
-        self.only_restricts = all(isinstance(p, Restriction) for p in processors)
-        constraints = [p for p in processors if isinstance(p, Constraint)]
+        self.length = 0  # tokens generated; it moves only in a request that `has_states`
+        self.constraints = constraints = [p for p in processors if isinstance(p, Constraint)]
         self.closed = any(constraint.closed for constraint in constraints)
         self.merges_texts = any(constraint.merges_texts for constraint in constraints)
         self.ends_without_token = any(constraint.ends_without_token for constraint in constraints)
         self.treats_rows_independently = all(p.treats_rows_independently for p in processors)
+        self.only_lowers_scores = all(p.only_lowers_scores for p in processors)
+        self.has_plugins = any(processor.is_plugin for processor in processors)
+        self.has_goals = any(isinstance(constraint, Goal) for constraint in constraints)
         self.longest = longest_output(processors, bounds.forced_first)
-        self._no_end = Mask(1, bounds.vocab)
-        self._no_end.remove(Mask.of(bounds.end_tokens, bounds.vocab))
+        self.forced_last = None if self.closed else bounds.forced_last  # Those end by themselves.
+
+        # The trie also says where outputs end, so one that ends them without a token goes first.
+        with_tries = [constraint for constraint in constraints if constraint.trie]
+        walked = max(with_tries, key=lambda constraint: constraint.ends_without_token, default=None)
+        self.trie = walked.trie if walked else None
+        # A plugin must see the effect of the processors before it, so beside one all run here.
+        self._own = [p for p in processors if p is not walked or self.has_plugins]
+        self.has_states = bool(self._own)
+        self.has_masks = self.has_states and not self.has_plugins
+        self.has_constraints = any(isinstance(processor, Constraint) for processor in self._own)
 
         self._forced: dict[int, int] = {}
         if bounds.forced_first is not None:
             self._forced[0] = bounds.forced_first
-        if bounds.forced_last is not None and not self.closed:  # Those end by themselves.
-            self._forced[bounds.max_tokens - 1] = bounds.forced_last
+        if self.forced_last is not None:
+            self._forced[bounds.max_tokens - 1] = self.forced_last
         tokens = bounds.max_tokens - len(self._forced)
         self._states = [
-            processor.initial(Plan(tokens - sum(p.reserves for p in processors[at:]), self.closed))
-            for at, processor in enumerate(processors, 1)
+            processor.initial(Plan(tokens - sum(p.reserves for p in self._own[at:]), self.closed))
+            for at, processor in enumerate(self._own, 1)
         ]
 
     @property
@@ -59,27 +71,20 @@ class Chain:
 
     def each(self, kind: type[P]) -> Iterator[tuple[P, Array]]:
         """The processors of one kind that have begun, with their states."""
-        for processor, states in zip(self.processors, self._states, strict=True):
+        for processor, states in zip(self._own, self._states, strict=True):
             if isinstance(processor, kind) and not self._waits(processor):
                 yield processor, states
 
-    def mask(self, beams: slice) -> Mask | None:
-        """What all the restrictions together leave. It has one row, if that stands for all."""
-        own = self._own_mask()
-        if self.forced is not None or not (restrictions := list(self.each(Restriction))):
-            return own
-        mask = Mask(beams.stop - beams.start, self.bounds.vocab)
-        if own:
-            mask.keep(own)
-        for restriction, states in restrictions:
-            restriction.restrict(states[beams], mask)
-        return mask
+    def restrict(self, mask: Mask) -> None:
+        """Clears what the restrictions rule out. `mask` has a row for each beam."""
+        for restriction, states in self.each(Restriction) if self.forced is None else ():
+            restriction.restrict(states, mask)
 
     def apply(self, scores: Tensor, beams: slice) -> Tensor:
         """Every processor in order, on whole rows, which it may edit in place."""
         binding = []  # A later plugin cannot give back what these took.
         if mask := self._own_mask():
-            scores = mask.apply(scores if self.forced is None else torch.zeros_like(scores))
+            scores = mask.apply(scores)
             binding.append(mask)
         for processor, states in self.each(Processor):
             if self.forced is not None and not processor.is_plugin:
@@ -95,14 +100,31 @@ class Chain:
                     scores = mask.apply(scores)
         return scores
 
-    def advance(self, parents: Ints, tokens: Ints) -> None:
-        self._states = [
-            states[parents]
-            if self._waits(processor)
-            else processor.advance(states[parents], tokens)
-            for processor, states in zip(self.processors, self._states, strict=True)
-        ]
+    def advance(self, parents: Ints, tokens: Ints, generated: Callable[[], Ints]) -> None:
+        """`generated()` gives the new beams' tokens, [beams, length]."""
+        histories = generated() if any(isinstance(p, Remembering) for p in self._own) else None
+        for at, processor in enumerate(self._own):
+            if histories is not None and isinstance(processor, Remembering):
+                self._states[at] = histories
+            elif self._waits(processor):
+                self._states[at] = self._states[at][parents]
+            else:
+                self._states[at] = processor.advance(self._states[at][parents], tokens)
         self.length += 1
+
+    def offers(self) -> tuple[Ints, Ints]:
+        """(beam, token) for each token that brings a beam nearer to some goal."""
+        offers = [goal.offers(states) for goal, states in self.each(Goal)]
+        beams, tokens = map(np.concatenate, zip(*offers, strict=True))
+        return beams, tokens
+
+    def distances(self, parents: Ints, tokens: Ints) -> Ints:
+        """How many tokens each of these candidates still needs to meet every goal."""
+        each = [
+            goal.needed(goal.advance(states[parents], tokens)) for goal, states in self.each(Goal)
+        ]
+        distances: Ints = np.sum(each, axis=0)
+        return distances
 
     def runs(self, limit: int) -> Ints | None:
         """The longest of the constraints' forced runs."""
@@ -116,7 +138,11 @@ class Chain:
     def _own_mask(self) -> Mask | None:
         if self.forced is not None:
             return Mask.of(np.array([self.forced]), self.bounds.vocab)
-        return self._no_end if self.length < self.bounds.min_tokens else None
+        if self.length >= self.bounds.min_tokens:
+            return None
+        mask = Mask(1, self.bounds.vocab)
+        mask.remove(Mask.of(self.bounds.end_tokens, self.bounds.vocab))
+        return mask
 
 
 def longest_output(processors: Sequence[Processor], forced_first: int | None) -> int | None:

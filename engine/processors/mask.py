@@ -23,6 +23,12 @@ class Mask:
         mask.allow(np.zeros_like(tokens), tokens)
         return mask
 
+    def rows(self, start: int, stop: int) -> "Mask":
+        """A view of some of the rows."""
+        mask = Mask(0, self.vocab)
+        mask.words = self.words[start:stop]
+        return mask
+
     def empty(self) -> "Mask":
         return Mask(len(self.words), self.vocab, legal=False)
 
@@ -43,11 +49,6 @@ class Mask:
 
     def remove(self, other: "Mask") -> None:
         self.words &= ~other.words
-
-    def columns(self) -> Ints:
-        """The tokens that are legal on some row."""
-        union = np.bitwise_or.reduce(self.words, axis=0).view(np.uint8)
-        return np.flatnonzero(np.unpackbits(union, count=self.vocab, bitorder="little"))
 
     def apply(self, scores: Tensor) -> Tensor:
         (words,) = upload([self.words.view(np.int32)], scores.device)

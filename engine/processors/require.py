@@ -7,14 +7,14 @@ from ..arrays import Array, Ints
 from ..errors import InvalidRequest, NoLegalOutput, quote
 from ..model.vocabulary import Vocabulary
 from .automaton import Automaton
-from .base import Constraint, Plan, Setting
+from .base import Goal, Plan, Setting
 from .mask import Mask
 
 _MATCH, _MET, _LEFT = range(3)  # a state's columns: in the automaton, phrase bits, tokens left
 _NEVER = 1 << 20
 
 
-class Require(Constraint):
+class Require(Goal):
     """Every output holds all of `phrases`. A list within the list gives alternatives."""
 
     # A phrase counts in any spelling. To finish one, the search is offered its usual tokens.
@@ -77,7 +77,9 @@ class Require(Constraint):
     def restrict(self, states: Array, mask: Mask) -> None:
         mask.ban(np.flatnonzero(self.needed(states))[:, None], self._end_tokens)
         # Any other token may lose a beam its place within a phrase.
-        at_worst = self.needed(states * [0, 1, 0])
+        restarted = states.copy()
+        restarted[:, _MATCH] = 0
+        at_worst = self.needed(restarted)
         tight = np.flatnonzero(at_worst >= np.maximum(states[:, _LEFT], 1))
         if self._forces and len(tight):
             in_time = self._needed_after_offers(states[tight]) < states[tight, _LEFT, None]

@@ -1,139 +1,125 @@
-"""The values that a search trades in. Each holds one array per field, never an object per beam."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+"""Tokens that may follow live beams: read from the kernel's keys, and judged for their endings."""
 
 import numpy as np
 
-from ..arrays import Array, Bools, Floats, Ints
-
-# Why a candidate ends an output. Plain integers, since NumPy is slow to compare with an enum.
-GOES_ON, END_TOKEN, STOP_STRING, ENTRY, LENGTH, CUT_OFF = range(6)
-
-
-class _Columns:
-    def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
-
-    def __getitem__(self, index: Any) -> Self:
-        return type(self)(*[column[index] for column in vars(self).values()])
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(
-            *[c[0].join(c) if isinstance(c[0], _Columns) else np.concatenate(c) for c in columns]
-        )
+from ..arrays import Array, Floats, Ints
+from ..catalog.trie import TRIE_NODE, child_for
+from ..catalog.walk import has_children, is_entry
+from ..compiled import F32, F64, I8, I32, I64, NONE, Flag, Record, compiled, contains, part, view
+from ..state import END_TOKEN, ENTRY, GOES_ON, LENGTH, Forest, RequestState
+from .rows import Group, forced_token
 
 
-@dataclass(frozen=True)
-class Candidates(_Columns):
-    """Tokens that may follow live beams. Those that are kept are the next live beams."""
+class Candidate(Record):
+    row: I32  # in the table
+    token: I32
+    sum: F64
+    logprob: F32  # the model's own, if the request reports or sums those
 
-    pools: Ints  # whom it competes with: its group, or at width 1 its sample
-    parents: Ints
-    tokens: Ints
-    sums: Floats
-    logprobs: Floats  # the model's own, if the request reports or sums them
+    # What `judge` finds, and the request's Python may amend. A candidate may end, go on, do both
+    # (an entry that begins a longer one) or neither.
+    beam: I32
+    parent: I32
+    group: I32
+    trie_node: I32
+    ending: I8
+    goes_on: Flag
+    is_merged: Flag  # It could go on, but a better candidate spells the same text.
+    is_incomplete: Flag  # A constraint would reject its text, were it to end here.
+    text: I64  # as in `Hypothesis`
+    distance: I32  # how many tokens it still needs for the required phrases
 
-    def best_first(self) -> Self:
-        """Pool by pool, with the kernel's order of ties."""
-        return self[np.lexsort((self.tokens, self.parents, -self.sums, self.pools))]
-
-
-ROOT = Candidates(*np.zeros((3, 1), np.int64), *np.zeros((2, 1), np.float32))
-
-
-@dataclass(frozen=True)
-class Hypotheses(_Columns):
-    """Whole outputs, each known by its last token."""
-
-    last: Candidates
-    lengths: Ints
-    scores: Floats
-    endings: Ints
-    texts: Array  # bytes, where a constraint needs them; else None
-
-    @classmethod
-    def of(cls, last: Candidates, length: int, penalty: float, endings: Ints, texts: Array) -> Self:
-        scores = last.sums.astype(np.float64) / max(length, 1) ** float(penalty)
-        return cls(last, np.full(len(last), length), scores, endings, texts)
-
-    def best(self, count: int, merge_texts: bool = False) -> Self:
-        """Best first. Those that were cut off inside a constraint rank after all others."""
-        order = np.lexsort((-self.scores, self.endings == CUT_OFF))
-        if merge_texts:
-            order = order[first_of_each(self.texts[order].tolist())]
-        return self[order[:count]]
+    # What the search decides.
+    is_chosen: Flag  # among the best that go on, whether or not the search does
+    beam_after: I32  # its place among the next step's beams, or NONE
+    is_finished: Flag
 
 
-NO_HYPOTHESES = Hypotheses.of(ROOT[:0], 0, 0, np.empty(0, np.int64), np.empty(0, object))
+CANDIDATE = Candidate.dtype
 
 
-@dataclass(frozen=True)
-class Demand:
-    """What a search wants to know of a step: the best `count` candidates of each pool."""
+@compiled
+def read_candidates(
+    groups: Array, run_bounds: Ints, run_rows: Ints, keys: Ints, logprobs: Floats, vocab: int
+) -> Array:
+    """Each group's contenders, best first. Notes in the group where they are.
 
-    pools: Ints
-    starts: Ints  # each pool is a run of the live beams
-    stops: Ints
-    count: int
-    sums: Floats  # float32, for each live beam
-    # Also these (beam, token) pairs and each beam's best, whatever their rank.
-    probes: tuple[Ints, Ints] | None = None
-
-    def within(self, beams: slice) -> "Demand":
-        """The share of some of the beams, numbered from the first of them."""
-        if beams.stop - beams.start == len(self.sums):
-            return self
-        starts, stops = np.clip([self.starts, self.stops], beams.start, beams.stop) - beams.start
-        here, probes = starts < stops, self.probes
-        if probes:
-            inside = (beams.start <= probes[0]) & (probes[0] < beams.stop)
-            probes = probes[0][inside] - beams.start, probes[1][inside]
-        pools, sums = self.pools[here], self.sums[beams]
-        return Demand(pools, starts[here], stops[here], self.count, sums, probes)
-
-
-@dataclass(frozen=True)
-class Top(_Columns):
-    """Each row's likeliest tokens by the model's own values: [rows, n]."""
-
-    tokens: Ints
-    logprobs: Floats
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """The answer to a `Demand`. It holds legal candidates only."""
-
-    candidates: Candidates  # pool by pool, best first
-    probed: Candidates | None = None
-    narrowed: float = -np.inf  # the best sum that top_k, top_p or min_p ruled out
-    top: Top | None = None
-    stuck: Bools | None = None  # for the trace: the beams that have no legal token
-
-    @classmethod
-    def join(cls, pieces: Sequence["Ranking"], count: int) -> "Ranking":
-        """As if the beams had been ranked all at once."""
-        if len(pieces) == 1:
-            return pieces[0]
-        candidates = Candidates.join([piece.candidates for piece in pieces]).best_first()
-        ranks = np.arange(len(candidates)) - candidates.pools.searchsorted(candidates.pools)
-        probed = [piece.probed for piece in pieces if piece.probed is not None]
-        tops = [piece.top for piece in pieces if piece.top is not None]
-        stuck = [piece.stuck for piece in pieces if piece.stuck is not None]
-        return cls(
-            candidates[ranks < count],
-            Candidates.join(probed) if probed else None,
-            max(piece.narrowed for piece in pieces),
-            Top.join(tops) if tops else None,
-            np.concatenate(stuck) if stuck else None,
-        )
+    A group whose logits came in pieces has a run of keys from each, which are merged here.
+    `run_bounds` gives each group's runs, and `run_rows` each run's first row in the table.
+    """
+    heads, place, most = np.empty(len(run_rows), np.int64), 0, 0
+    for at in range(len(groups)):
+        most += groups[at].contenders
+        for run in range(run_bounds[at], run_bounds[at + 1]):
+            heads[run] = place
+            place += groups[at].count
+    candidates, count = np.empty(most, CANDIDATE), 0
+    for at in range(len(groups)):
+        group = groups[at]
+        group.first_candidate = count
+        for rank in range(group.count):
+            best = run_bounds[at]
+            for run in range(best + 1, run_bounds[at + 1]):
+                best = run if keys[heads[run]] >> 32 > keys[heads[best]] >> 32 else best
+            key = keys[heads[best]]
+            value = np.int32(key >> 32 ^ (key >> 63 & 0x7FFFFFFF)).view(np.float32)
+            if value == -np.inf or rank == group.contenders:
+                group.unseen = max(group.unseen, value)
+                break
+            candidate = candidates[count]
+            row, candidate.token = divmod(~key & 0xFFFFFFFF, vocab)
+            candidate.row, candidate.sum = run_rows[best] + row, value
+            own = logprobs[heads[best]] if len(logprobs) else np.nan
+            candidate.logprob = value if np.isnan(own) else own
+            heads[best] += 1
+            count += 1
+        group.stop_candidate = count
+    return candidates[:count]
 
 
-def first_of_each(keys: Sequence[Any]) -> Ints:
-    """Where each distinct key first stands, in order."""
-    places = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
-    return np.sort(np.fromiter(places.values(), np.int64))
+@compiled
+def judge(forest: Forest, rows: Array, groups: Array, candidates: Array) -> None:
+    """Finds which candidates end an output, by their tokens and by the catalog."""
+    has_ended = np.empty(len(rows), np.bool_)
+    for group in groups:
+        for row in range(group.first_row, group.stop_row):
+            has_ended[row] = False
+        _judge(forest, forest.requests[group.seat], group, rows, candidates, has_ended)
+
+
+@part
+def _judge(
+    forest: Forest,
+    request: RequestState,
+    group: Group,
+    rows: Array,
+    candidates: Array,
+    has_ended: Array,
+) -> None:
+    is_forced, trie = forced_token(request) != NONE, view(request.trie, TRIE_NODE)
+    for candidate in candidates[group.first_candidate : group.stop_candidate]:
+        row = rows[candidate.row]
+        parent = forest.nodes[row.node]
+        candidate.beam, candidate.parent, candidate.group = row.beam, row.node, group.number
+        candidate.is_merged = candidate.is_incomplete = False
+        candidate.text = candidate.distance = 0
+        if request.is_sampling:  # The key only drew it. A sample adds up the model's own values.
+            candidate.sum = parent.sum + candidate.logprob
+
+        is_end = contains(view(request.end_tokens, np.int32), candidate.token)
+        candidate.goes_on = not is_end
+        candidate.ending = (LENGTH if is_forced else END_TOKEN) if is_end else GOES_ON
+        candidate.trie_node = parent.trie_node
+        if is_forced:  # Constraints begin after a forced first token.
+            continue
+        if len(trie) and not (is_end and request.scores_end):
+            candidate.trie_node = child_for(trie, parent.trie_node, candidate.token)
+        if request.ends_without_token:
+            is_whole = is_entry(request, candidate.trie_node)
+            is_whole &= request.length + 1 >= request.min_tokens
+            candidate.ending = ENTRY if is_whole else GOES_ON
+            candidate.goes_on &= has_children(request, candidate.trie_node)
+        elif is_end and request.is_closed:
+            # A beam ends by its best end token alone, or its entry would be returned twice.
+            candidate.ending = GOES_ON if has_ended[candidate.row] else candidate.ending
+            has_ended[candidate.row] = True

@@ -1,7 +1,10 @@
-"""Which candidates end an output, why, and what text that leaves."""
+"""The endings that depend on an output's text: stop strings, and constraints that read text.
+
+`judge` has found all others. Most requests have neither, and their steps never come here.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,81 +13,66 @@ from ..processors.automaton import Automaton
 from ..processors.base import Constraint
 from ..processors.chain import Chain
 from ..processors.text import TextRules
-from .candidates import (
-    CUT_OFF,
-    END_TOKEN,
-    ENTRY,
-    GOES_ON,
-    LENGTH,
-    STOP_STRING,
-    Candidates,
-    first_of_each,
-)
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    """A candidate may end, go on, do both (an entry that begins a longer one) or neither."""
-
-    endings: Ints
-    goes_on: Bools
-    merged: Bools  # It could go on, but a better candidate spells the same text.
-    texts: Array
-    matches: Ints  # its state among the stop strings
+from ..state import CUT_OFF, END_TOKEN, ENTRY, GOES_ON, LENGTH, STOP_STRING
 
 
 class Endings:
     def __init__(self, chain: Chain, rules: TextRules) -> None:
-        self._chain, self.pieces, self.lead = chain, rules.pieces, rules.lead
-        self._is_end = np.zeros(chain.bounds.vocab, np.bool_)
-        self._is_end[chain.bounds.end_tokens] = True
-        self._stops = stops = rules.stops
-        self._automaton = Automaton([stops], self.pieces) if stops else None
-        self._constraints = [p for p in chain.processors if isinstance(p, Constraint)]
-        lone_catalog = chain.closed and len(self._constraints) == 1 and not chain.merges_texts
-        self._keeps_texts = bool(self._constraints) and (bool(stops) or not lone_catalog)
-        # Whether candidates that the masks allow may yet turn out unusable.
-        self.drops_candidates = chain.merges_texts or bool(stops) or chain.ends_without_token
-        self.texts: Array = np.array([b"" if self._keeps_texts else None], object)
+        self._chain, self.pieces, self.lead, self._stops = (
+            chain,
+            rules.pieces,
+            rules.lead,
+            rules.stops,
+        )
+        self.has_stops = bool(rules.stops)
+        self._automaton = Automaton([rules.stops], self.pieces) if rules.stops else None
+        constraints = chain.constraints
+        lone_catalog = chain.trie is not None and len(constraints) == 1
+        self._keeps_texts = bool(constraints) and (self.has_stops or not lone_catalog)
+        self.reads_texts = self._keeps_texts or self.has_stops
+        # Each live beam's text and its state among the stop strings. From `review` until
+        # `advance`, they are each candidate's.
+        self._texts: Array = np.array([b""], object)
         self._matches: Ints = np.zeros(1, np.int32)
 
-    def judge(self, candidates: Candidates) -> Verdicts:
-        chain, parents, tokens = self._chain, candidates.parents, candidates.tokens
-        goes_on = ~self._is_end[tokens]
-        endings = np.where(goes_on, GOES_ON, END_TOKEN if chain.forced is None else LENGTH)
-        texts, matches = self.texts[parents], self._matches[parents]
+    def review(self, candidates: Array) -> None:
+        if not self.reads_texts:
+            return
+        chain, parents, tokens = self._chain, candidates["beam"], candidates["token"]
+        is_text = (tokens[:, None] != chain.bounds.end_tokens).all(axis=1)
+        texts = self._texts = self._texts[parents]
+        self._matches = self._matches[parents]
         if self._keeps_texts:
-            texts[goes_on] += self.pieces.array[tokens[goes_on]]
-        verdicts = Verdicts(endings, goes_on, np.zeros(len(tokens), np.bool_), texts, matches)
+            texts[is_text] += self.pieces.array[tokens[is_text]]
 
-        if chain.ends_without_token:
-            self._end_entries(candidates, verdicts)
-        elif chain.closed and len(chain.bounds.end_tokens) > 1:
-            # A beam ends by its best end token alone, or its entry would be returned twice.
-            ends = np.flatnonzero(~goes_on)
-            keys = list(zip(candidates.pools[ends].tolist(), parents[ends].tolist(), strict=True))
-            endings[np.delete(ends, first_of_each(keys))] = GOES_ON
+        if chain.ends_without_token and chain.forced is None:
+            self._review_entries(candidates)
         if self._automaton:
-            self._end_at_stops(self._automaton, tokens, verdicts)
-        if chain.length + 1 == chain.bounds.max_tokens:
-            unfinished = (goes_on & (endings == GOES_ON)) | (endings == LENGTH)
-            endings[unfinished] = self.at_limit(texts[unfinished])
-            goes_on[:] = False
-        elif chain.merges_texts:
-            going = np.flatnonzero(goes_on)
-            keys = list(zip(candidates.pools[going].tolist(), texts[going], strict=True))
-            verdicts.merged[np.delete(going, first_of_each(keys))] = True
-            goes_on[verdicts.merged] = False
-        return verdicts
+            self._end_at_stops(self._automaton, candidates, is_text)
+        is_last = chain.length + 1 == chain.bounds.max_tokens
+        if is_last:
+            candidates["is_incomplete"] = self.at_limit(texts) == CUT_OFF
+        if chain.merges_texts:
+            candidates["text"] = hashes(texts)
+            going = np.flatnonzero(candidates["goes_on"] & (not is_last))
+            keys = list(zip(candidates["group"][going].tolist(), texts[going], strict=True))
+            merged = np.delete(going, first_of_each(keys))
+            candidates["is_merged"][merged], candidates["goes_on"][merged] = True, False
 
-    def advance(self, verdicts: Verdicts, kept: Ints) -> None:
-        self.texts, self._matches = verdicts.texts[kept], verdicts.matches[kept]
+    def advance(self, kept: Ints) -> None:
+        if self.reads_texts:
+            self._texts, self._matches = self._texts[kept], self._matches[kept]
+
+    def texts(self, count: int) -> Array:
+        """Of the `count` live beams. They are empty unless some constraint reads them."""
+        return self._texts if self._keeps_texts else np.full(count, b"", object)
 
     def at_limit(self, texts: Array) -> Ints:
         """The endings of outputs that may not grow any longer."""
-        if self._chain.closed or not self._constraints:
+        constraints = self._chain.constraints
+        if self._chain.closed or not constraints:
             return np.full(len(texts), CUT_OFF if self._chain.closed else LENGTH)
-        return np.where(_accepted(texts, self._constraints), LENGTH, CUT_OFF)
+        return np.where(_accepted(texts, constraints), LENGTH, CUT_OFF)
 
     def spell(self, tokens: list[int], ending: int, before: bytes = b"") -> bytes:
         """An output's text, without its end token or stop string."""
@@ -99,35 +87,31 @@ class Endings:
         risky = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
         return next(risky, len(text))
 
-    def _end_entries(self, candidates: Candidates, verdicts: Verdicts) -> None:
-        chain, others = self._chain, []
-        if chain.forced is not None:
-            return
-        complete = np.full(len(candidates), chain.length + 1 >= chain.bounds.min_tokens)
-        for constraint, states in chain.each(Constraint):
+    def _review_entries(self, candidates: Array) -> None:
+        """An entry that needs no end token is an output only if the other constraints agree."""
+        is_whole, readers = candidates["ending"] == ENTRY, []
+        for constraint, states in self._chain.each(Constraint):
             if constraint.ends_without_token:
-                is_entry, has_more = constraint.ends(states[candidates.parents], candidates.tokens)
-                complete &= is_entry
-                verdicts.goes_on[~has_more] = False
+                ends, has_more = constraint.ends(states[candidates["beam"]], candidates["token"])
+                is_whole &= ends
+                candidates["goes_on"] &= has_more
             else:
-                others.append(constraint)
-        if others:
-            complete[complete] = _accepted(verdicts.texts[complete], others)
-        verdicts.endings[:] = np.where(complete, ENTRY, GOES_ON)
+                readers.append(constraint)
+        is_whole[is_whole] = _accepted(self._texts[is_whole], readers)
+        candidates["ending"][~is_whole] = GOES_ON
 
-    def _end_at_stops(self, automaton: Automaton, tokens: Ints, verdicts: Verdicts) -> None:
-        chain = self._chain
+    def _end_at_stops(self, automaton: Automaton, candidates: Array, is_text: Bools) -> None:
+        chain, tokens, texts = self._chain, candidates["token"], self._texts
         at_lead = bool(self.lead) and chain.length == (chain.bounds.forced_first is not None)
-        verdicts.matches[:], hits = automaton.walk(verdicts.matches, tokens, at_lead)
+        self._matches, hits = automaton.walk(self._matches, tokens, at_lead)
         if chain.length < chain.bounds.min_tokens:
             return
-        stopped = np.flatnonzero((hits > 0) & ~self._is_end[tokens])
-        verdicts.goes_on[stopped], verdicts.endings[stopped] = False, STOP_STRING
-        if self._constraints:
-            texts = verdicts.texts
+        stopped = np.flatnonzero((hits > 0) & is_text)
+        candidates["goes_on"][stopped], candidates["ending"][stopped] = False, STOP_STRING
+        if chain.constraints:
             for index in stopped:
                 texts[index] = self._cut(texts[index], tokens[index])
-            verdicts.endings[stopped[~_accepted(texts[stopped], self._constraints)]] = GOES_ON
+            candidates["ending"][stopped[~_accepted(texts[stopped], chain.constraints)]] = GOES_ON
 
     def _cut(self, text: bytes, last_token: int) -> bytes:
         """Before the first stop string that ends within the last token."""
@@ -135,6 +119,17 @@ class Endings:
         old = len(text) - len(self.pieces[last_token])
         found = (text.find(stop, max(lead, old - len(stop) + 1)) for stop in self._stops)
         return text[: min((at for at in found if at >= 0), default=len(text))]
+
+
+def hashes(texts: Array) -> Ints:
+    """By which compiled code knows equal texts."""
+    return np.fromiter(map(hash, texts), np.int64, len(texts))
+
+
+def first_of_each(keys: Sequence[Any]) -> Ints:
+    """Where each distinct key first stands, in order."""
+    places = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
+    return np.sort(np.fromiter(places.values(), np.int64))
 
 
 def _accepted(texts: Array, constraints: Sequence[Constraint]) -> Bools:

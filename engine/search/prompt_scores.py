@@ -4,8 +4,8 @@ import numpy as np
 
 from ..arrays import Array, Ints
 from ..kernels.transfer import download, upload
-from ..model.logits import Logits, gather
-from .candidates import Top
+from ..model.logits import Logits
+from .selection import Top
 
 
 class PromptScores:
@@ -16,7 +16,7 @@ class PromptScores:
     def read(self, logits: Logits, rows: Ints) -> None:
         """Takes the rows of the prompt's next chunk."""
         for start in range(0, len(rows), logits.piece_rows):
-            logprobs = gather(*logits.take(rows[start : start + logits.piece_rows])).log_softmax(1)
+            logprobs = logits.rows(rows[start : start + logits.piece_rows]).log_softmax(1)
             done = sum(len(piece[0]) for piece in self._pieces)
             (tokens,) = upload([self.tokens[done : done + len(logprobs), None]], logprobs.device)
             top = logprobs.topk(min(self._top, logprobs.shape[1]))

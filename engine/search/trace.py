@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from ..arrays import Bools, Floats, Ints
+from ..arrays import Array, Bools, Floats, Ints
+from ..compiled import NONE
 from ..model.vocabulary import Vocabulary
 from ..results import TraceEnd, TraceNode, TraceStep
-from .candidates import Candidates
-from .endings import Verdicts
+from ..state import GOES_ON
 
 PRUNED = 8  # shown at each step
 _ENDINGS = ("", "end_token", "stop_string", "entry", "length", "length")
-_PRUNINGS = ("outscored", "illegal", "merged", "search_stopped")
 _ENDS: tuple[Literal["outscored", "no_legal_token", "search_stopped", "finished"], ...] = (
     "outscored",
     "no_legal_token",
@@ -24,42 +23,39 @@ _ENDS: tuple[Literal["outscored", "no_legal_token", "search_stopped", "finished"
 
 
 @dataclass(frozen=True)
-class Record:
-    kept: Candidates
-    finished: Candidates
-    endings: Ints
-    pruned: Candidates
-    prunings: Ints
-    ends: Ints  # for each parent; -1 if it lives on
+class TraceRecord:
+    """One step. The first three fields hold candidates."""
+
+    kept: Array
+    finished: Array
+    pruned: Array
+    ends: Ints  # for each beam of the step before: an index into `_ENDS`, or -1 if it lives on
 
     @classmethod
-    def of(
-        cls,
-        candidates: Candidates,
-        verdicts: Verdicts,
-        chosen: Ints,
-        kept: Ints,
-        ended: Ints,
-        stuck: Bools,
-    ) -> Self:
-        prunings = np.where(verdicts.merged, 2, ~verdicts.goes_on & (verdicts.endings == 0))
-        prunings[chosen] = 3
-        pruned = np.setdiff1d(np.arange(len(candidates)), np.concatenate([kept, ended]))
-        pruned = pruned[(-candidates.sums[pruned]).argsort(kind="stable")[:PRUNED]]
+    def of(cls, candidates: Array, kept: Ints, stuck: Bools) -> Self:
+        """`stuck` says which of the beams had no legal token."""
+        is_finished = candidates["is_finished"]
+        pruned = candidates[(candidates["beam_after"] == NONE) & ~is_finished]
+        pruned = pruned[(-pruned["sum"]).argsort(kind="stable")[:PRUNED]]
         ends = stuck.astype(np.int8)
-        for children, end in (chosen, 2), (ended, 3), (kept, -1):
-            ends[candidates.parents[children]] = end
-        endings = verdicts.endings[ended]
-        return cls(
-            candidates[kept], candidates[ended], endings, candidates[pruned], prunings[pruned], ends
-        )
+        for children, end in (candidates["is_chosen"], 2), (is_finished, 3), (kept, -1):
+            ends[candidates["beam"][children]] = end
+        return cls(candidates[kept], candidates[is_finished], pruned, ends)
 
 
-def spell_out(records: Sequence[Record], penalty: float, vocabulary: Vocabulary) -> list[TraceStep]:
-    def nodes(
-        candidates: Candidates, reasons: Sequence[str | None], length: int = 0
-    ) -> list[TraceNode]:
-        columns = candidates.parents.tolist(), candidates.tokens.tolist(), candidates.sums.tolist()
+def _pruning(candidate: Any) -> str:
+    if candidate["is_chosen"]:
+        return "search_stopped"
+    if candidate["is_merged"]:
+        return "merged"
+    return "outscored" if candidate["goes_on"] or candidate["ending"] != GOES_ON else "illegal"
+
+
+def spell_out(
+    records: Sequence[TraceRecord], penalty: float, vocabulary: Vocabulary
+) -> list[TraceStep]:
+    def nodes(candidates: Array, reasons: Sequence[str | None], length: int = 0) -> list[TraceNode]:
+        columns = (candidates[name].tolist() for name in ("beam", "token", "sum"))
         return [
             TraceNode(
                 *(parent, token, vocabulary.label(token), total - float(sums[parent]), total),
@@ -75,10 +71,14 @@ def spell_out(records: Sequence[Record], penalty: float, vocabulary: Vocabulary)
         steps.append(
             TraceStep(
                 nodes(record.kept, [None] * len(record.kept)),
-                nodes(record.finished, [_ENDINGS[ending] for ending in record.endings], length),
-                nodes(record.pruned, [_PRUNINGS[pruning] for pruning in record.prunings]),
+                nodes(
+                    record.finished,
+                    [_ENDINGS[ending] for ending in record.finished["ending"]],
+                    length,
+                ),
+                nodes(record.pruned, list(map(_pruning, record.pruned))),
                 [TraceEnd(beam, _ENDS[end]) for beam, end in enumerate(record.ends) if end >= 0],
             )
         )
-        sums = record.kept.sums
+        sums = record.kept["sum"]
     return steps

@@ -1,14 +1,40 @@
 """Each request gets its own logit rows, whatever else is in the batch."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
+from hornbeam.engine.grow import grow
 from hornbeam.engine.pack import pack
 from tests.engine.oracles import assert_same_answer
 from tests.engine.rig import processor
 
 PROMPT = [40, 41, 300, 7, 99]
+
+
+def next_pass(rig):
+    running = rig.core.scheduler.running
+    growth = grow(running, rig.core.scheduler.schedule())
+    return partial(pack, running.forest(), growth.segments, growth.nodes, has_encoder=False)
+
+
+def rows_of(rig):
+    packed = next_pass(rig)()
+    requests = rig.core.scheduler.running.requests[packed.seats]
+    bounds = pairwise(packed.row_bounds)
+    return {request: list(range(*own)) for request, own in zip(requests, bounds, strict=True)}
+
+
+def test_packing_changes_nothing(rig):
+    rig = rig()
+    rig.add(PROMPT, beam_width=3)
+    rig.step(3)
+    rig.add(PROMPT, logits_processors=[processor("force_prefix", text="qz")])
+    packing = next_pass(rig)
+    before = [array.tobytes() for array in rig.core.scheduler.running.forest()]
+    assert len(packing().batch.tokens) == 3 + 3
+    assert [array.tobytes() for array in rig.core.scheduler.running.forest()] == before
 
 
 def test_context_rows_come_first_then_one_for_each_beam_and_draft(rig):
@@ -17,9 +43,7 @@ def test_context_rows_come_first_then_one_for_each_beam_and_draft(rig):
     rig.step()
     last_chunk = rig.add([5, 6, 7])
     middle_chunk = rig.add(list(range(100, 300)))
-    rows = {
-        request: own.tolist() for request, own in pack(rig.core.scheduler.schedule()).rows.items()
-    }
+    rows = rows_of(rig)
     assert rows == {last_chunk: [0], middle_chunk: [], three_beams: [1, 2, 3], greedy: [4]}
 
 
@@ -28,8 +52,8 @@ def test_drafts_take_one_row_each(rig):
     greedy = rig.add(PROMPT)
     drafting = rig.add(PROMPT, logits_processors=[processor("force_prefix", text="qz")])
     after = rig.add(PROMPT)
-    rows = pack(rig.core.scheduler.schedule()).rows
-    assert [rows[each].tolist() for each in (greedy, drafting, after)] == [[0], [1, 2, 3], [4]]
+    rows = rows_of(rig)
+    assert [rows[each] for each in (greedy, drafting, after)] == [[0], [1, 2, 3], [4]]
 
 
 @pytest.mark.parametrize("how", ["ban_tokens", "plugin"])

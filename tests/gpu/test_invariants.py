@@ -8,10 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hornbeam.engine import Engine, Options, Params
-from hornbeam.engine.cache.slots import Slots
-from hornbeam.engine.cache.tree import Tree
 from hornbeam.engine.errors import InvalidRequest, PluginError, Unavailable
-from hornbeam.engine.model.batch import Batch
+from hornbeam.engine.model.spans import Span, batch_of
 from tests.engine.rig import processor
 from tests.tiny import ENCODER_DECODERS, EOS
 
@@ -114,12 +112,12 @@ def test_other_architectures_equal_transformers(device, start, tiny, architectur
 def test_graphs_equal_eager_passes_in_any_order_of_sizes(device, start, dtype, tolerance):
     def hidden_states(graphs):
         model = start(device, dtype=dtype, enable_cuda_graphs=graphs).core.model
-        slots, states = Slots(model.cache_tokens), []
+        states = []
         for length, width in (256, 200), (3, 2), (100, 17), (256, 3), (17, 256):
-            tree = Tree(slots, np.array(LONG[:length]))
-            states.append(model.forward(Batch.of([tree.grow(length)])))
-            tree.fork(np.zeros(width, int), np.arange(width))
-            states.append(model.forward(Batch.of([tree.grow(width)])))
+            trunk, tips = np.arange(length), np.arange(width)
+            prompt = Span(trunk, np.array(LONG[:length]), rows=1)
+            beams = Span(trunk, tips=tips, branches=list(length + tips[:, None]), rows=width)
+            states += [model.forward(batch_of([span])) for span in (prompt, beams)]
         return torch.cat(states).float()
 
     replayed, eager = hidden_states(True), hidden_states(False)

@@ -10,58 +10,103 @@ from numba import prange
 from torch import Tensor
 
 from ...arrays import Array, offsets
-from ..interface import NO_CANDIDATE, Contest, Normalize
+from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable
 from .jit import LANES, kernel, part
 from .simd import at_least, exp, full, greatest, lane, load, maximum, total, where
 from .threads import thread_count
 
-_NOTHING, _LEGAL = int(Normalize.NOTHING), int(Normalize.LEGAL)
+_NOTHING, _ALL, _LEGAL = int(Normalize.NOTHING), int(Normalize.ALL), int(Normalize.LEGAL)
 _LEAST = float(np.finfo(np.float32).min)
 _ALL_LANES = (1 << LANES) - 1
 
 
-def select(logits: Tensor, contest: Contest) -> Tensor:
-    rows = np.array([contest.rows, contest.normalize, contest.mask_rows], np.int64)
-    masks = np.ascontiguousarray(contest.masks).view(np.uint16)
-    bounds, sums = contest.pool_bounds.astype(np.int64), contest.sums.astype(np.float32)
-    places, threads = offsets(contest.counts), min(thread_count(), len(sums))
-    heaps = np.full((threads, places[-1]), NO_CANDIDATE)
-    _select(logits.contiguous().numpy(), rows, sums, masks, bounds, places, heaps)
-    return torch.from_numpy(heaps[0])
+def select(logits: Tensor, table: SelectionTable) -> Selected:
+    columns = [table.rows, table.normalize, table.mask_rows, table.list_starts, table.list_stops]
+    legal = np.ascontiguousarray(table.masks).view(np.uint16), table.lists
+    sums, totals = table.sums.astype(np.float32), np.empty(len(table.sums), np.float32)
+    groups = table.group_bounds.astype(np.int64), offsets(table.counts)
+    heaps = np.full((min(thread_count(), len(sums)), groups[1][-1]), NO_CANDIDATE)
+    rows = np.array(columns, np.int64)
+    _select(logits.contiguous().numpy(), rows, sums, *legal, *groups, heaps, totals)
+    return Selected(torch.from_numpy(heaps[0]), torch.from_numpy(totals))
 
 
 @kernel
 def _select(
     logits: Array,
-    rows: Array,
+    rows: Array,  # the table's integer columns
     sums: Array,
     masks: Array,
-    bounds: Array,
-    places: Array,
+    lists: Array,
+    bounds: Array,  # of each group's rows
+    places: Array,  # of each group's keys
     heaps: Array,
+    totals: Array,
 ) -> None:
-    """Each thread keeps a heap for each pool. The first thread's end up holding the answer."""
+    """Each thread keeps a heap for each group. The first thread's end up holding the answer."""
     threads, vocab = len(heaps), logits.shape[1]
     for thread in prange(threads):
-        pool, number = 0, np.int64(thread)
+        group, number = 0, np.int64(thread)
         for entry in range(number, len(sums), threads):
-            while entry >= bounds[pool + 1]:
-                pool += 1
+            while entry >= bounds[group + 1]:
+                group += 1
             row, normalize, mask_row = logits[rows[0, entry]], rows[1, entry], rows[2, entry]
             mask = masks[mask_row, : 0 if mask_row < 0 else masks.shape[1]]
-            peak, shift = _measure(row, mask[: len(mask) if normalize == _LEGAL else 0], normalize)
-            heap = heaps[number, places[pool] : places[pool + 1]]
-            if (peak - shift) + sums[entry] >= _threshold(heap):
-                _scan(row, mask, shift, sums[entry], (entry - bounds[pool]) * vocab, heap)
-    for pool in range(len(places) - 1):
-        best = heaps[0, places[pool] : places[pool + 1]]
+            is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
+            if is_listed and normalize != _ALL:
+                peak, shift = _measure_list(row, tokens, normalize)
+            else:
+                among = mask[: len(mask) if normalize == _LEGAL else 0]
+                peak, shift = _measure(row, among, normalize)
+            totals[entry] = shift
+            heap = heaps[number, places[group] : places[group + 1]]
+            first = (entry - bounds[group]) * vocab
+            if not (peak - shift) + sums[entry] >= _threshold(heap):
+                continue
+            if is_listed:
+                _scan_list(row, tokens, shift, sums[entry], first, heap)
+            else:
+                _scan(row, mask, shift, sums[entry], first, heap)
+    for group in range(len(places) - 1):
+        best = heaps[0, places[group] : places[group + 1]]
         for other in range(1, threads):
-            for key in heaps[other, places[pool] : places[pool + 1]]:
+            for key in heaps[other, places[group] : places[group + 1]]:
                 if key > best[0]:
                     _replace_least(best, key)
         for size in range(len(best) - 1, 0, -1):  # heapsort
             key, best[size] = best[size], best[0]
             _replace_least(best[:size], key)
+
+
+@part
+def _measure_list(row: Array, tokens: Array, normalize: int) -> tuple[np.float32, np.float32]:
+    peak, mass = np.float32(-np.inf), 0.0
+    for token in tokens:
+        peak = max(peak, row[token])
+    if normalize == _NOTHING:
+        return peak, np.float32(0)
+    for token in tokens:
+        mass += math.exp(row[token] - peak)
+    return peak, np.float32(peak + math.log(mass))
+
+
+@part
+def _scan_list(
+    row: Array, tokens: Array, shift: float, before: float, first: int, heap: Array
+) -> None:
+    threshold = _threshold(heap)
+    for token in tokens:
+        value = (row[token] - shift) + before
+        if value >= threshold:
+            _offer(heap, value, first + token)
+            threshold = _threshold(heap)
+
+
+@part
+def _offer(heap: Array, value: float, index: int) -> None:
+    key = _flip(np.int64(np.float32(value).view(np.int32))) << 32 | (~index & 0xFFFFFFFF)
+    if key > heap[0]:
+        _replace_least(heap, key)
 
 
 @part
@@ -104,10 +149,7 @@ def _scan(row: Array, mask: Array, shift: float, before: float, first: int, heap
             if lanes:
                 for number in range(LANES):
                     if lanes >> number & 1:
-                        high = _flip(np.int64(np.float32(lane(sums, number)).view(np.int32)))
-                        key = high << 32 | (~(first + at + number) & 0xFFFFFFFF)
-                        if key > heap[0]:
-                            _replace_least(heap, key)
+                        _offer(heap, lane(sums, number), first + at + number)
                 threshold = _threshold(heap)
 
 

@@ -1,6 +1,6 @@
 """The beam-search kernel on a GPU. It reads the logits once, and ranks blocks before tokens.
 
-A pool's best `count` candidates lie in the `count` blocks whose own best rank highest. Blocks are
+A group's best `count` candidates lie in the `count` blocks whose own best rank highest. Blocks are
 runs of consecutive indices, so a block's key needs only its best sum and its first index.
 """
 
@@ -12,9 +12,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from ...arrays import Ints, expand
-from ..interface import NO_CANDIDATE, Contest, Normalize
+from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable
 from ..transfer import upload
 
 _BLOCK = 128  # tokens
@@ -25,76 +26,86 @@ _NOTHING, _LEGAL = tl.constexpr(Normalize.NOTHING.value), tl.constexpr(Normalize
 
 
 @dataclass(frozen=True)
-class _Heat:
-    """Pools of a like size, padded to one rectangle of block keys so that they share a top-k."""
+class _Bucket:
+    """Groups of a like size, padded to one rectangle of block keys so that they share a top-k."""
 
-    pools: Ints
+    groups: Ints
     count: int
-    start: int  # in the keys of all heats
+    start: int  # in the keys of all buckets
     width: int
 
     @property
     def stop(self) -> int:
-        return self.start + len(self.pools) * self.width
+        return self.start + len(self.groups) * self.width
 
 
-def select(logits: Tensor, contest: Contest) -> Tensor:
-    size, vocab = len(contest.rows), logits.shape[1]
+def select(logits: Tensor, table: SelectionTable) -> Selected:
+    size, vocab = len(table.rows), logits.shape[1]
     blocks, scans = triton.cdiv(vocab, _BLOCK), triton.cdiv(vocab, _BLOCK * _SCANNED)
-    heats = _heats(contest, blocks)
-    ranks, places, order = _layout(contest, heats, blocks)
-    integers = [contest.rows, contest.normalize, contest.mask_rows, ranks, places, order]
-    integers += [contest.pool_bounds[heat.pools] for heat in heats]
-    sums, masks, rows, normalize, mask_rows, row_ranks, row_places, wanted, *firsts = upload(
-        [contest.sums, contest.masks.view(np.int32), *(a.astype(np.int64) for a in integers)],
-        logits.device,
+    buckets = _buckets(table, blocks)
+    ranks, places, order = _layout(table, buckets, blocks)
+    # Lists are uploaded as they are, and become further masks on the device.
+    is_listed, (owners, tokens) = table.list_starts >= 0, table.listed()
+    owned = np.where(is_listed, len(table.masks) + is_listed.cumsum() - 1, table.mask_rows)
+    words = owned[owners] * table.masks.shape[1] + (tokens >> 5)
+    integers = [table.rows, table.normalize, owned, words, ranks, places, order]
+    integers += [table.group_bounds[bucket.groups] for bucket in buckets]
+    arrays = [table.sums, table.masks.view(np.int32), np.int32(1) << (tokens & 31)]
+    sums, masks, bits, rows, normalize, mask_rows, bit_words, *rest = upload(
+        [*arrays, *(array.astype(np.int64) for array in integers)], logits.device
     )
+    row_ranks, row_places, wanted, *firsts = rest
+    if listed := int(is_listed.sum()):
+        masks = functional.pad(masks, (0, 0, 0, listed))
+        masks.view(-1).index_add_(0, bit_words, bits)  # A row's tokens differ, so adding sets bits.
 
     source = (logits, logits.stride(0), vocab, rows, masks, mask_rows)
     tops, parts = logits.new_empty(size, blocks), logits.new_empty(size, scans)
     _scan[(size, scans)](*source, normalize, tops, parts, _BLOCK, _SCANNED)
     totals = logits.new_empty(size)
-    keys = torch.full((heats[-1].stop,), NO_CANDIDATE, device=logits.device)
+    keys = torch.full((buckets[-1].stop,), NO_CANDIDATE, device=logits.device)
     _rank_blocks[(size, triton.cdiv(blocks, _RANKED))](
         tops, parts, scans, vocab, normalize, sums, row_ranks, row_places, totals, keys,
         _BLOCK, _RANKED, max(128, triton.next_power_of_2(scans)),
     )  # fmt: skip
 
     winners = []
-    for heat, first in zip(heats, firsts, strict=True):
-        best = keys[heat.start : heat.stop].view(-1, heat.width).topk(heat.count, sorted=False)
-        candidates = keys.new_empty(len(first), heat.count * _BLOCK)
-        _open_blocks[(triton.cdiv(len(first) * heat.count, _OPENED),)](
-            *source, totals, sums, first, best.values, len(first), heat.count, candidates,
+    for bucket, first in zip(buckets, firsts, strict=True):
+        best = (
+            keys[bucket.start : bucket.stop].view(-1, bucket.width).topk(bucket.count, sorted=False)
+        )
+        candidates = keys.new_empty(len(first), bucket.count * _BLOCK)
+        _open_blocks[(triton.cdiv(len(first) * bucket.count, _OPENED),)](
+            *source, totals, sums, first, best.values, len(first), bucket.count, candidates,
             _BLOCK, _OPENED,
         )  # fmt: skip
-        winners.append(candidates.topk(heat.count).values.flatten())
-    return torch.cat(winners).index_select(0, wanted)
+        winners.append(candidates.topk(bucket.count).values.flatten())
+    return Selected(torch.cat(winners).index_select(0, wanted), totals)
 
 
-def _heats(contest: Contest, blocks: int) -> list[_Heat]:
-    heights = np.diff(contest.pool_bounds)
+def _buckets(table: SelectionTable, blocks: int) -> list[_Bucket]:
+    heights = np.diff(table.group_bounds)
     alike = defaultdict(list)  # to within a factor of four
-    for pool, sizes in enumerate(zip(heights.tolist(), contest.counts.tolist(), strict=True)):
-        alike[tuple(size.bit_length() // 2 for size in sizes)].append(pool)
-    heats: list[_Heat] = []
-    for pools in map(np.array, alike.values()):
-        count = int(contest.counts[pools].max())
-        width = max(int(heights[pools].max()) * blocks, count)
-        heats.append(_Heat(pools, count, heats[-1].stop if heats else 0, width))
-    return heats
+    for group, sizes in enumerate(zip(heights.tolist(), table.counts.tolist(), strict=True)):
+        alike[tuple(size.bit_length() // 2 for size in sizes)].append(group)
+    buckets: list[_Bucket] = []
+    for groups in map(np.array, alike.values()):
+        count = int(table.counts[groups].max())
+        width = max(int(heights[groups].max()) * blocks, count)
+        buckets.append(_Bucket(groups, count, buckets[-1].stop if buckets else 0, width))
+    return buckets
 
 
-def _layout(contest: Contest, heats: list[_Heat], blocks: int) -> tuple[Ints, Ints, Ints]:
-    """Each row's rank in its pool, where its block keys go, and where each result comes from."""
-    starts, results = np.empty((2, len(contest.counts)), np.int64)
+def _layout(table: SelectionTable, buckets: list[_Bucket], blocks: int) -> tuple[Ints, Ints, Ints]:
+    """Each row's rank in its group, where its block keys go, and where each result comes from."""
+    starts, results = np.empty((2, len(table.counts)), np.int64)
     done = 0
-    for heat in heats:
-        starts[heat.pools] = heat.start + np.arange(len(heat.pools)) * heat.width
-        results[heat.pools] = done + np.arange(len(heat.pools)) * heat.count
-        done += len(heat.pools) * heat.count
-    pools, ranks = expand(np.zeros_like(starts), np.diff(contest.pool_bounds))
-    return ranks, starts[pools] + ranks * blocks, expand(results, results + contest.counts)[1]
+    for bucket in buckets:
+        starts[bucket.groups] = bucket.start + np.arange(len(bucket.groups)) * bucket.width
+        results[bucket.groups] = done + np.arange(len(bucket.groups)) * bucket.count
+        done += len(bucket.groups) * bucket.count
+    groups, ranks = expand(np.zeros_like(starts), np.diff(table.group_bounds))
+    return ranks, starts[groups] + ranks * blocks, expand(results, results + table.counts)[1]
 
 
 @triton.jit
@@ -134,16 +145,16 @@ def _rank_blocks(
     tl.store(keys + tl.load(places + row) + block, key, inside)
 
 
-@triton.jit(do_not_specialize=["pools", "count"])
+@triton.jit(do_not_specialize=["groups", "count"])
 def _open_blocks(
     logits: tl.tensor, stride: tl.tensor, vocab: tl.tensor, rows: tl.tensor, masks: tl.tensor,
     mask_rows: tl.tensor, totals: tl.tensor, sums: tl.tensor, firsts: tl.tensor, keys: tl.tensor,
-    pools: tl.tensor, count: tl.tensor, candidates: tl.tensor,
+    groups: tl.tensor, count: tl.tensor, candidates: tl.tensor,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The key of every token in the blocks whose `keys` [pools, count] are given."""
+    """The key of every token in the blocks whose `keys` [groups, count] are given."""
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    live, within = block < pools * count, tl.arange(0, BLOCK)[None, :]
+    live, within = block < groups * count, tl.arange(0, BLOCK)[None, :]
     first = ~tl.load(keys + block, live, 0) & 0xFFFFFFFF
     real = first != 0xFFFFFFFF  # not padding
     row = tl.load(firsts + block // count, real, 0) + first // vocab

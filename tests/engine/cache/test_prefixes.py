@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hornbeam.engine.cache.slots import Slots
-from hornbeam.engine.cache.tree import Tree
+from hornbeam.engine.cache.trunk import Trunk
+from hornbeam.engine.state import State
 from tests.engine.oracles import assert_same_answer
 
 A, B, C = (list(range(start, start + 21)) for start in (100, 150, 200))
@@ -70,14 +71,15 @@ def test_a_reused_slot_still_holds_the_tokens_that_it_is_reused_for(arrivals):
     for prompt, salt, keep in arrivals:
         while len(live) > keep or slots.available < len(prompt):
             live.pop(len(live) // 2).release()
-        tree = Tree(slots, np.array(prompt), shares=True, salt=salt)
-        reused = tree.reuse()
-        span = tree.grow(len(prompt))
-        for position, slot in enumerate([*span.shared, *span.private]):
+        state, tokens = State(), np.array([*prompt, 0])  # The last token is not the trunk's.
+        trunk = Trunk(state, slots, tokens, 0, source=tokens[:0], shares=True, salt=salt)
+        reused = trunk.reuse()
+        trunk.grow(len(prompt))
+        for position, slot in enumerate(trunk._slots[: len(prompt)]):
             if position >= reused:
                 contents[slot] = salt, prompt[: position + 1]
             assert contents[slot] == (salt, prompt[: position + 1])
-        live.append(tree)
-    for tree in live:
-        tree.release()
+        live.append(trunk)
+    for trunk in live:
+        trunk.release()
     assert sorted(slots.allocate(20)) == list(range(20))

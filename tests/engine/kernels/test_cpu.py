@@ -19,12 +19,12 @@ from hornbeam.engine.kernels.cpu.memory import Workspace
 from hornbeam.engine.kernels.cpu.projections import OneDnn, Packed
 from hornbeam.engine.kernels.cpu.select import select
 from hornbeam.engine.kernels.interface import (
-    Contest,
     Layer,
     Norm,
     Normalize,
     Rotary,
     Scoring,
+    SelectionTable,
     Sight,
     Weights,
     decode_keys,
@@ -219,12 +219,12 @@ def test_whole_layer_equals_its_six_references_in_turn(seed, sight, group, hidde
 @given(
     seed=seeds,
     vocab=st.sampled_from([1, 7, 16, 33, 100, 2051]),
-    pools=st.lists(st.tuples(st.integers(1, 6), st.integers(1, 40)), min_size=1, max_size=4),
+    groups=st.lists(st.tuples(st.integers(1, 6), st.integers(1, 40)), min_size=1, max_size=4),
     density=st.sampled_from([0.0, 0.02, 0.5, 1.0]),
     threads=threads,
 )
-def test_select_equals_reference(seed, vocab, pools, density, threads):
-    random, (sizes, counts) = np.random.default_rng(seed), np.array(pools).T
+def test_select_equals_reference(seed, vocab, groups, density, threads):
+    random, (sizes, counts) = np.random.default_rng(seed), np.array(groups).T
     rows = int(sizes.sum())
     # On a coarse grid, many candidates of a row tie exactly, and no others come close.
     logits = random.integers(-12, 12, (rows, vocab)).astype(np.float32) / 2
@@ -233,20 +233,30 @@ def test_select_equals_reference(seed, vocab, pools, density, threads):
     normalize, is_masked = random.integers(0, 3, rows), random.random(rows) < 0.6
     logits[(is_masked & (normalize == Normalize.LEGAL))[:, None] & ~legal[:, :vocab]] = np.nan
     order = random.permutation(rows)
-    contest = Contest(
+    # Half of the restricted rows get their legal tokens as a list, the others as a mask.
+    is_listed = (is_masked & (random.random(rows) < 0.5))[order]
+    owners, tokens = np.nonzero(legal[order, :vocab])
+    lists = owners.searchsorted(np.arange(rows + 1))
+    table = SelectionTable(
         rows=order,
         sums=-random.random(rows, np.float32) * (normalize[order] != Normalize.NOTHING),
         normalize=normalize[order],
-        mask_rows=np.where(is_masked[order], order, -1),
+        mask_rows=np.where(is_masked[order] & ~is_listed, order, -1),
         masks=np.packbits(legal, axis=1, bitorder="little").view(np.uint32),
-        pool_bounds=offsets(sizes),
+        list_starts=np.where(is_listed, lists[:-1], -1),
+        list_stops=np.where(is_listed, lists[1:], -1),
+        lists=tokens.astype(np.int32),
+        group_bounds=offsets(sizes),
         counts=counts,
     )
     with patch("hornbeam.engine.kernels.cpu.select.thread_count", lambda: threads):
-        sums, places = decode_keys(select(torch.from_numpy(logits), contest).numpy())
-    right_sums, right_places = decode_keys(
-        reference.select(torch.from_numpy(logits), contest).numpy()
+        fast = select(torch.from_numpy(logits), table)
+    plain = reference.select(torch.from_numpy(logits), table)
+    (sums, places), (right_sums, right_places) = (
+        decode_keys(each.keys.numpy()) for each in (fast, plain)
     )
+    finite = plain.totals.isfinite()
+    np.testing.assert_allclose(fast.totals[finite], plain.totals[finite], atol=3e-6)
     np.testing.assert_allclose(sums, right_sums, atol=3e-6)
     np.testing.assert_array_equal(places[sums > -np.inf], right_places[sums > -np.inf])
 

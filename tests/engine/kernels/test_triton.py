@@ -9,24 +9,22 @@ import torch
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
 from hornbeam.engine.cache.slots import Slots
-from hornbeam.engine.cache.span import NO_DRAFTS, Drafts
-from hornbeam.engine.cache.tree import Tree
 from hornbeam.engine.kernels import reference
 from hornbeam.engine.kernels.cuda.layers import TritonKernels
 from hornbeam.engine.kernels.cuda.select import select
 from hornbeam.engine.kernels.interface import (
-    Contest,
     Norm,
     Normalize,
     Rotary,
     Scoring,
+    SelectionTable,
     Sight,
     Weights,
     decode_keys,
 )
 from hornbeam.engine.kernels.transfer import download, upload
-from hornbeam.engine.model.batch import Batch
 from hornbeam.engine.model.encoder_decoder import _all_visible
+from hornbeam.engine.model.spans import Span, batch_of
 
 # The interpreter computes with NumPy, which warns of every infinity.
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -63,32 +61,31 @@ def scattered_slots():
 
 
 def chunk(slots, done, size):
-    tree = Tree(slots, np.zeros(done + size, np.int32))
-    tree.grow(done)
-    return tree.grow(size)
+    return Span(slots.allocate(done + size), np.zeros(size, np.int32))
 
 
-def beams(slots, prompt, width, depth, drafts=NO_DRAFTS):
-    tree = Tree(slots, np.zeros(prompt, np.int32))
+def beams(slots, prompt, width, depth, drafts=()):
+    """`drafts` are the rows that each follows: a beam's, or an earlier draft's."""
+    trunk, branches = slots.allocate(prompt), [np.empty(0, np.int32)]
     for _ in range(depth):
-        tree.grow(CAPACITY)
         # The first and last beams never meet, so the branches stay private.
-        parents = np.linspace(0, 1, width) ** 2 * (tree.tips - 1)
-        tree.fork(parents.astype(np.int32), np.zeros(width, np.int32))
-    return tree.grow(CAPACITY, drafts)
+        parents = (np.linspace(0, 1, width) ** 2 * (len(branches) - 1)).astype(int)
+        branches = [np.append(branches[parent], slots.allocate(1)) for parent in parents]
+    for parent in drafts:
+        branches.append(np.append(branches[parent], slots.allocate(1)))
+    return Span(trunk, tips=np.zeros(len(branches), np.int32), branches=branches)
 
 
 def mixed_sight():
-    slots = scattered_slots()
-    drafts = Drafts(np.array([0, 1, 2, 2, 4]), np.zeros(5, np.int32), np.array([1, 1, 2, 2, 3]))
+    slots, drafts = scattered_slots(), [0, 1, 2, 2, 4]
     spans = [
-        chunk(slots, 0, 1),  # nothing is shared
+        beams(slots, 0, 1, 1),  # nothing is shared
         chunk(slots, 70, 35),
         beams(slots, 67, 5, 3),
         beams(slots, 5, 2, 40),  # several blocks of private slots
         beams(slots, 9, 2, 1, drafts),
     ]
-    return Batch.of(spans).sight
+    return batch_of(spans).sight
 
 
 def assert_attends(host, scoring, shape=(2, 1, 16), dtype=torch.float32, multiprocessors=2):
@@ -113,7 +110,7 @@ def test_attention_mixes_chunks_beams_and_drafts_in_one_launch(dtype):
 @pytest.mark.parametrize("shape", [(1, 1, 8), (7, 1, 24), (20, 1, 5), (2, 2, 256)], ids=str)
 def test_attention_takes_any_group_and_head_size(shape):
     slots = scattered_slots()
-    sight = Batch.of([chunk(slots, 20, 11), beams(slots, 18, 3, 2)]).sight
+    sight = batch_of([chunk(slots, 20, 11), beams(slots, 18, 3, 2)]).sight
     assert_attends(sight, Scoring(shape[2] ** -0.5), shape)
 
 
@@ -127,14 +124,16 @@ def test_attention_caps_scores_then_adds_the_position_bias():
 
 
 def test_an_encoder_sees_keys_ahead_of_the_query():
-    sight = _all_visible(np.array([0, 7, 10]), [np.arange(7), np.arange(100, 170)])
+    sight = _all_visible(
+        np.int32([0, 7, 10]), np.r_[0:7, 100:170].astype(np.int32), np.int32([0, 7, 77])
+    )
     assert_attends(sight, Scoring(0.25, bias=draw(2, 9)))
 
 
 @pytest.mark.parametrize("window", [0, 2, 300])
 def test_a_long_trunk_is_split_between_idle_programs(window):
     slots = scattered_slots()
-    sight = Batch.of([beams(slots, 700, 3, 3), chunk(slots, 0, 3), chunk(slots, 520, 2)]).sight
+    sight = batch_of([beams(slots, 700, 3, 3), chunk(slots, 0, 3), chunk(slots, 520, 2)]).sight
     attend = assert_attends(sight, Scoring(0.25, window=window), multiprocessors=8)
     assert [int(plan.splits) for plan in attend._plans.values()] == [3]
 
@@ -181,26 +180,32 @@ def test_logits_are_not_rounded_to_the_weights_dtype(dtype):
     assert_close(logits, (x.double() @ weights.weight.double().T + weights.bias).float())
 
 
-def contest_of(logits, pools, legal=None, normalize=Normalize.ALL):
-    """`pools` are (rows, count). The first rows have the masks in `legal` [masks, vocab]."""
-    heights, counts = np.array(pools).T
+def table_of(logits, groups, legal=None, normalize=Normalize.ALL):
+    """`groups` are (rows, count). The first rows have the masks in `legal` [masks, vocab]."""
+    heights, counts = np.array(groups).T
     size, random = heights.sum(), np.random.default_rng(0)
     legal = np.ones((0, logits.shape[1]), bool) if legal is None else legal
     padded = np.pad(legal, [(0, 0), (0, -legal.shape[1] % 32)], constant_values=True)
-    return Contest(
+    return SelectionTable(
         rows=np.arange(size)[::-1],
         sums=-random.random(size, np.float32),
         normalize=np.resize(normalize, size),
         mask_rows=np.where(np.arange(size) < len(legal), np.arange(size), -1),
         masks=np.packbits(padded, axis=1, bitorder="little").view(np.uint32),
-        pool_bounds=np.r_[0, heights.cumsum()],
+        list_starts=np.full(size, -1),
+        list_stops=np.full(size, -1),
+        lists=np.empty(0, np.int32),
+        group_bounds=np.r_[0, heights.cumsum()],
         counts=counts,
     )
 
 
-def assert_selects(logits, contest):
+def assert_selects(logits, table):
     """Returns how many of the candidates are possible."""
-    keys = download([select(logits, contest), reference.select(logits, contest)])
+    fast, plain = select(logits, table), reference.select(logits, table)
+    finite = plain.totals.isfinite()
+    assert_close(fast.totals[finite], plain.totals[finite])
+    keys = download([fast.keys, plain.keys])
     (sums, indices), (right_sums, right_indices) = map(decode_keys, keys)
     np.testing.assert_allclose(sums, right_sums, atol=1e-5)
     possible = right_sums > -np.inf
@@ -209,42 +214,52 @@ def assert_selects(logits, contest):
 
 
 @pytest.mark.parametrize("vocab", [33, 128, 4099])
-def test_selection_serves_pools_of_every_size_at_once(vocab):
-    pools = [(1, 1), (9, 18), (2, 5), (1, 40), (3, 4), (1, 1)]
+def test_selection_serves_groups_of_every_size_at_once(vocab):
+    groups = [(1, 1), (9, 18), (2, 5), (1, 40), (3, 4), (1, 1)]
     legal = np.random.default_rng(1).random((12, vocab)) < 0.3
     logits = draw(17, vocab) * 4
-    assert assert_selects(logits, contest_of(logits, pools, legal, list(Normalize))) > 55
+    assert assert_selects(logits, table_of(logits, groups, legal, list(Normalize))) > 55
+
+
+def test_lists_of_legal_tokens_mix_with_masks():
+    logits, legal = draw(6, 300) * 4, np.random.default_rng(1).random((2, 300)) < 0.3
+    table = replace(
+        table_of(logits, [(3, 400), (3, 9)], legal, list(Normalize)),
+        list_starts=np.array([-1, -1, 0, 2, 2, 5]),
+        list_stops=np.array([-1, -1, 3, 5, 5, 5]),
+        lists=np.array([299, 31, 0, 63, 32], np.int32),
+    )
+    assert assert_selects(logits, table) == legal.sum() + 9
 
 
 def test_selection_covers_a_vocabulary_of_many_programs():
     logits = draw(2, 70_001)
     logits[0, -1] = logits[1, 65_536] = 9
-    assert_selects(logits, contest_of(logits, [(2, 6)]))
+    assert_selects(logits, table_of(logits, [(2, 6)]))
 
 
 def test_ties_go_to_the_earlier_row_then_the_lower_token():
     logits = torch.zeros(3, 700, device=DEVICE)
     logits[:, 5::100] = 1
-    contest = replace(contest_of(logits, [(3, 10)]), sums=np.zeros(3, np.float32))
-    _, indices = decode_keys(*download([select(logits, contest)]))
+    table = replace(table_of(logits, [(3, 10)]), sums=np.zeros(3, np.float32))
+    _, indices = decode_keys(*download([select(logits, table).keys]))
     assert indices.tolist() == [5, 105, 205, 305, 405, 505, 605, 705, 805, 905]
 
 
 def test_the_best_candidates_may_all_lie_in_one_block():
     logits = draw(4, 600)
     logits[2, 130:150] += 20
-    assert_selects(logits, contest_of(logits, [(4, 16)], normalize=Normalize.NOTHING))
+    assert_selects(logits, table_of(logits, [(4, 16)], normalize=Normalize.NOTHING))
 
 
 @pytest.mark.parametrize("normalize", list(Normalize))
-def test_a_pool_with_too_few_legal_tokens_ends_in_impossible_candidates(normalize):
+def test_a_group_with_too_few_legal_tokens_ends_in_impossible_candidates(normalize):
     legal = np.zeros((3, 300), bool)
     legal[0, [31, 32, 299]] = True
     logits = draw(4, 300)
-    logits[0] = -torch.inf  # the last pool's row, which has no mask
+    logits[0] = -torch.inf  # the last group's row, which has no mask
     assert (
-        assert_selects(logits, contest_of(logits, [(2, 8), (1, 2), (1, 400)], legal, normalize))
-        == 3
+        assert_selects(logits, table_of(logits, [(2, 8), (1, 2), (1, 400)], legal, normalize)) == 3
     )
 
 
@@ -253,11 +268,11 @@ def test_masked_logits_may_hold_anything():
     logits = draw(1, 300)
     logits[0, np.flatnonzero(~legal)] = torch.nan
     logits[0, np.flatnonzero(~legal)[::2]] = torch.inf
-    assert assert_selects(logits, contest_of(logits, [(1, 9)], legal, Normalize.LEGAL)) == 9
+    assert assert_selects(logits, table_of(logits, [(1, 9)], legal, Normalize.LEGAL)) == 9
 
 
 def test_a_nan_is_never_chosen_and_hides_no_neighbour():
     logits = draw(2, 300)
     logits[:, 7], logits[:, 8], logits[:, 200] = torch.nan, 50, torch.inf
-    contest = contest_of(logits, [(1, 2), (1, 2)], normalize=[Normalize.NOTHING, Normalize.ALL])
-    assert assert_selects(logits, contest) == 2
+    table = table_of(logits, [(1, 2), (1, 2)], normalize=[Normalize.NOTHING, Normalize.ALL])
+    assert assert_selects(logits, table) == 2

@@ -71,7 +71,7 @@ def launch_attention(dtype, heads, kv_heads, dim, tokens=7, **scoring):
 
 def launch_qwen(tokens):
     from hornbeam.engine.kernels.cuda.select import select
-    from hornbeam.engine.kernels.interface import Contest, Norm, Rotary, Weights
+    from hornbeam.engine.kernels.interface import Norm, Rotary, SelectionTable, Weights
 
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
@@ -83,8 +83,10 @@ def launch_qwen(tokens):
     kernels.projection(weights)(empty(tokens, 2048))
     rows, masks = np.arange(tokens), np.zeros((tokens - 1, 4748), np.uint32)
     bounds, counts = np.arange(tokens + 1), np.full(tokens, tokens)
-    contest = Contest(rows, rows.astype(np.float32), rows, rows, masks, bounds, counts)
-    select(torch.empty(tokens, 151_936), contest)
+    lists = np.full(tokens, -1), np.full(tokens, -1), np.empty(0, np.int32)
+    sums = rows.astype(np.float32)
+    table = SelectionTable(rows, sums, rows, rows, masks, *lists, bounds, counts)
+    select(torch.empty(tokens, 151_936), table)
 
 
 CASES = {

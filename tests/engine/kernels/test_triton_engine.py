@@ -121,7 +121,7 @@ def test_a_wrong_model_kernel_stops_the_load_and_names_its_flag(folder, monkeypa
 
 def test_a_wrong_beam_search_kernel_stops_the_load_and_names_its_flag(monkeypatch):
     right = select.select
-    monkeypatch.setattr(select, "select", lambda logits, contest: right(logits * 1.01, contest))
+    monkeypatch.setattr(select, "select", lambda logits, table: right(logits * 1.01, table))
     with pytest.raises(LoadError, match="--no-enable-beam-search-kernel"):
         devices.select_kernel(DEVICE, Options(enable_beam_search_kernel=True))
     devices.select_kernel(DEVICE, Options(enable_beam_search_kernel=False))

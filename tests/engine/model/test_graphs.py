@@ -7,14 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hornbeam.engine.cache.slots import Slots
-from hornbeam.engine.cache.span import Drafts
-from hornbeam.engine.cache.tree import Tree
 from hornbeam.engine.kernels.reference import ReferenceKernels
 from hornbeam.engine.model import graphs
-from hornbeam.engine.model.batch import Batch
 from hornbeam.engine.model.fused import FusedDecoder
 from hornbeam.engine.model.graphs import GraphedDecoder, bucket
+from hornbeam.engine.model.spans import Span, batch_of
 
 SLOTS = 300
 
@@ -27,17 +24,22 @@ def decoder(tiny):
 
 def passes():
     """Chunks with and without logits, a full bucket, beams, drafts, and one token a request."""
-    slots, random = Slots(SLOTS), np.random.default_rng(0)
-    long, short = (Tree(slots, random.integers(3, 300, size)) for size in (70, 5))
-    yield [long.grow(20)]
-    yield [long.grow(27), short.grow(5)]
-    short.fork(np.zeros(3, int), np.array([7, 8, 9]))
-    yield [long.grow(23), short.grow(3)]
-    long.fork(np.array([0]), np.array([4]))
-    short.fork(np.array([2, 0, 2]), np.array([7, 8, 9]))
-    drafts = Drafts(np.array([0, 1, 0]), np.array([5, 6, 7]), np.array([1, 2, 1]))
-    yield [short.grow(3), long.grow(1, drafts)]
-    yield [Tree(slots, np.array([token])).grow(1) for token in range(3, 19)]
+    tokens, (long, short) = (
+        np.random.default_rng(0).integers(3, 300, 70),
+        np.arange(200).reshape(2, -1),
+    )
+
+    def tips(trunk, *branches):
+        return Span(trunk, tips=tokens[: len(branches)], branches=branches, rows=len(branches))
+
+    yield [Span(long[:20], tokens[:20])]
+    yield [Span(long[:47], tokens[20:47]), Span(short[:5], tokens[:5], rows=1)]
+    yield [Span(long[:70], tokens[47:], rows=1), tips(short[:5], [105], [106], [107])]
+    yield [
+        tips(short[:5], [107, 108], [105, 109], [107, 110]),
+        tips(long[:70], [70], [70, 71], [70, 71, 72], [70, 73]),
+    ]
+    yield [tips(short[:0], [slot]) for slot in range(200, 216)]
 
 
 def compare(decoder, most_tokens, monkeypatch):
@@ -54,7 +56,7 @@ def compare(decoder, most_tokens, monkeypatch):
         return forward(batch, cache)
 
     monkeypatch.setattr(decoder, "forward", record)
-    for batch in map(Batch.of, passes()):
+    for batch in map(batch_of, passes()):
         torch.testing.assert_close(graphed.forward(batch, padded), forward(batch, plain))
         for ours, theirs in zip(padded, plain, strict=True):  # Padding touches only the last slot.
             torch.testing.assert_close(ours[:, :, :-1], theirs[:, :, :-1], equal_nan=True)

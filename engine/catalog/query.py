@@ -1,0 +1,91 @@
+"""Which entries one request may return: of which catalog, in which spelling, less which."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import limits
+from ..arrays import Ints
+from ..errors import InvalidEntry, InvalidRequest, quote
+from ..model.place import Place
+from ..model.vocabulary import Prefix
+from .catalog import Catalog
+from .entries import Entries
+from .store import Catalogs
+from .walk import TrieView
+
+Item = str | int | list[int] | list[str] | dict[str, Any]  # an id, or else an entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A catalog by its `name`, or else `entries` for this request alone."""
+
+    name: str | None = None
+    entries: Entries | None = None
+    prefix: str | None = None
+    include: list[Item] | None = None
+    exclude: list[Item] | None = None
+    skip_unspellable: bool = False
+
+
+class Scope:
+    """The answer to a `Query`. It keeps its catalog, whatever becomes of that name."""
+
+    def __init__(self, query: Query, catalogs: Catalogs, place: Place) -> None:
+        for field in "entries", "include", "exclude":
+            items, most = getattr(query, field), limits.INLINE_ENTRIES
+            if items is not None and len(items) > most:
+                message = f"a request may list {most} entries; upload a larger catalog."
+                raise InvalidRequest(message, field)
+        self.prefix = place.prefix if query.prefix is None else Prefix(query.prefix)
+        self.catalog = _find(query, catalogs, self.prefix)
+        # Whether the entries are spelled for `place`. If not, they are for `place.as_given`.
+        self.fits_place = query.prefix is None and _fits(self.catalog, place)
+        if query.prefix is None and not self.fits_place:
+            self.prefix = place.as_given.prefix
+            if query.name is None and not self.catalog.serves(self.prefix):
+                self.catalog = _find(query, catalogs, self.prefix)
+        self.trie = self.catalog.trie(self.prefix)
+
+        self.warning: str | None = None
+        if query.name is None and (count := self.catalog.skipped):
+            shown = ", ".join(map(quote, self.catalog.skipped_sample))
+            self.warning = f"The catalog left out {count} that cannot be spelled, such as {shown}."
+        self._lists_open = query.include is not None
+        self._listed = self._positions(query.exclude or [], "exclude")
+        if query.include is not None:
+            self._listed = np.setdiff1d(self._positions(query.include, "include"), self._listed)
+
+    def view(self, scores_end: bool) -> TrieView:
+        return TrieView(self.trie, self._listed, self._lists_open, scores_end)
+
+    def _positions(self, items: list[Item], field: str) -> Ints:
+        """Sorted, of the entries that `items` stand for."""
+        if not len(items):
+            return np.empty(0, np.int32)
+        try:
+            owners, entries = self.catalog.look_up(items, self.prefix)
+        except InvalidEntry as error:
+            raise InvalidRequest(f"{field}[{error.index}] {error.reason}.", field) from error
+        # What is not in the catalog is excluded already, but cannot be included.
+        if field == "include" and len(missing := np.setdiff1d(np.arange(len(items)), owners)):
+            message = f"include names {quote(items[missing[0]])}, which is no entry."
+            raise InvalidRequest(message, field)
+        return np.unique(self.trie.positions[entries])
+
+
+def _find(query: Query, catalogs: Catalogs, prefix: Prefix) -> Catalog:
+    if query.entries is not None:
+        return catalogs.build(query.entries, prefix, query.skip_unspellable)
+    assert query.name is not None
+    return catalogs.get(query.name)
+
+
+def _fits(catalog: Catalog, place: Place) -> bool:
+    """Only words take over a prompt's last space. Tokens and markers follow it as it stands."""
+    takes_space = catalog.has_words and not catalog.has_tokens
+    return (
+        catalog.has_text and catalog.serves(place.prefix) and (takes_space or place.prompt is None)
+    )

@@ -1,0 +1,71 @@
+"""Drafts as nodes: the runs that a catalog forces, and whatever a request's Python proposes."""
+
+import numpy as np
+
+from ..arrays import Ints
+from ..cache.tree import add_draft
+from ..catalog.trie import TRIE_NODE
+from ..catalog.walk import has_catalog, has_children, is_entry, is_open
+from ..compiled import NONE, compiled, part, view
+from ..state import BEAM, Forest, RequestState
+
+_CHOICE = -2  # in place of a node's only child
+
+
+@compiled
+def draft_catalog_runs(forest: Forest, seats: Ints, room: int) -> None:
+    """Drafts each beam's next tokens, for as long as no beam of its request has a choice.
+
+    Each request gets at most `room` drafts, for which nodes must be free.
+    """
+    for seat in seats:
+        request = forest.requests[seat]
+        waits = request.length == 0 and request.forced_first != NONE
+        if waits or not has_catalog(request):
+            continue
+        # The last token is chosen but never computed.
+        depth = min(request.draft_depth, request.max_tokens - request.length - 1)
+        depth, beams = min(depth, room // request.beam_count), view(request.beams, BEAM)
+        for beam in beams[: request.beam_count]:
+            node = int(forest.nodes[beam.node].trie_node)
+            for steps in range(depth):
+                node = _only_child(request, node)
+                if node < 0:
+                    depth = steps if node == _CHOICE else depth
+                    break
+        for beam in beams[: request.beam_count]:
+            parent, node = int(beam.node), int(forest.nodes[beam.node].trie_node)
+            for _ in range(depth):
+                node = _only_child(request, node)
+                if node == NONE:
+                    break
+                parent = add_draft(
+                    forest, request, parent, view(request.trie, TRIE_NODE)[node].token
+                )
+
+
+@part
+def _only_child(request: RequestState, node: int) -> int:
+    """NONE if the output ends here, or with that child's token, so that nothing needs computing."""
+    trie, found = view(request.trie, TRIE_NODE), NONE
+    for child in range(trie[node].first_child, trie[node + 1].first_child):
+        if is_open(request, child):
+            if found != NONE:
+                return _CHOICE
+            found = child
+    if found == NONE:
+        return NONE
+    if request.scores_end:
+        return _CHOICE if is_entry(request, node) else found
+    return found if has_children(request, found) else NONE
+
+
+@compiled
+def add_drafts(forest: Forest, seat: int, parents: Ints, tokens: Ints) -> None:
+    """`parents` are rows, as in `Drafts`. A node must be free for each draft."""
+    request = forest.requests[seat]
+    nodes = np.empty(request.beam_count + len(tokens), np.int64)
+    for beam in range(request.beam_count):
+        nodes[beam] = view(request.beams, BEAM)[beam].node
+    for at in range(len(tokens)):
+        nodes[request.beam_count + at] = add_draft(forest, request, nodes[parents[at]], tokens[at])

@@ -1,0 +1,155 @@
+"""Whole rows of logits, edited for all the requests that ask for it at once.
+
+docs/scores.md has the order. Each stage is a few torch calls over the rows that use it.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, Bools, Ints
+from ..cache.nodes import read_paths
+from ..compiled import Record, Ref, compiled, view
+from ..kernels.interface import SelectionTable
+from ..kernels.reference import legal_tokens
+from ..kernels.transfer import upload
+from ..state import Forest
+from .narrowing import cutoffs
+from .noise import add_noise
+
+# Runs the plugins of the request in this seat, on the scores of these beams.
+RunPlugins = Callable[[int, Tensor, slice], Tensor]
+
+
+class Edits:
+    """`rows` are the table's, and `scores` [rows, vocab] their logits, which change in place."""
+
+    def __init__(self, forest: Forest, rows: Array, scores: Tensor) -> None:
+        self._nodes, self._rows, self._scores = forest.nodes, rows, scores
+        self._requests = forest.requests.take(rows["seat"])
+
+    def process(self, table: SelectionTable, run_plugins: RunPlugins) -> None:
+        """All that comes before the narrowing. `table` gives the rows' legal tokens."""
+        requests, scores = self._requests, self._scores
+        is_beam = ~requests["is_sampling"]
+        self._add_bias()
+        self._divide_by_temperature(is_beam)
+        self._log_softmax(is_beam & ~requests["renormalize"])
+        self._penalize_repetition()
+        self._penalize_occurrence()
+        if self._rows["is_forced"].any():
+            scores.index_fill_(0, self._index(self._rows["is_forced"]), 0)
+        self._run_plugins(run_plugins)
+        if max(table.mask_rows.max(), table.list_starts.max()) >= 0:
+            scores.masked_fill_(~legal_tokens(table, scores.shape[1], scores.device), -math.inf)
+        self._divide_by_temperature(requests["draws"])
+        self._log_softmax(requests["draws"] | (is_beam & requests["renormalize"]))
+
+    def narrow(self) -> Tensor:
+        """Applies top_k, top_p and min_p. Returns the best value that each row lost to them."""
+        requests, scores = self._requests, self._scores
+        if not requests["narrows"].any():
+            return scores.new_full((len(scores),), -math.inf)
+        least = cutoffs(scores, requests["top_k"], requests["top_p"], requests["log_min_p"])
+        outside = scores < least
+        lost = scores.where(outside, -math.inf).amax(1)
+        scores.masked_fill_(outside, -math.inf)
+        return lost
+
+    def draw(self, samples: Ints) -> None:
+        """Adds noise, so that a sampled row's best token is a draw. `samples` numbers the rows."""
+        requests = self._requests
+        if len(rows := np.flatnonzero(requests["draws"])):
+            seeds, positions = requests["seed"][rows], requests["length"][rows]
+            add_noise(self._scores, rows, seeds, positions, samples[rows])
+
+    def _add_bias(self) -> None:
+        rows, tokens = join_arrays(self._requests["bias_tokens"])
+        if len(rows):
+            self._add(rows, tokens, join_arrays(self._requests["bias_values"])[1].view(np.float32))
+
+    def _divide_by_temperature(self, where: Bools) -> None:
+        temperatures = np.where(where, self._requests["temperature"], np.float32(1))
+        if (temperatures != 1).any():
+            self._scores.div_(upload([temperatures], self._scores.device)[0][:, None])
+
+    def _log_softmax(self, where: Bools) -> None:
+        if where.any():
+            rows = slice(None) if where.all() else self._index(where)
+            values = self._scores[rows].log_softmax(1)
+            # NaN comes from rows that are all -inf.
+            self._scores[rows] = values.nan_to_num_(nan=-math.inf, neginf=-math.inf)
+
+    def _penalize_repetition(self) -> None:
+        """As in transformers: once for each distinct token, the prompt's included."""
+        penalties = self._requests["repetition_penalty"]
+        if (penalties == 1).all():
+            return
+        seen = join_arrays(self._requests["prompt_tokens"]), self._generated(penalties != 1)
+        rows, tokens = map(np.concatenate, zip(*seen, strict=True))
+        flat = self._scores.view(-1)
+        places, factors = upload([self._places(rows, tokens), penalties[rows]], flat.device)
+        values = flat[places]
+        flat[places] = torch.where(values < 0, values * factors, values / factors)
+
+    def _penalize_occurrence(self) -> None:
+        """OpenAI's presence and frequency penalties, which count generated tokens only."""
+        presence, frequency = (
+            self._requests["presence_penalty"],
+            self._requests["frequency_penalty"],
+        )
+        if not (where := (presence != 0) | (frequency != 0)).any():
+            return
+        places, counts = np.unique(self._places(*self._generated(where)), return_counts=True)
+        rows, tokens = np.divmod(places, self._scores.shape[1])
+        self._add(rows, tokens, -(presence[rows] + frequency[rows] * counts).astype(np.float32))
+
+    def _run_plugins(self, run_plugins: RunPlugins) -> None:
+        seats, beams = self._rows["seat"], self._rows["beam"]
+        for seat in np.unique(seats[self._requests["has_plugins"]]).tolist():
+            first, last = np.flatnonzero(seats == seat)[[0, -1]]
+            own = self._scores[first : last + 1]
+            # At the first step all the rows are the prompt's, which a plugin sees once.
+            shown = own[:1].clone() if beams[first] == beams[last] else own
+            own[:] = run_plugins(seat, shown, slice(int(beams[first]), int(beams[last]) + 1))
+
+    def _generated(self, where: Bools) -> tuple[Ints, Ints]:
+        """(row, token) for every token that these rows' beams have generated."""
+        rows = np.flatnonzero(where)
+        tokens = read_paths(self._nodes, self._rows["node"][rows]).tokens
+        owners, steps = np.nonzero(tokens >= 0)
+        return rows[owners], tokens[owners, steps]
+
+    def _add(self, rows: Ints, tokens: Ints, amounts: Array) -> None:
+        """No (row, token) may come twice."""
+        places, values = upload([self._places(rows, tokens), amounts], self._scores.device)
+        self._scores.view(-1)[places] += values
+
+    def _places(self, rows: Ints, tokens: Ints) -> Ints:
+        return rows * self._scores.shape[1] + tokens
+
+    def _index(self, where: Bools) -> Tensor:
+        return upload([np.flatnonzero(where)], self._scores.device)[0]
+
+
+class _Words(Record):
+    array: Ref  # of 32-bit values
+
+
+def join_arrays(refs: Ints) -> tuple[Ints, Ints]:
+    """Every element of the arrays behind `refs` [n, 2], after the number of its array."""
+    words = np.empty(refs[:, 1].sum(), np.int32)
+    _copy_all(np.ascontiguousarray(refs).view(_Words.dtype)[:, 0], words)
+    return np.arange(len(refs)).repeat(refs[:, 1]), words
+
+
+@compiled
+def _copy_all(sources: Array, words: Ints) -> None:
+    count = 0
+    for source in sources:
+        for word in view(source.array, np.int32):
+            words[count] = word
+            count += 1

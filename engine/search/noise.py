@@ -1,0 +1,46 @@
+"""Gumbel noise: a row's best value under it is a draw from that row.
+
+It is a hash of the seed, the sample, the position and the token, so no neighbour, preemption or
+draft can change it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Ints
+from ..kernels.transfer import upload
+
+_VALUES = 1 << 21  # drawn at once
+
+
+def signed(value: int) -> int:
+    """The int64 with the same low 64 bits."""
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+_GOLDEN = signed(0x9E3779B97F4A7C15)
+
+
+def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples: Ints) -> None:
+    """To `rows` of `scores`. The other arrays have a value for each of those rows."""
+    keys = torch.from_numpy(seeds)
+    for part in positions, samples:
+        # Unshifted, seed 0 would hash to 0.
+        keys = _mix(_mix(keys + _GOLDEN) + torch.from_numpy(part.astype(np.int64)))
+    keys, index = upload([keys.numpy(), rows], scores.device)
+    vocab = scores.shape[1]
+    tokens, stride = torch.arange(vocab, device=scores.device) * _GOLDEN, max(1, _VALUES // vocab)
+    for some_keys, some_rows in zip(keys.split(stride), index.split(stride), strict=True):
+        bits = _mix(some_keys[:, None] + tokens)
+        # The winners come from near 0, where a float is finest.
+        uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
+        scores.index_add_(0, some_rows, uniform.neg_().log1p_().neg_().log_().neg_())
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """SplitMix64's finaliser, less the last shift, which only touches bits that are not used."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        high = (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)
+        bits = high.bitwise_xor_(bits).mul_(signed(factor))
+    return bits

@@ -1,0 +1,261 @@
+"""From a table of rows to each group's best candidates: the head, the edits and the kernel.
+
+`launch` does not wait for the device. `collect` does, with one read-back for the whole table.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, Bools, Floats, Ints
+from ..kernels.interface import Select, SelectionTable
+from ..kernels.transfer import download, upload
+from ..model.logits import Logits
+from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, SPARSE, Forest
+from .candidates import read_candidates
+from .edits import Edits, RunPlugins
+from .rows import Table
+
+BEST = -1  # in place of a probe's token: whichever is the row's best
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Tokens whose values are wanted whatever their rank, sorted by their row in the table."""
+
+    rows: Ints
+    tokens: Ints
+
+
+NO_PROBES = Probes(np.empty(0, np.int64), np.empty(0, np.int64))
+
+
+@dataclass(frozen=True)
+class Probed(Probes):
+    values: Floats  # what the token would add to its beam's sum
+    logprobs: Floats  # the model's own, if its request reports them
+
+
+@dataclass(frozen=True)
+class Top:
+    """Each row's likeliest tokens by the model's own values: [rows, n]."""
+
+    tokens: Ints
+    logprobs: Floats
+
+
+@dataclass(frozen=True)
+class Findings:
+    table: Table
+    candidates: Array  # The table's groups say where their own are.
+    probed: Probed
+    reported: slice  # the rows that `top` covers
+    top: Top
+    edited: slice  # the rows that `best` covers
+    best: Floats  # the best value that the edits left
+
+    def top_of(self, rows: slice, count: int) -> Top:
+        rows = _within(rows, self.reported)
+        return Top(self.top.tokens[rows, :count].copy(), self.top.logprobs[rows, :count].copy())
+
+    def stuck(self, rows: slice) -> Bools:
+        """Which of one request's rows have no legal token."""
+        own = self.table.rows[rows]
+        stuck: Bools = (own["list_start"] >= 0) & (own["list_start"] == own["list_stop"])
+        if self.edited.start <= rows.start < self.edited.stop:
+            stuck = self.best[_within(rows, self.edited)] == -np.inf
+        elif own["mask"][0] >= 0:
+            stuck = np.count_nonzero(self.table.masks[own["mask"]], axis=1) == 0
+        return stuck
+
+
+@dataclass
+class _Readings:
+    """What is still on the device: a tensor from each piece that has such rows."""
+
+    keys: list[Tensor] = field(default_factory=list)
+    logprobs: list[Tensor] = field(default_factory=list)  # for each key; NaN where not wanted
+    top_tokens: list[Tensor] = field(default_factory=list)
+    top_logprobs: list[Tensor] = field(default_factory=list)
+    narrowed: list[Tensor] = field(default_factory=list)  # for each edited row
+    best: list[Tensor] = field(default_factory=list)
+    probe_tokens: list[Tensor] = field(default_factory=list)
+    probe_values: list[Tensor] = field(default_factory=list)
+    probe_logprobs: list[Tensor] = field(default_factory=list)
+
+    def fetch(self) -> list[Array]:
+        """Each field's tensors, joined, in the order of the fields."""
+        kinds = vars(self).values()
+        arrays = iter(download([tensor for kind in kinds for tensor in kind]))
+        return [np.concatenate([*islice(arrays, len(kind))]) if kind else _NONE for kind in kinds]
+
+
+_NONE: Array = np.empty(0, np.float32)
+
+
+class Selection:
+    """One table's selection, in flight. Its rows go in pieces if not all their logits fit."""
+
+    def __init__(self, forest: Forest, table: Table, probes: Probes, vocab: int) -> None:
+        self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
+        self._requests = forest.requests.take(table.seats)
+        # The requests are sorted by treatment, so each kind of work is one run of rows.
+        kinds = [LOGPROBS, LOGPROBS_AND_EDITS, EDITS, SPARSE]
+        starts = table.row_bounds[self._requests["treatment"].searchsorted(kinds)].tolist()
+        self._reported, self._edited = slice(starts[0], starts[2]), slice(starts[1], starts[3])
+        self._first_sparse = starts[3]
+        self._readings = _Readings()
+        self._run_groups: list[Ints] = []  # of each piece: its groups, and their first rows
+        self._run_rows: list[Ints] = []
+
+    def launch(self, logits: Logits, select: Select, run_plugins: RunPlugins) -> None:
+        for piece in self._pieces(logits.piece_rows):
+            self._launch_piece(piece, logits, select, run_plugins)
+
+    def collect(self) -> Findings:
+        table, rows, groups = self._table, self._table.rows, self._table.groups
+        keys, logprobs, top_tokens, top_logprobs, narrowed, best, *probed = self._readings.fetch()
+        run_bounds = np.concatenate(self._run_groups).searchsorted(np.arange(len(groups) + 1))
+        run_rows = np.concatenate(self._run_rows)
+        candidates = read_candidates(groups, run_bounds, run_rows, keys, logprobs, self._vocab)
+        if len(narrowed):
+            edited = rows[self._edited]
+            np.maximum.at(groups["unseen"], edited["group"], narrowed + edited["sum"])
+        return Findings(
+            table,
+            candidates,
+            Probed(self._probes.rows, *probed),
+            self._reported,
+            Top(top_tokens, top_logprobs),
+            self._edited,
+            best,
+        )
+
+    def _pieces(self, most: int) -> Iterator[slice]:
+        """Sparse rows go apart from the others, so that the head can skip most of their logits."""
+        bounds, start = self._table.row_bounds, 0
+        for end in self._first_sparse, len(self._table.rows):
+            while start < end:
+                stop = min(start + most, end)
+                at = int(bounds.searchsorted(stop, "right")) - 1
+                if start < bounds[at]:  # Only a request that exceeds a whole piece is split.
+                    stop = int(bounds[at])
+                elif self._must_stay_whole(at):
+                    stop = int(bounds[at + 1])
+                yield slice(start, stop)
+                start = stop
+
+    def _must_stay_whole(self, at: int) -> bool:
+        request = self._requests[at]
+        is_one_beam = request["has_plugins"] and not request["length"]
+        return bool(request["keeps_rows_together"] or is_one_beam)
+
+    def _launch_piece(
+        self, piece: slice, logits: Logits, select: Select, run_plugins: RunPlugins
+    ) -> None:
+        rows, readings = self._table.rows[piece], self._readings
+        reported, edited = _within(self._reported, piece), _within(self._edited, piece)
+        columns = self._legal_columns(rows) if piece.start >= self._first_sparse else None
+        has_edits = edited.start < edited.stop
+        # Edits are made in place, so no two rows may then share their logits.
+        values, places = logits.take(rows["logits"], columns, distinct=has_edits)
+
+        own = None
+        if reported.start < reported.stop:
+            own = logits.gather(values, places[reported]).log_softmax(1)
+            count = min(max(int(self._requests["top_logprobs"].max()), 0), self._vocab)
+            top = own.topk(count)
+            readings.top_tokens.append(top.indices)
+            readings.top_logprobs.append(top.values)
+        if has_edits:
+            self._edit(rows[edited], values[edited], run_plugins)
+
+        table = self._selection_table(rows, places, edited)
+        selected = select(values, table)
+        readings.keys.append(selected.keys)
+        self._run_groups.append(np.arange(rows[0]["group"], rows[-1]["group"] + 1))
+        self._run_rows.append(piece.start + table.group_bounds[:-1])
+        if self._reported.start < self._reported.stop:
+            readings.logprobs.append(self._own_logprobs(selected.keys, table, own, reported))
+        if len(self._probes.rows):
+            self._probe(piece, values, places, selected.totals, own, reported)
+
+    def _edit(self, rows: Array, scores: Tensor, run_plugins: RunPlugins) -> None:
+        edits = Edits(self._forest, rows, scores)
+        edits.process(self._selection_table(rows, rows["logits"], slice(0)), run_plugins)
+        self._readings.narrowed.append(edits.narrow())
+        self._readings.best.append(scores.amax(1))
+        edits.draw(self._table.groups["number"][rows["group"]])
+
+    def _selection_table(self, rows: Array, places: Ints, edited: slice) -> SelectionTable:
+        """The `edited` rows need no masks or lists: those have been applied."""
+        table, first, last = self._table, rows[0]["group"], rows[-1]["group"]
+        legal = np.array([rows["mask"], rows["list_start"], rows["list_stop"]])
+        legal[:, edited] = -1
+        return SelectionTable(
+            rows=places,
+            sums=rows["sum"],
+            normalize=rows["normalize"],
+            mask_rows=legal[0],
+            masks=table.masks,
+            list_starts=legal[1],
+            list_stops=legal[2],
+            lists=table.lists,
+            group_bounds=rows["group"].searchsorted(np.arange(first, last + 2)),
+            counts=table.groups["count"][first : last + 1],
+        )
+
+    def _legal_columns(self, rows: Array) -> Ints | None:
+        """The only logits that sparse rows will read, if they are few."""
+        table, listed = self._table, rows[rows["list_start"] >= 0]
+        words = np.bitwise_or.reduce(table.masks[rows["mask"][rows["mask"] >= 0]], axis=0)
+        is_legal = np.unpackbits(words.view(np.uint8), count=self._vocab, bitorder="little")
+        if len(listed):
+            is_legal[table.lists[listed[0]["list_start"] : listed[-1]["list_stop"]]] = 1
+        columns = np.flatnonzero(is_legal)
+        return columns if len(columns) <= self._vocab // 4 else None
+
+    def _own_logprobs(
+        self, keys: Tensor, table: SelectionTable, own: Tensor | None, reported: slice
+    ) -> Tensor:
+        """`own` holds the model's own values for the `reported` rows of `table`."""
+        logprobs = torch.full(keys.shape, torch.nan, device=keys.device)
+        if own is not None:
+            first_rows = table.group_bounds[:-1].repeat(table.counts)
+            wanted = slice(*first_rows.searchsorted([reported.start, reported.stop]))
+            (firsts,) = upload([(first_rows[wanted] - reported.start) * self._vocab], keys.device)
+            places = (~keys[wanted] & 0xFFFFFFFF) + firsts
+            logprobs[wanted] = own.take(places.clamp(max=own.numel() - 1))
+        return logprobs
+
+    def _probe(
+        self,
+        piece: slice,
+        values: Tensor,
+        places: Ints,
+        totals: Tensor,
+        own: Tensor | None,
+        reported: slice,
+    ) -> None:
+        here = slice(*self._probes.rows.searchsorted([piece.start, piece.stop]))
+        asked, wanted = self._probes.rows[here] - piece.start, self._probes.tokens[here]
+        rows, logit_rows, tokens = upload([asked, places[asked], wanted], values.device)
+        if (wanted == BEST).any():
+            tokens = torch.where(tokens == BEST, values.argmax(1)[logit_rows], tokens)
+        found = logprobs = values[logit_rows, tokens] - totals[rows]
+        if own is not None:  # Other rows get values that nobody reads.
+            logprobs = own[(rows - reported.start).clamp(0, len(own) - 1), tokens]
+        self._readings.probe_tokens.append(tokens)
+        self._readings.probe_values.append(found)
+        self._readings.probe_logprobs.append(logprobs)
+
+
+def _within(rows: slice, run: slice) -> slice:
+    """Those of `rows` that lie in `run`, counted from its start."""
+    size = run.stop - run.start
+    start, stop = rows.start - run.start, rows.stop - run.start
+    return slice(min(max(start, 0), size), min(max(stop, 0), size))
