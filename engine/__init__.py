@@ -4,10 +4,21 @@ from typing import TYPE_CHECKING
 
 from .errors import HornbeamError
 from .options import Options
-from .params import Chat, Params
-from .results import Output, Progress, Result
+from .params import Chat, Params, RankParams
+from .results import Output, Progress, RankResult, Result
 
-__all__ = ["Chat", "Engine", "HornbeamError", "Options", "Output", "Params", "Progress", "Result"]
+__all__ = [
+    "Chat",
+    "Engine",
+    "HornbeamError",
+    "Options",
+    "Output",
+    "Params",
+    "Progress",
+    "RankParams",
+    "RankResult",
+    "Result",
+]
 
 if TYPE_CHECKING:
     from .worker import Engine

@@ -12,33 +12,38 @@ from torch import Tensor
 from .arrays import Array, Ints, offsets
 from .kernels.interface import Select
 from .model.logits import Logits
+from .model.vocabulary import Vocabulary
 from .pack import Pass
 from .processors.mask import Mask
 from .request import Request
 from .running import Running
 from .search.beam import advance
+from .search.boundary import Closing
 from .search.candidates import judge
-from .search.phrases import probes_for, with_probed
+from .search.phrases import with_probed
 from .search.rows import Table, build_table
-from .search.selection import NO_PROBES, Findings, Probes, Selection
+from .search.selection import NO_PROBES, Probes, Selection
 
 
 class Chooser:
-    def __init__(self, running: Running, select: Select, vocab: int) -> None:
-        self._running, self._select, self._vocab = running, select, vocab
+    def __init__(self, running: Running, select: Select, vocabulary: Vocabulary) -> None:
+        self._running, self._select = running, select
+        self._vocabulary, self._vocab = vocabulary, vocabulary.size
 
     def launch(self, packed: Pass, logits: Logits) -> Selection | None:
         """Starts selecting for the searches that have rows in this pass, if any still do."""
         if (table := self._table(packed)) is None:
             return None
-        selection = Selection(self._running.forest(), table, self._probes(table), self._vocab)
+        probes, closing = self._probes(table), self._closing(table)
+        selection = Selection(self._running.forest(), table, probes, self._vocab, closing)
         selection.launch(logits, self._select, self._run_plugins)
         return selection
 
     def commit(self, selection: Selection) -> None:
         findings = selection.collect()
-        table = findings.table
-        candidates = with_probed(findings) if len(findings.probed.rows) else findings.candidates
+        table, candidates = findings.table, findings.candidates
+        if (has_phrases := self._running.states["has_phrases"])[table.seats].any():
+            candidates = with_probed(findings, has_phrases)
         forest = self._running.forest(2 * len(candidates))
         judge(forest, table.rows, table.groups, candidates)
         followers = self._bringing(table.seats, "follows_steps")
@@ -49,7 +54,8 @@ class Chooser:
         for at, request in followers:
             if not request.error:
                 with request.guard():
-                    _follow(request, findings, at, _own(table, at, candidates))
+                    forest = self._running.forest(request.search.most_new_nodes)
+                    request.search.follow(forest, findings, at, _own(table, at, candidates))
 
     def _table(self, packed: Pass) -> Table | None:
         states = self._running.states.take(packed.seats)
@@ -65,7 +71,7 @@ class Chooser:
         masks = Mask(int(mask_bounds[-1]), self._vocab)
         for at, request in self._bringing(seats, "has_masks"):
             with request.guard():
-                request.search.chain.restrict(masks.rows(mask_bounds[at], mask_bounds[at + 1]))
+                request.search.restrict(masks.rows(mask_bounds[at], mask_bounds[at + 1]))
             if request.error:
                 return self._table(packed)
         forest = self._running.forest()
@@ -73,20 +79,26 @@ class Chooser:
 
     def _probes(self, table: Table) -> Probes:
         found = [NO_PROBES]
-        for at, request in self._bringing(table.seats, "has_phrases"):
-            if request.search.chain.forced is None:
-                with request.guard():
-                    found.append(probes_for(table, at, *request.search.chain.offers()))
+        for at, request in self._bringing(table.seats, "has_probes"):
+            with request.guard():
+                found.append(request.search.probes(table, at))
         if len(found) == 1:
             return NO_PROBES
         rows, tokens = [probes.rows for probes in found], [probes.tokens for probes in found]
         return Probes(np.concatenate(rows), np.concatenate(tokens))
 
+    def _closing(self, table: Table) -> Closing | None:
+        if not (requests := self._bringing(table.seats, "ends_at_boundary")):
+            return None
+        closers = self._vocabulary.closers
+        ends = [request.state.array("end_tokens") for _, request in requests]
+        return Closing(closers, np.unique(np.concatenate([closers, *ends])).astype(np.int64))
+
     def _run_plugins(self, seat: int, scores: Tensor, beams: slice) -> Tensor:
         request: Request = self._running.requests[seat]
         if not request.error:
             with request.guard():
-                return request.search.chain.apply(scores, beams)
+                return request.search.apply(scores, beams)
         return scores
 
     def _bringing(self, seats: Ints, flag: str) -> list[tuple[int, Request]]:
@@ -99,11 +111,3 @@ def _own(table: Table, at: int, candidates: Array) -> Array:
     """A view of the candidates of the table's request number `at`."""
     first, last = table.groups[table.group_bounds[at]], table.groups[table.group_bounds[at + 1] - 1]
     return candidates[first["first_candidate"] : last["stop_candidate"]]
-
-
-def _follow(request: Request, findings: Findings, at: int, candidates: Array) -> None:
-    table, params = findings.table, request.search.params
-    first, stop = table.row_bounds[at : at + 2].tolist()
-    beams = slice(first, first + int(table.rows[stop - 1]["beam"]) + 1)  # one row for each
-    top = None if params.logprobs is None else findings.top_of(beams, params.logprobs)
-    request.search.follow(candidates, top, findings.stuck(beams) if params.trace else None)

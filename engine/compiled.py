@@ -28,9 +28,17 @@ Ref = Annotated[Any, (np.int64, 2)]
 NONE = -1  # in place of a node, slot or token
 
 _HERE = Path(__file__).parent
-_SOURCES = ("compiled", "state", "pack", "catalog/trie", "catalog/walk", "drafts/forced")
+_SOURCES = (
+    "compiled",
+    "state",
+    "pack",
+    "catalog/trie",
+    "catalog/walk",
+    "catalog/aliases",
+    "drafts/forced",
+)
 _FILES = [_HERE / f"{name}.py" for name in _SOURCES]
-_FILES += sorted([*_HERE.glob("cache/*.py"), *_HERE.glob("search/*.py")])
+_FILES += sorted([*_HERE.glob("cache/*.py"), *_HERE.glob("search/*.py"), *_HERE.glob("rank/*.py")])
 _CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 

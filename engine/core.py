@@ -32,7 +32,7 @@ class Core:
         self.scheduler = Scheduler(self.slots, budget, _CHEAP_ROWS[model.device.type])
         self.last_rows = 0
         self._running, select = self.scheduler.running, select_kernel(model.device, options)
-        self._chooser = Chooser(self._running, select, model.info.vocab_size)
+        self._chooser = Chooser(self._running, select, model.vocabulary)
         warm_up()
 
     @classmethod

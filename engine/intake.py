@@ -29,10 +29,11 @@ from .processors.chain import Bounds, Chain, longest_output
 from .processors.opening import Opening, build_opening
 from .processors.registry import Registry
 from .processors.text import TextRules
+from .prompts import PromptReader
 from .request import Request
 from .search.endings import Endings
+from .search.generation import Generation
 from .search.prompt_scores import PromptScores
-from .search.search import Search
 from .search.trace import PRUNED
 
 _SMALL_PROMPT, _SMALL_LIST = 4096, 256  # tokens, and items of any list in a request
@@ -51,23 +52,21 @@ class Intake:
         self._model, self._info, self._vocabulary = model, model.info, model.vocabulary
         self._slots, self._draft_model = slots, draft_model
         self._registry, self._catalogs, self._options = registry, catalogs, options
-        self._numbers = count(1)
+        self._prompts, self._numbers = PromptReader(model, slots.capacity), count(1)
 
     def prepare(self, prompt: Prompt, params: Params) -> Request:
-        info, field = self._info, "messages" if isinstance(prompt, Chat) else "prompt"
+        info = self._info
         if (width := max(params.widths)) > (most := self._options.max_beam_width):
             message = f"beam_width {width} exceeds this server's --max-beam-width of {most}."
             raise InvalidRequest(message, "beam_width")
-        tokens = np.array(self._vocabulary.encode_prompt(prompt, give_up_at=info.context), np.int64)
-        if prompt == "" or not len(tokens):
-            raise InvalidRequest("The prompt is empty.", field)
-        self._check_prompt(len(tokens), params, field)
+        step = params.widths[0] if params.uses_beams else params.output_count
+        tokens = self._prompts.read(prompt, step)
+        if params.prompt_logprobs is not None and info.is_encoder_decoder:
+            message = "An encoder-decoder gives its prompt no log-probabilities (echo)."
+            raise InvalidRequest(message, "prompt_logprobs")
         setting = self._setting(params, tokens, place_as_given(prompt, self._vocabulary))
         opening = build_opening(prompt, params.logits_processors, setting, self._registry)
-        if (text := opening.place.prompt) is not None:  # A space moved to the output.
-            ids = self._vocabulary.encode_prompt(text, add_special_tokens=isinstance(prompt, str))
-            tokens = np.array(ids, np.int64)
-            self._check_prompt(len(tokens), params, field)
+        tokens = self._prompts.read_at(opening.place, prompt, tokens, step)
         source, history = (tokens, setting.history) if info.is_encoder_decoder else (EMPTY, tokens)
 
         chain = self._chain(params, replace(setting, history=history, place=opening.place), opening)
@@ -88,27 +87,10 @@ class Intake:
             shares=shares,
             salt=params.cache_salt,
         )
-        speculation = self._speculation(params, chain, source, history)
+        speculation = self._speculation(search, source, history)
         request = Request(tokens, trunk, search, speculation, scores)
         request.warning = " ".join(p.warning for p in chain.processors if p.warning) or None
         return request
-
-    def _check_prompt(self, length: int, params: Params, field: str) -> None:
-        info = self._info
-        if length > info.context:
-            part = "encoder takes" if info.is_encoder_decoder else "model's context is"
-            message = f"The prompt has {length} tokens, and the {part} {info.context}. Shorten it."
-            raise InvalidRequest(message, field)
-        step = params.widths[0] if params.uses_beams else params.output_count
-        if length + info.is_encoder_decoder + step > self._slots.capacity:
-            raise InvalidRequest(
-                f"The prompt's {length} tokens and one step of {step} do not fit the cache of "
-                f"{self._slots.capacity} tokens. Shorten the prompt, or raise --cache-tokens.",
-                field,
-            )
-        if params.prompt_logprobs is not None and info.is_encoder_decoder:
-            message = "An encoder-decoder gives its prompt no log-probabilities (echo)."
-            raise InvalidRequest(message, "prompt_logprobs")
 
     def _setting(self, params: Params, tokens: Ints, place: Place) -> Setting:
         info, vocabulary = self._info, self._vocabulary
@@ -161,11 +143,11 @@ class Intake:
             raise InvalidRequest(message, "min_tokens")
         return max_tokens
 
-    def _search(self, params: Params, chain: Chain, place: Place, history: Ints) -> Search:
+    def _search(self, params: Params, chain: Chain, place: Place, history: Ints) -> Generation:
         if params.uses_beams and chain.bounds.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1 under beams.", "max_tokens")
         endings = Endings(chain, TextRules.of(params, chain, place, self._vocabulary))
-        search = Search(params, chain, endings, history)
+        search = Generation(params, chain, endings, history)
         if params.uses_beams and search.most_candidates > limits.CANDIDATES:
             raise InvalidRequest(
                 f"A step would rank {search.most_candidates} candidates; the limit is "
@@ -174,7 +156,7 @@ class Intake:
             )
         return search
 
-    def _check_size(self, search: Search, prompt_length: int) -> None:
+    def _check_size(self, search: Generation, prompt_length: int) -> None:
         params, steps = search.params, search.chain.bounds.max_tokens
         values = steps * _values_per_step(params) + prompt_length * (params.prompt_logprobs or 0)
         if values > limits.RESPONSE_VALUES:
@@ -198,10 +180,8 @@ class Intake:
                 "beam_width" if params.uses_beams else "n",
             )
 
-    def _speculation(
-        self, params: Params, chain: Chain, source: Ints, history: Ints
-    ) -> Speculation:
-        options = self._options
+    def _speculation(self, search: Generation, source: Ints, history: Ints) -> Speculation:
+        options, params, chain = self._options, search.params, search.chain
         depth = DEPTH if options.draft_tokens is None else options.draft_tokens
         drafter: Drafter | None = None
         known = np.concatenate([source, history]) if self._vocabulary.shares_ids else history
@@ -223,7 +203,7 @@ class Intake:
             drafter, known = ModelDrafter(self._draft_model, source), history
         elif options.speculate:
             drafter = Lookup() if options.speculate == "lookup" else Lookahead(known)
-        return Speculation(chain, drafter, known, depth)
+        return Speculation(search, drafter, known, depth)
 
 
 def is_small(prompt: Prompt, params: Params) -> bool:
@@ -232,13 +212,16 @@ def is_small(prompt: Prompt, params: Params) -> bool:
     """
     lists = params.logit_bias, params.stop_token_ids, params.allowed_token_ids or (), params.widths
     return (
-        not isinstance(prompt, str | Chat)
-        and len(prompt) <= _SMALL_PROMPT
+        is_small_prompt(prompt)
         and not (params.stop or params.prediction)
         and max(map(len, lists)) <= _SMALL_LIST
         and all(map(_names_a_catalog, params.logits_processors))
         and len(params.logits_processors) <= 1
     )
+
+
+def is_small_prompt(prompt: Prompt) -> bool:
+    return not isinstance(prompt, str | Chat) and len(prompt) <= _SMALL_PROMPT
 
 
 def _names_a_catalog(spec: str | Mapping[str, Any]) -> bool:
@@ -252,7 +235,7 @@ def _names_a_catalog(spec: str | Mapping[str, Any]) -> bool:
 
 def are_few_ids(items: object) -> bool:
     """A string that turns out to be no id is tokenized, so only short ones count."""
-    if not isinstance(items, list) or len(items) > _SMALL_LIST:
+    if not isinstance(items, list | tuple) or len(items) > _SMALL_LIST:
         return items is None
     return all(type(item) is int or (type(item) is str and len(item) <= 32) for item in items)
 

@@ -23,3 +23,6 @@ TRACE_NODES = 100_000
 CANDIDATES = 4_000_000  # that one step may have to rank
 LENGTH_PENALTY = 32
 PREDICTION_CHARACTERS = 64  # that are read for each token of the output
+RANK_RESULTS = 100_000
+RANK_ROWS = 4096  # that a ranking may spend by default, beyond what its results alone would take
+MAX_ROWS = 1_000_000

@@ -152,6 +152,43 @@ class Params:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankParams:
+    """The fields of `POST /rank`; docs/ranking.md gives their meanings."""
+
+    catalog: str | None = None
+    candidates: Sequence[Any] | Mapping[Any, Any] | None = None
+    n: int | None = None
+    prefix: str | None = None
+    include: Sequence[Any] | None = None
+    exclude: Sequence[Any] = ()
+    end: Literal["auto", "eos", "boundary", "none"] = "auto"
+    length_penalty: float = 0.0
+    max_rows: int | None = None
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.catalog is None) == (self.candidates is None):
+            raise InvalidRequest(
+                "Give either catalog, the name of an uploaded catalog, or candidates, a list of "
+                "entries for this request alone.",
+                "catalog",
+            )
+        for name, low, high in (
+            ("n", 1, limits.RANK_RESULTS),
+            ("length_penalty", -limits.LENGTH_PENALTY, limits.LENGTH_PENALTY),
+            ("max_rows", 1, limits.MAX_ROWS),
+        ):
+            value = getattr(self, name)
+            _require(
+                value is None or low <= value <= high, name, f"must be between {low} and {high}"
+            )
+        ends = '"auto", "eos", "boundary" or "none"'
+        _require(self.end in ("auto", "eos", "boundary", "none"), "end", f"must be {ends}")
+        for name in "include", "exclude":
+            _require(not isinstance(getattr(self, name), str), name, "must be a list, not a string")
+
+
 def _require(condition: bool, param: str, rule: str) -> None:
     if not condition:
         raise InvalidRequest(f"{param} {rule}.", param)

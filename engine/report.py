@@ -1,6 +1,5 @@
 """A finished request as its `Result`. Text is first decoded here, off the engine's thread."""
 
-import codecs
 import time
 from collections.abc import Iterable
 from itertools import repeat
@@ -12,46 +11,42 @@ from .cache.nodes import Paths
 from .errors import NoLegalOutput
 from .model.vocabulary import Vocabulary
 from .processors.base import Restriction
+from .processors.text import decode
 from .request import Request
-from .results import Entry, Output, Result, Timing, TokenLogprob, Usage
-from .search.search import Search
+from .results import Entry, Output, Result, TokenLogprob, Usage
+from .search.generation import Generation
 from .search.selection import Top
 from .search.trace import spell_out
-from .state import CUT_OFF, LENGTH
+from .state import CUT_OFF, END_TOKEN, LENGTH
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
 _SMALL = 1024  # tokens: a hop to another thread would cost about as much as reporting these
 
 
-def decode(text: bytes) -> str:
-    """A last character that is still incomplete is left out."""
-    return codecs.utf_8_decode(text, "replace", False)[0]
-
-
 class Report:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self._request, self._search, self._vocabulary = request, request.search, vocabulary
+        assert isinstance(request.search, Generation)
+        self._request, self._vocabulary, self.search = request, vocabulary, request.search
 
     @property
     def is_small(self) -> bool:
-        search, params = self._search, self._search.params
+        search, params = self.search, self.search.params
         has_extras = params.trace or params.logprobs is not None or self._request.prompt_scores
         is_short = params.output_count * search.length <= _SMALL
         return is_short and not has_extras and len(self._request.prompt) <= 8 * _SMALL
 
     def result(self) -> Result:
-        request, search, now = self._request, self._search, time.monotonic()
+        request, search, now = self._request, self.search, time.monotonic()
         if not len(hypotheses := search.outputs()):
             raise NoLegalOutput(_nothing_legal(search), "logits_processors")
         outputs, params, state = self._outputs(hypotheses), search.params, request.state.record
         generated = sum(len(output.token_ids) for output in outputs)
         drafts = int(state["drafted_tokens"]), int(state["accepted_tokens"])
-        moments = request.started, float(state["first_token"]) or now, now
         return Result(
             outputs,
             search.proven(hypotheses),
             Usage(len(request.prompt), generated, request.cached_tokens, *drafts),
-            Timing(*(moment - request.submitted for moment in moments)),
+            request.timing(now),
             request.prompt.tolist(),
             self.prompt_logprobs(),
             request.warning,
@@ -70,7 +65,7 @@ class Report:
     def logprobs(self, paths: Paths, row: int, length: int, start: int = 0) -> list[TokenLogprob]:
         """For the first `length` tokens of one of `paths`, which begin at step `start`."""
         columns = (c[row, :length].tolist() for c in (paths.beams, paths.tokens, paths.logprobs))
-        tops = self._search.tops[start : start + length]
+        tops = self.search.tops[start : start + length]
         return [
             self._token(token, logprob, self._top(top, beam))
             for top, beam, token, logprob in zip(tops, *columns, strict=True)
@@ -78,32 +73,39 @@ class Report:
 
     def _outputs(self, hypotheses: Array) -> list[Output]:
         """Column by column, so that a wide beam costs as little Python as it can."""
-        search, params, count = self._search, self._search.params, len(hypotheses)
+        search, params, count = self.search, self.search.params, len(hypotheses)
         paths = search.history.paths(hypotheses["node"])
         tokens, lengths = paths.tokens.tolist(), paths.lengths.tolist()
         if min(lengths) < max(lengths):
             tokens = [path[:length] for path, length in zip(tokens, lengths, strict=True)]
         endings = hypotheses["ending"].tolist()
+        texts = list(map(decode, map(search.endings.spell, tokens, endings)))
+        entries = self._entries(tokens, endings)
+        if search.chain.ends_at_boundary:  # The end token only stood for it.
+            tokens = [
+                t[:-1] if end == END_TOKEN else t for t, end in zip(tokens, endings, strict=True)
+            ]
+            lengths = list(map(len, tokens))
         logprobs: Iterable[list[TokenLogprob] | None] = repeat(None)
         if params.logprobs is not None:
             logprobs = map(self.logprobs, repeat(paths), range(count), lengths)
         outputs = map(
             Output,
-            map(decode, map(search.endings.spell, tokens, endings)),
+            texts,
             tokens,
             hypotheses["score"].tolist(),
             paths.sums.tolist(),
             ["length" if ending >= LENGTH else "stop" for ending in endings],
             range(count) if params.uses_beams else hypotheses["group"].tolist(),
             logprobs,
-            self._entries(tokens, endings),
+            entries,
         )
         return list(outputs)
 
     def _entries(
         self, outputs: list[list[int]], endings: list[int]
     ) -> Iterable[list[Entry] | None]:
-        chain = self._search.chain
+        chain = self.search.chain
         if chain.bounds.forced_first is not None:
             outputs = [tokens[1:] for tokens in outputs]
         for constraint in chain.constraints:
@@ -121,11 +123,11 @@ class Report:
     def _token(
         self, token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()
     ) -> TokenLogprob:
-        label, piece = self._vocabulary.label(token), self._search.endings.pieces[token]
+        label, piece = self._vocabulary.label(token), self.search.endings.pieces[token]
         return TokenLogprob(token, label, piece, max(logprob, _LEAST_LOGPROB), top)
 
 
-def _nothing_legal(search: Search) -> str:
+def _nothing_legal(search: Generation) -> str:
     params = search.params
     causes = [p.name for p in search.chain.processors if isinstance(p, Restriction) or p.is_plugin]
     causes += [f"min_tokens {params.min_tokens}"] * (params.min_tokens > 0)

@@ -9,27 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .arrays import Array, Ints
-from .cache.nodes import Nodes
+from .arrays import Ints
+from .cache.nodes import History
 from .cache.trunk import Trunk
 from .drafts.forced import add_drafts
 from .drafts.speculation import Room, Speculation
 from .errors import HornbeamError, Unavailable
-from .kernels.transfer import download
 from .model.logits import Logits
+from .results import Timing
 from .search.prompt_scores import PromptScores
-from .search.search import Search
+from .search.search import Search, Snapshot
 from .state import Forest
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The search after some step, for a reader on another thread."""
-
-    live: Array  # of `Beam`
-    finished: Array  # of `Hypothesis`
 
 
 @dataclass(frozen=True)
@@ -46,16 +38,16 @@ class Request:
         prompt: Ints,
         trunk: Trunk,
         search: Search,
-        speculation: Speculation,
-        prompt_scores: PromptScores | None,
+        speculation: Speculation | None = None,
+        prompt_scores: PromptScores | None = None,
     ) -> None:
         self.prompt, self.trunk, self.search, self.state = prompt, trunk, search, search.state
         self.speculation, self.prompt_scores = speculation, prompt_scores
-        self.state.set(
-            draft_depth=speculation.most_depth,
-            proposes_drafts=speculation.is_active,
-            scores_prompt=prompt_scores is not None,
-        )
+        self.state.set(scores_prompt=prompt_scores is not None)
+        if speculation:
+            self.state.set(
+                draft_depth=speculation.most_depth, proposes_drafts=speculation.is_active
+            )
         self.seat: int | None = None  # while it runs
         self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
@@ -73,8 +65,12 @@ class Request:
         """When it was first in a pass, by the monotonic clock; 0 until then."""
         return float(self.state.record["started"])
 
-    def begin(self, nodes: Nodes) -> None:
-        self.search.begin(nodes.plant(self.trunk.root_token))
+    def timing(self, now: float) -> Timing:
+        moments = self.started, float(self.state.record["first_token"]) or now, now
+        return Timing(*(moment - self.submitted for moment in moments))
+
+    def begin(self, forest: Forest, history: History) -> None:
+        self.search.begin(forest, self._seat, history)
         self.has_begun = True
 
     def reuse(self) -> None:
@@ -83,8 +79,9 @@ class Request:
 
     def propose(self, forest: Forest, room: Room) -> None:
         """Adds drafts to the next pass."""
+        assert self.speculation
         with self.guard():
-            drafts = self.speculation.propose(self.search, room)
+            drafts = self.speculation.propose(room)
             if len(drafts):
                 parents, tokens = np.array([drafts.parents, drafts.tokens], np.int64)
                 add_drafts(forest, self._seat, parents, tokens)
@@ -93,11 +90,11 @@ class Request:
         """Looks at the rows that are not for the search. Its beams' rows begin at `beam_row`."""
         if self.prompt_scores and first_row < beam_row:
             self.prompt_scores.read(logits, np.arange(first_row, beam_row))
-        if self.search.chain.bounds.max_tokens == 0 and self.state.record["has_rows"]:
+        state = self.state.record
+        if state["max_tokens"] == 0 and state["has_rows"]:
             self.search.cut_short(forest, self._seat)
-        drafter = self.speculation.drafter if self.state.record["draft_count"] else None
-        if drafter and self.speculation.guessed and (watched := drafter.watched()) is not None:
-            drafter.observe(download([logits.rows(beam_row + watched).argmax(1)])[0])
+        if self.speculation and state["draft_count"]:
+            self.speculation.observe(lambda rows: logits.rows(beam_row + rows))
 
     def outgrow(self, forest: Forest, capacity: int) -> None:
         """Ends the search where it stands, since its next step would not fit the whole cache."""
@@ -116,13 +113,13 @@ class Request:
         self.cached_tokens *= self._was_preempted
         if self.prompt_scores and not self.search.length and not self.is_over:
             self.prompt_scores.clear()
-        if self.speculation.drafter:
+        if self.speculation and self.speculation.drafter:
             self.speculation.drafter.release()
 
     def update(self) -> Update:
         if self.is_over:
             return self.error or Done()
-        return Snapshot(self.search.live(), self.search.finished())
+        return self.search.snapshot()
 
     @contextmanager
     def guard(self) -> Iterator[None]:

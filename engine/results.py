@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+End = Literal["eos", "boundary", "none"]
 Entry = str | int | list[int] | list[str]
 
 
@@ -93,6 +94,37 @@ class Result:
     prompt_logprobs: list[TokenLogprob] | None = None  # from the second prompt token on
     warning: str | None = None
     trace: list[TraceStep] | None = None
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """One id. `text` and `token_ids` are those of its likeliest entry."""
+
+    entry: Entry
+    text: str
+    token_ids: list[int]
+    logprob: float  # the model's own, of all the id's entries and their ends
+    score: float
+    probability: float  # among the legal entries; a lower bound unless all of them were scored
+
+
+@dataclass(frozen=True)
+class RankUsage:
+    prompt_tokens: int
+    cached_tokens: int
+    rows: int  # of logits
+    passes: int  # that the request was in
+
+
+@dataclass(frozen=True)
+class RankResult:
+    results: list[Ranked]
+    proven: int
+    mass: tuple[float, float]  # bounds on the probability that the model gives any legal entry
+    end: End
+    usage: RankUsage
+    timing: Timing
+    warning: str | None = None
 
 
 @dataclass(frozen=True)

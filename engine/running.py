@@ -32,7 +32,8 @@ class Running:
         self.seats, self.requests[seat] = np.append(self.seats, np.int32(seat)), request
         request.state.move_to(self.states, seat)
         if not request.has_begun:
-            request.begin(self.nodes)
+            history = self.nodes.plant(request.trunk.root_token)
+            request.begin(self.forest(request.search.most_new_nodes), history)
 
     def leave(self, request: Request) -> None:
         """Frees its seat and its slots. Its beams and processors stay, so it can run again."""

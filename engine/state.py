@@ -83,12 +83,15 @@ class CatalogState(Record):
     trie: Ref  # empty without a catalog
     listed: Ref  # sorted positions of entries
     lists_open: Flag  # whether the listed entries are the only legal ones, or the illegal ones
-    scores_end: Flag  # whether an end token follows the entry
+    scores_end: Flag  # whether an end follows the entry
+    ends_at_boundary: Flag  # whether that end is a boundary, which adds no token to the output
+    tokens_around: I32  # that an output has beyond its entry's: a forced first one, an end token
 
 
 class SearchState(Record):
     """The rules of a search, and where it stands."""
 
+    keeps_beams: Flag  # whether `advance` chooses its next tips; else its own `follow` does
     widths: Ref  # of each group, by step
     group_count: I32
     max_rows: I32  # the most beams that can be live at once
@@ -140,6 +143,7 @@ class ScoringState(Record):
 
 class RequestState(TreeState, CatalogState, SearchState, ScoringState):
     # A step calls a request's Python objects only where one of these asks for it.
+    has_probes: Flag
     has_masks: Flag  # processors that rule tokens out
     has_plugins: Flag
     keeps_rows_together: Flag  # a plugin that must see all the rows at once
@@ -148,6 +152,7 @@ class RequestState(TreeState, CatalogState, SearchState, ScoringState):
     scores_prompt: Flag
 
     last_pass: I64
+    passes: I64
     started: F64  # by the monotonic clock; 0 until then
     first_token: F64
     generated_tokens: I64
@@ -187,6 +192,14 @@ class State:
         for name, array in arrays.items():
             self.record[name] = reference_to(array)
         self._referenced.update(arrays)
+
+    def as_array(self) -> Array:
+        """The record alone, for compiled code. Only while the request is not running."""
+        return self._home
+
+    def array(self, name: str) -> Array:
+        """The one behind a `Ref` field."""
+        return self._referenced[name]
 
     def move_to(self, requests: Array, seat: int) -> None:
         requests[seat] = self.record

@@ -8,9 +8,11 @@ import numpy as np
 
 from .arrays import Ints
 from .model.vocabulary import Vocabulary
-from .report import Report, decode
-from .request import Request, Snapshot
+from .processors.text import decode
+from .report import Report
+from .request import Request
 from .results import LiveBeam, Progress, Result, TokenLogprob
+from .search.search import Snapshot
 from .state import GOES_ON
 
 _LEADING_BEAMS = 8
@@ -28,8 +30,8 @@ class _Stream:
 
 class Settler:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self._search = request.search
         self._report = Report(request, vocabulary)
+        self._search = self._report.search
         self._streams: dict[int, _Stream] = defaultdict(_Stream)
         self._began = False
 

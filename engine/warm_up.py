@@ -11,6 +11,7 @@ from .drafts.forced import add_drafts, draft_catalog_runs
 from .pack import pack
 from .processors.mask import Mask
 from .search.beam import advance, cut_short
+from .search.boundary import find_boundaries
 from .search.candidates import judge, read_candidates
 from .search.edits import join_arrays
 from .search.rows import build_table
@@ -32,6 +33,7 @@ def warm_up() -> None:
     candidates = read_candidates(table.groups, zero, none, none, np.empty(0, np.float32), 1)
     judge(forest, table.rows, table.groups, candidates)
     advance(forest, table.group_bounds, table.groups, candidates, 1, 0.0)
+    find_boundaries(forest, table.rows, seats, none)
     cut_short(forest, 0, none, none)
     release_branches(forest, 0)
     join_arrays(np.empty((0, 2), np.int64))

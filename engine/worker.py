@@ -7,102 +7,27 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from .catalog.store import Catalogs
 from .core import Core
-from .errors import HornbeamError, QueueFull, Unavailable
-from .intake import Intake, is_small
-from .model.vocabulary import Vocabulary
+from .errors import QueueFull, Unavailable
+from .intake import Intake, are_few_ids, is_small, is_small_prompt
+from .job import GenerationJob, Job
 from .options import Options
-from .params import Params, Prompt
+from .params import Params, Prompt, RankParams
 from .processors.registry import Registry
-from .report import Report
-from .request import Request, Snapshot, Update
-from .results import Progress, Result, Stats
-from .streaming import Settler
+from .rank.intake import RankIntake
+from .request import Request
+from .results import Progress, RankResult, Result, Stats
+from .search.search import Snapshot
 
 log = logging.getLogger(__name__)
 
 
-class Job:
-    """A submitted request. Whoever stops waiting for it must `cancel` it."""
-
-    def __init__(
-        self, request: Request, vocabulary: Vocabulary, withdraw: Callable[[], None]
-    ) -> None:
-        self._request, self._vocabulary = request, vocabulary
-        self.prompt_tokens = len(request.prompt)
-        self._withdraw = withdraw
-        self._loop = asyncio.get_running_loop()
-        self._changed, self._ended = asyncio.Event(), asyncio.Event()
-        # Each snapshot replaces the last, so a slow reader skips some and nothing piles up.
-        self._snapshot: Snapshot | None = None
-        self._end: Update | None = None  # Kept apart: another thread may end a job in mid-step.
-
-    async def result(self) -> Result:
-        """Waits for the end. Cancelling the wait cancels the request."""
-        try:
-            while isinstance(await self._next(), Snapshot):
-                pass
-            report = Report(self._request, self._vocabulary)
-            return report.result() if report.is_small else await asyncio.to_thread(report.result)
-        finally:
-            self.cancel()
-
-    async def events(
-        self, interval: Callable[[], float] = lambda: 0
-    ) -> AsyncIterator[Progress | Result]:
-        """Progress until all the text is out, then the result.
-
-        Steps that come within `interval()` seconds are reported together. The end never waits.
-        """
-        settler = Settler(self._request, self._vocabulary)
-        self._request.streams = True
-        try:
-            while isinstance(update := await self._next(), Snapshot):
-                for progress in settler.advance(update):
-                    yield progress
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(interval()):
-                        await self._ended.wait()
-            result = await self.result()
-            for progress in settler.finish(result):
-                yield progress
-            yield result
-        finally:
-            self.cancel()
-
-    def cancel(self) -> None:
-        """Frees the request's work. Does nothing once it has ended."""
-        self._withdraw()
-
-    async def _next(self) -> Update | None:
-        if not self._end:
-            await self._changed.wait()
-            self._changed.clear()
-        if isinstance(self._end, HornbeamError):
-            raise self._end
-        return self._end or self._snapshot
-
-    def _post(self, update: Update) -> None:
-        """Callable from any thread."""
-        if isinstance(update, Snapshot):
-            self._snapshot = update
-            if self._changed.is_set():  # The reader has yet to look, and will find this one.
-                return
-        else:
-            self._end = self._end or update
-        with suppress(RuntimeError):  # The caller's loop has closed.
-            self._loop.call_soon_threadsafe(self._wake)
-
-    def _wake(self) -> None:
-        self._changed.set()
-        if self._end:
-            self._ended.set()
+T = TypeVar("T")
 
 
 class Engine:
@@ -116,7 +41,7 @@ class Engine:
         self.options = options or Options()
         self.processors = Registry(self.options.plugins)
         self.on_step: Callable[[int], None] | None = None  # is told each pass's logit rows
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[Request, Job[Any]] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._failure: Unavailable | None = None
         self._step_began: float | None = None
@@ -135,9 +60,13 @@ class Engine:
         self._intake = Intake(
             core.model, core.slots, core.draft_model, self.processors, self.catalogs, self.options
         )
+        self._rank_intake = RankIntake(core.model, core.slots, self.catalogs, self.options)
 
     async def generate(self, prompt: Prompt, params: Params | None = None) -> Result:
         return await (await self.submit(prompt, params)).result()
+
+    async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
+        return await (await self.submit_rank(prompt, params)).result()
 
     async def stream(
         self, prompt: Prompt, params: Params | None = None
@@ -149,19 +78,26 @@ class Engine:
         finally:
             job.cancel()
 
-    async def submit(self, prompt: Prompt, params: Params | None = None) -> Job:
+    async def submit(self, prompt: Prompt, params: Params | None = None) -> GenerationJob:
         """Checks and queues; tokenizes and compiles off the loop. Bad requests raise here."""
-        self._check_room()
         params = params or Params()
-        if is_small(prompt, params):
-            request = self._intake.prepare(prompt, params)
-        else:
-            request = await asyncio.to_thread(self._intake.prepare, prompt, params)
-            self._check_room()
-        job = self._jobs[request] = Job(request, self.vocabulary, partial(self._withdraw, request))
-        self._inbox.put(partial(self._core.scheduler.add, request))
-        if self._failure:  # It came too late for the check above to see.
-            job._post(self._failure)
+        prepare = partial(self._intake.prepare, prompt, params)
+        request = await self._prepared(prepare, is_small(prompt, params))
+        job = GenerationJob(request, self.vocabulary, partial(self._withdraw, request))
+        self._enqueue(request, job)
+        return job
+
+    async def submit_rank(self, prompt: Prompt, params: RankParams) -> Job[RankResult]:
+        """The same, for a ranking."""
+        small = (
+            is_small_prompt(prompt) and are_few_ids(params.include) and are_few_ids(params.exclude)
+        )
+        prepare = partial(self._rank_intake.prepare, prompt, params)
+        request, report = await self._prepared(
+            prepare, small and self._rank_intake.is_ready_for(params)
+        )
+        job = Job(request, report, partial(self._withdraw, request))
+        self._enqueue(request, job)
         return job
 
     def stats(self) -> Stats:
@@ -193,6 +129,20 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def _prepared(self, prepare: Callable[[], T], is_small: bool) -> T:
+        self._check_room()
+        if is_small:
+            return prepare()
+        prepared = await asyncio.to_thread(prepare)
+        self._check_room()
+        return prepared
+
+    def _enqueue(self, request: Request, job: Job[Any]) -> None:
+        self._jobs[request] = job
+        self._inbox.put(partial(self._core.scheduler.add, request))
+        if self._failure:  # It came too late for `_check_room` to see.
+            job.post(self._failure)
+
     def _check_room(self) -> None:
         if self._failure:
             raise Unavailable(self._failure.message)
@@ -202,13 +152,13 @@ class Engine:
 
     def _withdraw(self, request: Request) -> None:
         if job := self._jobs.pop(request, None):
-            job._post(Unavailable("The request was cancelled."))
+            job.post(Unavailable("The request was cancelled."))
             self._inbox.put(partial(self._core.scheduler.remove, request))
 
     def _fail(self, message: str) -> None:
         self._failure = self._failure or Unavailable(message)
         for job in self._jobs.copy().values():
-            job._post(self._failure)
+            job.post(self._failure)
 
     def _run(self, model: str, loaded: Future[Core]) -> None:
         try:
@@ -241,4 +191,4 @@ class Engine:
         for request, update in updates:
             look_up = self._jobs.get if isinstance(update, Snapshot) else self._jobs.pop
             if job := look_up(request, None):
-                job._post(update)
+                job.post(update)

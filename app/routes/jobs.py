@@ -15,7 +15,7 @@ from ..service import Service
 from .transport import CurrentService
 
 if TYPE_CHECKING:
-    from ...engine.worker import Job
+    from ...engine.job import GenerationJob
 
 
 class Jobs:
@@ -24,7 +24,7 @@ class Jobs:
     def __init__(self, service: Service) -> None:
         self.engine = service.engine
         self._service, self._settings, self._metrics = service, service.settings, service.metrics
-        self._jobs: list[Job] = []
+        self._jobs: list[GenerationJob] = []
         self._params = Params()
         self._timed_out = False
         # A timer, not a scope: it frees the work even while a slow reader holds up the stream.

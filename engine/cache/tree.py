@@ -143,6 +143,7 @@ def take_pending(forest: Forest, segments: Array, now: float) -> Ints:
         request.started = request.started or now
         segment.nodes = request.pending if request.has_rows else min(segment.budget, inner)
         segment.rows = request.pending - inner if request.has_rows else 0
+        request.passes += segment.chunk + segment.nodes > 0
         total += segment.nodes
 
     taken, count = np.empty(total, np.int32), 0

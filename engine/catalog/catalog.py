@@ -1,6 +1,7 @@
 """A catalog: what its entries are called, and their trie for each prefix."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import islice, repeat
 from typing import Any
 
@@ -11,7 +12,18 @@ from ..arrays import Array, Ints, expand
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Prefix, Vocabulary
 from ..results import Entry
-from .entries import INTEGER, STRING, Entries, key_of_id, name_of, read_entries, read_entry
+from .aliases import Aliases, find_aliases
+from .entries import (
+    INTEGER,
+    STRING,
+    TOKEN_IDS,
+    TOKEN_NAMES,
+    Entries,
+    key_of_id,
+    name_of,
+    read_entries,
+    read_entry,
+)
 from .spelling import Sequences, Spelling, spell_contents
 from .trie import Trie
 
@@ -34,6 +46,7 @@ class Catalog:
         ):
             raise InvalidRequest(f"A prefix takes at most {most} characters.", "prefixes")
         self._vocabulary = vocabulary
+        self._aliases: dict[Trie, Aliases] = {}
         self.prefixes = list(dict.fromkeys(prefix.text for prefix in prefixes))
         spelling = Spelling(prefixes, vocabulary)
         try:
@@ -63,6 +76,30 @@ class Catalog:
         arrays: list[Array | Trie] = [self._names, self._hashes, self._by_hash, *tries.values()]
         # Names of more than 15 bytes are stored outside the array.
         self.nbytes = sum(part.nbytes for part in arrays) + int(lengths[lengths > 15].sum())
+
+    @cached_property
+    def holds_only_ids(self) -> bool:
+        """Whether every entry is token ids, token names or added tokens, and so none is prose."""
+        if not self.has_text or (self.has_tokens and not self.has_words):
+            return True
+        vocabulary, trie = self._vocabulary, next(iter(self._tries.values()))
+        used = set(np.flatnonzero(np.bincount(trie.nodes["token"][1:-1])).tolist())
+        return all(vocabulary.pieces[token].isspace() for token in used - vocabulary.added)
+
+    @property
+    def is_ready_to_rank(self) -> bool:
+        """Whether `aliases` has nothing left to work out."""
+        return self._aliases.keys() == set(self._tries.values())
+
+    def aliases(self, trie: Trie) -> Aliases:
+        """Worked out when first asked for: a catalog that is never ranked has no use for them."""
+        if trie not in self._aliases:
+            names = self._names[self._by_hash]
+            numbers = np.empty(self.size, np.int64)
+            numbers[self._by_hash] = np.append(0, names[1:] != names[:-1]).cumsum()
+            numbers[(self._names == TOKEN_IDS) | (self._names == TOKEN_NAMES)] = -1
+            self._aliases = {each: find_aliases(each, numbers) for each in {*self._tries.values()}}
+        return self._aliases[trie]
 
     def serves(self, prefix: Prefix) -> bool:
         return self._find_trie(prefix) is not None

@@ -10,6 +10,7 @@ from ..arrays import Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.place import Place
 from ..model.vocabulary import Prefix
+from .aliases import Aliases
 from .catalog import Catalog
 from .entries import Entries
 from .store import Catalogs
@@ -53,6 +54,7 @@ class Scope:
         if query.name is None and (count := self.catalog.skipped):
             shown = ", ".join(map(quote, self.catalog.skipped_sample))
             self.warning = f"The catalog left out {count} that cannot be spelled, such as {shown}."
+        self.narrowed_by = "exclude" if query.exclude else "include"  # to blame if none is left
         self._lists_open = query.include is not None
         self._listed = self._positions(query.exclude or [], "exclude")
         if query.include is not None:
@@ -60,6 +62,9 @@ class Scope:
 
     def view(self, scores_end: bool) -> TrieView:
         return TrieView(self.trie, self._listed, self._lists_open, scores_end)
+
+    def aliases(self) -> Aliases:
+        return self.catalog.aliases(self.trie)
 
     def _positions(self, items: list[Item], field: str) -> Ints:
         """Sorted, of the entries that `items` stand for."""

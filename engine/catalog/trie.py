@@ -1,7 +1,7 @@
 """Token sequences as a trie in one flat array."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -87,6 +87,20 @@ class Trie:
         owners, positions = self.ending_at(nodes)
         return owners, self.order[positions]
 
+    def sequences(self, positions: Ints) -> list[list[int]]:
+        """The tokens of the entries at these positions."""
+        tokens = _spell(self.nodes, np.array(positions, np.int64))
+        ends = np.flatnonzero(tokens == NONE).tolist()
+        flat = tokens.tolist()
+        return [flat[start + 1 : stop] for start, stop in pairwise([-1, *ends])]
+
+    def greatest_below(self, values: Array) -> Array:
+        """For each node, the greatest of `values`, which are by position, among its entries."""
+        bounds = np.stack([self.nodes["first_entry"], self.nodes["stop_entry"]], axis=1)[:-1]
+        # `reduceat` also reduces the stretches between the nodes' own, which are of no use.
+        greatest: Array = np.maximum.reduceat(np.append(values, 0), bounds.ravel())[::2]
+        return greatest
+
     def _own_stops(self, nodes: Ints) -> Ints:
         below = self.nodes["first_entry"][self.nodes["first_child"][nodes]]
         return np.where(self.has_children(nodes), below, self.nodes["stop_entry"][nodes])
@@ -125,6 +139,26 @@ def child_for(trie: Array, node: int, token: int) -> int:
         else:
             high = middle
     return NONE
+
+
+@compiled
+def _spell(trie: Array, positions: Ints) -> Ints:
+    """Each entry's tokens, and a NONE after them."""
+    tokens, count = np.empty(len(positions) * (trie[0].longest + 1), np.int32), 0
+    for position in positions:
+        low, high = int(trie[0].first_child), int(trie[1].first_child)
+        while low < high and trie[low].first_entry <= position:  # Else it ends above these.
+            while high - low > 1:
+                middle = (low + high) >> 1
+                low, high = (
+                    (middle, high) if trie[middle].first_entry <= position else (low, middle)
+                )
+            tokens[count] = trie[low].token
+            count += 1
+            low, high = int(trie[low].first_child), int(trie[low + 1].first_child)
+        tokens[count] = NONE
+        count += 1
+    return tokens[:count]
 
 
 @compiled

@@ -1,12 +1,14 @@
 """Which drafts a request makes for each pass, and when it had better make none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from ..arrays import Ints
-from ..processors.chain import Chain
-from ..search.search import Search
+from ..kernels.transfer import download
+from ..search.generation import Generation
 from .base import NO_DRAFTS, Drafter, Drafts
 
 DEPTH = 16  # unless --draft-tokens says otherwise
@@ -25,16 +27,19 @@ class Room:
 class Speculation:
     """What a request proposes in Python. The runs of its catalog are drafted in `forced.py`."""
 
-    def __init__(self, chain: Chain, drafter: Drafter | None, prompt: Ints, depth: int) -> None:
-        self.drafter, self._chain, self.most_depth = drafter, chain, depth
-        self.is_active = depth > 0 and (drafter is not None or chain.has_constraints)
+    def __init__(
+        self, search: Generation, drafter: Drafter | None, prompt: Ints, depth: int
+    ) -> None:
+        self._search, self._chain = search, search.chain
+        self.drafter, self.most_depth = drafter, depth
+        self.is_active = depth > 0 and (drafter is not None or self._chain.has_constraints)
         self._prompt = prompt
         self._depth, self._failures, self._pause = min(depth, _FIRST_DEPTH), 0, 0
         self.guessed = 0  # the depth of this pass's guess
         self._accepted_before = 0
 
-    def propose(self, search: Search, room: Room) -> Drafts:
-        state = search.state.record
+    def propose(self, room: Room) -> Drafts:
+        search, state = self._search, self._search.state.record
         if self.drafter:
             self._adapt(self.drafter, int(state["accepted_tokens"]))
         if state["draft_count"]:  # Its catalog leaves no choice.
@@ -50,6 +55,11 @@ class Speculation:
                 drafts = self.drafter.propose(history, min(depth, self._depth), room.guessed)
                 self.guessed = int(drafts.depths.max(initial=0))
         return drafts
+
+    def observe(self, logits_of: Callable[[Ints], Tensor]) -> None:
+        """Shows the drafter the likeliest tokens after those of its rows that it asks for."""
+        if self.drafter and self.guessed and (watched := self.drafter.watched()) is not None:
+            self.drafter.observe(download([logits_of(watched).argmax(1)])[0])
 
     def _forced(self, depth: int) -> Drafts:
         """Where constraints leave every beam one way to go on, that way."""

@@ -6,8 +6,10 @@ from functools import cached_property
 from threading import Lock
 from typing import Any
 
+import numpy as np
 from cachetools import LRUCache
 
+from ..arrays import Ints
 from ..errors import InvalidRequest, quote
 from ..params import Chat, Prompt
 from . import chat
@@ -57,6 +59,7 @@ class Vocabulary:
         )
         self.special_markers = self.special - self._control
         added = {self.name(token): token for token in target.added} if target else {}
+        self.added = frozenset(added.values())
         marked = {n: t for n, t in added.items() if t in self.special or not is_word(n)}
         self._marked = Markers(marked)
         self.markers = Markers({n: t for n, t in marked.items() if t not in self._control})
@@ -72,6 +75,12 @@ class Vocabulary:
     def speller(self) -> Speller:
         assert self._target, "callers refuse text first, by the name of its field"
         return Speller(self._target, self.marked_pieces, self.markers, self._control)
+
+    @cached_property
+    def closers(self) -> Ints:
+        """The tokens that close a phrase: they begin with a line break or one of .,;:!?"""
+        marks = tuple(bytes([mark]) for mark in b"\n\r.,;:!?")
+        return np.flatnonzero([piece.startswith(marks) for piece in self.pieces]).astype(np.int32)
 
     def require_tokenizer(self, what: str, param: str | None = None) -> Any:
         if self.tokenizer is None:

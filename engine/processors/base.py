@@ -86,6 +86,7 @@ class Constraint(Restriction):
     closed = False  # An output is complete only when this constraint ends it.
     merges_texts = False
     ends_without_token = False
+    ends_at_boundary = False  # Its end token stands for all the tokens that close a phrase.
     longest: int | None = None  # the most tokens that an output can have
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
     # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.

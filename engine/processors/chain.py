@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..arrays import Array, Ints
+from ..errors import InvalidRequest
 from .base import Constraint, Goal, Plan, Processor, Remembering, Restriction
 from .mask import Mask
 
@@ -47,6 +48,10 @@ class Chain:
         with_tries = [constraint for constraint in constraints if constraint.trie]
         walked = max(with_tries, key=lambda constraint: constraint.ends_without_token, default=None)
         self.trie = walked.trie if walked else None
+        self.ends_at_boundary = any(constraint.ends_at_boundary for constraint in constraints)
+        if any(c.ends_at_boundary != self.ends_at_boundary for c in with_tries):
+            message = 'catalog: end "boundary" goes for all of a request\'s catalogs, or for none.'
+            raise InvalidRequest(message, "logits_processors")
         # A plugin must see the effect of the processors before it, so beside one all run here.
         self._own = [p for p in processors if p is not walked or self.has_plugins]
         self.has_states = bool(self._own)

@@ -24,7 +24,7 @@ class InCatalog(Constraint):
         name: str | None = None,
         entries: list[str | list[int] | list[str] | dict[str, Any]] | dict[str, Any] | None = None,
         prefix: str | None = None,
-        end: Literal["eos", "none"] = "eos",
+        end: Literal["eos", "none", "boundary"] = "eos",
         include: list[Item] | None = None,
         exclude: list[Item] | None = None,
         skip_unspellable: bool = False,
@@ -35,9 +35,12 @@ class InCatalog(Constraint):
             raise InvalidRequest(
                 "skip_unspellable goes with entries, or with the catalog's upload."
             )
-        self._scores_end, self._end_tokens = end == "eos", setting.end_tokens
+        self._scores_end, self._end_tokens = end != "none", setting.end_tokens
         if self._scores_end:
             setting.require_end_token()
+        self.ends_at_boundary = end == "boundary"
+        if self.ends_at_boundary:
+            setting.vocabulary.require_tokenizer('end "boundary"')
         self.shows = setting.vocabulary.special_markers
         query = Query(
             name=name,

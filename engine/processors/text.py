@@ -1,5 +1,6 @@
 """How one request's tokens become its text."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +11,11 @@ from ..model.vocabulary import Vocabulary
 from ..params import Params
 from .base import Constraint
 from .chain import Chain
+
+
+def decode(text: bytes) -> str:
+    """A last character that is still incomplete is left out."""
+    return codecs.utf_8_decode(text, "replace", False)[0]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from ..state import (
     RequestState,
 )
 from .candidates import Candidate
-from .proof import discard, discard_unseen, score_of
+from .proof import discard, discard_unseen, length_of, score_of
 from .rows import forced_token, step_width
 
 
@@ -38,7 +38,7 @@ def advance(
     for at in range(len(group_bounds) - 1):
         own_groups = groups[group_bounds[at] : group_bounds[at + 1]]
         request = forest.requests[own_groups[0].seat]
-        if not request.beam_count:  # It failed in one of its processors.
+        if not (request.keeps_beams and request.beam_count):  # A processor may have failed it.
             continue
         own = candidates[own_groups[0].first_candidate : own_groups[-1].stop_candidate]
         _prepare(request, own, times_chosen)
@@ -192,7 +192,7 @@ def _sort(order: Ints, keys: Floats, spare: Ints) -> None:
 
 @part
 def _finish(forest: Forest, request: RequestState, candidate: Candidate) -> None:
-    score = score_of(request, candidate.sum, request.length + 1)
+    score = score_of(request, candidate.sum, length_of(request, candidate.ending))
     place = _make_place(request, candidate.group, score, candidate.ending, candidate.text)
     if place != NONE:
         number = add_node(forest, request, candidate.parent, candidate.token)

@@ -4,7 +4,7 @@ among the likeliest, so they are probed for, and join the candidates whatever th
 
 import numpy as np
 
-from ..arrays import Array, Ints, expand
+from ..arrays import Array, Bools, Ints, expand
 from .candidates import CANDIDATE
 from .rows import Table
 from .selection import BEST, Findings, Probes
@@ -20,15 +20,16 @@ def probes_for(table: Table, at: int, beams: Ints, tokens: Ints) -> Probes:
     return Probes(first + rows[order], np.append(tokens[offers], np.full(len(own), BEST))[order])
 
 
-def with_probed(findings: Findings) -> Array:
-    """The candidates and the legal probes together, best first in each group. The table's groups
-    then say where their own are among these.
+def with_probed(findings: Findings, has_phrases: Bools) -> Array:
+    """The candidates, and the legal probes of the seats that have phrases, best first in each
+    group. The table's groups then say where their own are among these.
     """
     rows, groups, probed = findings.table.rows, findings.table.groups, findings.probed
     added = np.empty(len(probed.rows), CANDIDATE)
     added["row"], added["token"], added["logprob"] = probed.rows, probed.tokens, probed.logprobs
     added["sum"] = probed.values + rows["sum"][probed.rows]
-    both = np.concatenate([findings.candidates, added[added["sum"] > -np.inf]])
+    joins = has_phrases[rows["seat"][probed.rows]] & (added["sum"] > -np.inf)
+    both = np.concatenate([findings.candidates, added[joins]])
     both = both[np.unique(both["row"].astype(np.int64) << 32 | both["token"], return_index=True)[1]]
     owners = rows["group"][both["row"]]
     order = np.lexsort((-both["sum"], owners))

@@ -8,7 +8,7 @@ from ..arrays import Array
 from ..catalog.trie import TRIE_NODE
 from ..catalog.walk import has_catalog
 from ..compiled import NONE, part, view
-from ..state import BEAM, CUT_OFF, GOES_ON, Forest, RequestState
+from ..state import BEAM, CUT_OFF, END_TOKEN, GOES_ON, Forest, RequestState
 
 
 @part
@@ -17,15 +17,21 @@ def score_of(request: RequestState, total: float, length: int) -> float:
 
 
 @part
+def length_of(request: RequestState, ending: int) -> int:
+    """Of an output that ends at this step. A boundary is no token."""
+    return request.length + 1 - (request.ends_at_boundary and ending == END_TOKEN)
+
+
+@part
 def discard(request: RequestState, candidates: Array) -> None:
     """Takes note of one step's candidates that were neither continued nor kept."""
-    length = request.length + 1
     for candidate in candidates:
         if (candidate.goes_on or candidate.is_merged) and candidate.beam_after == NONE:
-            _discard_prefix(request, candidate.sum, length + 1, candidate.trie_node)
+            _discard_prefix(request, candidate.sum, request.length + 2, candidate.trie_node)
         is_whole = candidate.ending != GOES_ON and candidate.ending != CUT_OFF
         if is_whole and not candidate.is_finished:
-            request.bound = max(request.bound, score_of(request, candidate.sum, length))
+            score = score_of(request, candidate.sum, length_of(request, candidate.ending))
+            request.bound = max(request.bound, score)
 
 
 @part
@@ -37,12 +43,13 @@ def discard_unseen(forest: Forest, request: RequestState, total: float) -> None:
 
 @part
 def _discard_prefix(request: RequestState, total: float, least: int, trie_node: int) -> None:
-    """`least` is the fewest tokens that an output with this prefix can have."""
+    """`least` is the fewest steps that an output with this prefix can take."""
     longest = int(request.longest)
     shortest = min(max(least, request.min_tokens + (not request.ends_without_token)), longest)
+    shortest -= request.ends_at_boundary
     if has_catalog(request):
         node = view(request.trie, TRIE_NODE)[trie_node]
-        around = int(request.forced_first != NONE) + int(request.scores_end)
+        around = request.tokens_around
         shortest, longest = (
             max(shortest, node.shortest + around),
             min(longest, node.longest + around),

@@ -90,7 +90,7 @@ def _build(
     row_count = group_count = token_count = 0
     for seat in seats:
         request = forest.requests[seat]
-        size = request.beam_count if request.length else request.group_count
+        size = request.beam_count * _repeats(request)
         row_count += size
         group_count += min(size, request.group_count)
         token_count += _most_listed(forest, request)
@@ -100,13 +100,19 @@ def _build(
     bounds[0, 0] = bounds[1, 0] = listed = 0
     for at in range(len(seats)):
         request, first = forest.requests[seats[at]], bounds[0, at]
-        own = rows[first : first + (request.beam_count if request.length else request.group_count)]
+        own = rows[first : first + request.beam_count * _repeats(request)]
         bounds[0, at + 1] = first + len(own)
         _fill_rows(forest, seats[at], beam_rows[at], own)
         bounds[1, at + 1] = _fill_groups(request, own, first, groups, bounds[1, at])
         own_masks = masks[mask_bounds[at] : mask_bounds[at + 1]]
         listed = _fill_legal(forest, request, own, own_masks, mask_bounds[at], lists, listed)
     return bounds, rows, groups[: bounds[1, -1]], lists[:listed]
+
+
+@part
+def _repeats(request: RequestState) -> int:
+    """How many rows each beam has. At the first step, every group continues the prompt."""
+    return 1 if request.length else request.group_count
 
 
 @part
@@ -131,9 +137,9 @@ def _fill_rows(forest: Forest, seat: int, first_logits: int, rows: Array) -> Non
         )
     for at in range(len(rows)):
         row = rows[at]
-        row.beam = at if request.length else 0  # At first, every group continues the prompt.
+        row.beam, repeat = divmod(at, _repeats(request))
         beam = view(request.beams, BEAM)[row.beam]
-        row.seat, row.node, row.group = seat, beam.node, beam.group if request.length else at
+        row.seat, row.node, row.group = seat, beam.node, beam.group + repeat
         row.logits = first_logits + forest.nodes[beam.node].row
         row.sum = 0 if request.is_sampling else forest.nodes[beam.node].sum
         row.normalize, row.is_forced = normalize, is_forced

@@ -36,8 +36,10 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool) ->
         groups, widths = params.output_count, [1]
         may_be_unusable = has_stops or chain.merges_texts or chain.ends_without_token
         spare = _SECOND_CHOICES if may_be_unusable else 1
+    ends_in_token = chain.trie is not None and chain.trie.scores_end and not chain.ends_at_boundary
     state.refer(widths=np.array(widths, np.int32), end_tokens=bounds.end_tokens.astype(np.int32))
     state.set(
+        keeps_beams=True,
         group_count=groups,
         max_rows=params.max_rows,
         spare=spare,
@@ -54,6 +56,9 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool) ->
         ends_without_token=chain.ends_without_token,
         merges_texts=chain.merges_texts,
         has_phrases=chain.has_goals and params.uses_beams,
+        has_probes=chain.has_goals and params.uses_beams,
+        ends_at_boundary=chain.ends_at_boundary,
+        tokens_around=(bounds.forced_first is not None) + ends_in_token,
         has_masks=chain.has_masks,
         has_plugins=chain.has_plugins,
         keeps_rows_together=not chain.treats_rows_independently,
@@ -80,7 +85,8 @@ def write_scoring(state: State, params: Params, chain: Chain, history: Ints) -> 
     elif edits:
         treatment = EDITS
     else:
-        treatment = SPARSE if beams and params.renormalize and chain.closed else PLAIN
+        is_sparse = beams and params.renormalize and chain.closed and not chain.ends_at_boundary
+        treatment = SPARSE if is_sparse else PLAIN
 
     seed = secrets.randbits(63) if draws and params.seed is None else params.seed or 0
     state.set(

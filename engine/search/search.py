@@ -1,116 +1,76 @@
-"""One request's search, as Python sees it: how it begins, what it keeps outside the compiled
-step, and what it has found.
-"""
+"""What a step asks of a request's search, beyond the record that compiled code works on."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
-import numpy as np
+from torch import Tensor
 
-from ..arrays import Array, Bools, Ints
+from ..arrays import Array
 from ..cache.nodes import History
-from ..compiled import NONE
-from ..params import Params
-from ..processors.chain import Chain
-from ..state import BEAM, CUT_OFF, HYPOTHESIS, LENGTH, Forest, State
-from .beam import cut_short
-from .endings import Endings, first_of_each, hashes
-from .rules import write_scoring, write_search
-from .selection import Top
-from .trace import TraceRecord
+from ..processors.mask import Mask
+from ..state import Forest, State
+from .rows import Table
+from .selection import Findings, Probes
 
 
-class Search:
-    def __init__(self, params: Params, chain: Chain, endings: Endings, history: Ints) -> None:
-        self.params, self.chain, self.endings = params, chain, endings
-        self.state = state = State()
+@dataclass(frozen=True)
+class Snapshot:
+    """The search after some step, for a reader on another thread."""
+
+    live: Array  # of `Beam`
+    finished: Array  # of `Hypothesis`
+
+
+class Search(ABC):
+    """A step calls the methods that take a table only if the record's flags ask for that.
+    There, `at` is the request's number in the table.
+    """
+
+    _beams: Array  # of `Beam`: the nodes that the next pass gives logit rows
+
+    def __init__(self) -> None:
+        self.state = State()
         self.history: History  # from when the request first runs
-        self.tops: list[Top] = []  # by step, then by beam
-        self.records: list[TraceRecord] = []
-        self._was_cut = False
-
-        write_search(state, params, chain, endings.has_stops)
-        write_scoring(state, params, chain, history)
-        groups = int(state.record["group_count"])
-        self._beams = np.zeros(params.max_rows, BEAM)
-        self._finished = np.empty(params.widths[-1] if params.uses_beams else groups, HYPOTHESIS)
-        self._finished_counts = np.zeros(groups, np.int32)
-        state.refer(
-            beams=self._beams, finished=self._finished, finished_counts=self._finished_counts
-        )
-        reports = params.logprobs is not None or params.trace
-        state.set(follows_steps=chain.has_states or endings.reads_texts or reports)
 
     @property
     def length(self) -> int:
+        """Steps taken."""
         return int(self.state.record["length"])
 
     @property
-    def most_candidates(self) -> int:
-        """That one step may have to rank."""
-        groups, width = self.params.beam_groups, max(self.params.widths) // self.params.beam_groups
-        return groups * width * (int(self.state.record["spare"]) + (groups - 1) * width)
+    def most_new_nodes(self) -> int:
+        """That `begin` or `follow` may add."""
+        return 0
 
-    def begin(self, history: History) -> None:
+    def begin(self, forest: Forest, seat: int, history: History) -> None:
         self.history = history
         self._beams[0]["node"] = root = history.root
         self.state.set(first_node=root, last_node=root, cursor=root)
 
-    def live(self) -> Array:
-        return self._beams[: self.state.record["beam_count"]].copy()
+    def restrict(self, mask: Mask) -> None:
+        """If it `has_masks`: clears the tokens that it rules out, on a row for each beam."""
+        raise NotImplementedError
 
-    def finished(self) -> Array:
-        """Group by group, best first."""
-        counts = self._finished_counts
-        size = len(self._finished) // len(counts)
-        return self._finished[(np.arange(size) < counts[:, None]).ravel()]
+    def apply(self, scores: Tensor, beams: slice) -> Tensor:
+        """If it `has_plugins`: the scores of these beams, as its plugins leave them."""
+        raise NotImplementedError
 
-    def generated(self) -> Ints:
-        """[beams, length]: the tokens of each live beam."""
-        return self.history.paths(self.live()["node"]).tokens
+    @abstractmethod
+    def probes(self, table: Table, at: int) -> Probes:
+        """If it `has_probes`: the tokens whose values it wants, whatever their rank."""
 
     def review(self, candidates: Array) -> None:
-        """Amends what the compiled step has judged of its candidates."""
-        self.endings.review(candidates)
-        if self.state.record["has_phrases"] and self.chain.forced is None:
-            candidates["distance"] = self.chain.distances(candidates["beam"], candidates["token"])
+        """If it `follows_steps`: may amend what the compiled step has judged of its candidates."""
+        return
 
-    def follow(self, candidates: Array, top: Top | None, stuck: Bools | None) -> None:
-        """Catches up with the step that has chosen among `candidates`."""
-        chosen = np.flatnonzero(candidates["beam_after"] != NONE)
-        kept = chosen[candidates["beam_after"][chosen].argsort()]
-        if top is not None:
-            self.tops.append(top)
-        if stuck is not None:
-            self.records.append(TraceRecord.of(candidates, kept, stuck))
-        if len(kept):
-            self.endings.advance(kept)
-            self.chain.advance(candidates["beam"][kept], candidates["token"][kept], self.generated)
+    @abstractmethod
+    def follow(self, forest: Forest, findings: Findings, at: int, candidates: Array) -> None:
+        """If it `follows_steps`: catches up with the step that has just been committed."""
 
     def cut_short(self, forest: Forest, seat: int) -> None:
-        """Ends every live beam where it stands."""
-        texts = self.endings.texts(int(self.state.record["beam_count"]))
-        cut_short(forest, seat, self.endings.at_limit(texts), hashes(texts))
-        self._was_cut = True
+        """Ends where it stands, if its next step can come to outgrow the whole cache."""
+        raise NotImplementedError
 
-    def outputs(self) -> Array:
-        """Best first under beams; else by the number of the sample."""
-        found = self.finished()
-        if self.params.beam_groups > 1:  # Groups may find the same output, which is returned once.
-            found = found[np.lexsort((-found["score"], found["ending"] == CUT_OFF))]
-            keys: Sequence[object] = found["text"].tolist()
-            if not self.chain.merges_texts:
-                keys = [row.tobytes() for row in self.history.paths(found["node"]).tokens]
-            found = found[first_of_each(keys)]
-        return found[: self.params.output_count]
-
-    def proven(self, outputs: Array) -> int | None:
-        """How many of the leading outputs nothing that was discarded could have beaten."""
-        params = self.params
-        frequency, presence = params.frequency_penalty, params.presence_penalty
-        sums_fall = self.chain.only_lowers_scores and frequency >= 0 and presence + frequency >= 0
-        if not params.uses_beams or params.beam_groups > 1 or not sums_fall:
-            return None
-        # What a full cache has cut short is no output that the request asked for.
-        is_whole = outputs["ending"] < (LENGTH if self._was_cut else CUT_OFF)
-        is_proven = is_whole & (outputs["score"] >= self.state.record["bound"])
-        return len(outputs) if is_proven.all() else int(is_proven.argmin())
+    def snapshot(self) -> Snapshot:
+        """If it streams."""
+        raise NotImplementedError

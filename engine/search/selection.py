@@ -16,6 +16,7 @@ from ..kernels.interface import Select, SelectionTable
 from ..kernels.transfer import download, upload
 from ..model.logits import Logits
 from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, SPARSE, Forest
+from .boundary import Boundaries, Closing
 from .candidates import read_candidates
 from .edits import Edits, RunPlugins
 from .rows import Table
@@ -100,8 +101,12 @@ _NONE: Array = np.empty(0, np.float32)
 class Selection:
     """One table's selection, in flight. Its rows go in pieces if not all their logits fit."""
 
-    def __init__(self, forest: Forest, table: Table, probes: Probes, vocab: int) -> None:
+    def __init__(
+        self, forest: Forest, table: Table, probes: Probes, vocab: int, closing: Closing | None
+    ) -> None:
+        """`closing` is needed if some request ends at a boundary."""
         self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
+        self._closing = closing
         self._requests = forest.requests.take(table.seats)
         # The requests are sorted by treatment, so each kind of work is one run of rows.
         kinds = [LOGPROBS, LOGPROBS_AND_EDITS, EDITS, SPARSE]
@@ -162,7 +167,9 @@ class Selection:
         columns = self._legal_columns(rows) if piece.start >= self._first_sparse else None
         has_edits = edited.start < edited.stop
         # Edits are made in place, so no two rows may then share their logits.
-        values, places = logits.take(rows["logits"], columns, distinct=has_edits)
+        values, places = logits.take(
+            rows["logits"], columns, distinct=has_edits or self._closing is not None
+        )
 
         own = None
         if reported.start < reported.stop:
@@ -171,6 +178,11 @@ class Selection:
             top = own.topk(count)
             readings.top_tokens.append(top.indices)
             readings.top_logprobs.append(top.values)
+        if self._closing:
+            boundaries = Boundaries(self._forest, rows, self._closing)
+            boundaries.fold(values)
+            if own is not None:
+                boundaries.fold(own, reported.start)
         if has_edits:
             self._edit(rows[edited], values[edited], run_plugins)
 
@@ -243,7 +255,9 @@ class Selection:
     ) -> None:
         here = slice(*self._probes.rows.searchsorted([piece.start, piece.stop]))
         asked, wanted = self._probes.rows[here] - piece.start, self._probes.tokens[here]
-        rows, logit_rows, tokens = upload([asked, places[asked], wanted], values.device)
+        rows, logit_rows, tokens = upload(
+            [asked, places[asked], wanted.astype(np.int64)], values.device
+        )
         if (wanted == BEST).any():
             tokens = torch.where(tokens == BEST, values.argmax(1)[logit_rows], tokens)
         found = logprobs = values[logit_rows, tokens] - totals[rows]

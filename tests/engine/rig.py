@@ -4,7 +4,7 @@ import math
 from functools import cache
 from itertools import cycle
 
-from hornbeam.engine import HornbeamError, Options, Params
+from hornbeam.engine import HornbeamError, Options, Params, RankParams
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.core import Core
 from hornbeam.engine.intake import Intake
@@ -12,8 +12,9 @@ from hornbeam.engine.model.loaded import Model
 from hornbeam.engine.model.loading import load_model
 from hornbeam.engine.model.memory import piece_rows
 from hornbeam.engine.processors.registry import Registry
+from hornbeam.engine.rank.intake import RankIntake
 from hornbeam.engine.report import Report
-from hornbeam.engine.request import Snapshot
+from hornbeam.engine.search.search import Snapshot
 from hornbeam.engine.streaming import Settler
 
 _MOST_STEPS = 5000  # turns a hang into a failure
@@ -33,12 +34,31 @@ class Rig:
         self.intake = Intake(
             core.model, core.slots, core.draft_model, registry, self.catalogs, options
         )
+        self.rank_intake = RankIntake(core.model, core.slots, self.catalogs, options)
 
     def generate(self, prompt, **params):
         """One request's `Result`; `params` are fields of `Params`."""
         request = self.add(prompt, **params)
         self.run()
         return self.result(request)
+
+    def rank(self, prompt, **params):
+        """One request's `RankResult`; `params` are fields of `RankParams`."""
+        result = self.add_rank(prompt, **params)
+        self.run()
+        return result()
+
+    def add_rank(self, prompt, **params):
+        """A function that gives the result, once the engine has run."""
+        request, report = self.rank_intake.prepare(prompt, RankParams(**params))
+        self.core.scheduler.add(request)
+
+        def result():
+            if request.error:
+                raise request.error
+            return report.result()
+
+        return result
 
     def generate_all(self, requests):
         """Runs (prompt, params) pairs together. Each gives its `Result`, or its error."""

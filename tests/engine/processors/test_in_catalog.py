@@ -219,7 +219,7 @@ def test_a_stop_string_never_leaves_half_an_entry(rig):
         ({"entries": [{"text": [5]}]}, {}, r"entries\[0\] has a text of the wrong type"),
         ({"entries": None}, {}, "either name or entries"),
         ({"entries": ["a"], "name": "b"}, {}, "either name or entries"),
-        ({"entries": ["a"], "end": "never"}, {}, "end must be 'eos' or 'none'"),
+        ({"entries": ["a"], "end": "never"}, {}, "end must be 'eos' or 'none' or 'boundary'"),
         ({"entries": ["a"], "include": ["b"]}, {}, "include names 'b', which is no entry"),
         ({"entries": ["a"], "exclude": ["a", ""]}, {}, r"exclude\[1\] is empty"),
         ({"entries": ["a"], "exclude": [{"token_ids": ["a"]}]}, {}, r"exclude\[0\] holds 'a'"),

@@ -1,0 +1,66 @@
+"""`end: "boundary"`: an entry may end wherever the model would close a phrase.
+
+After a whole entry, the probability of all the closing tokens is moved to one end token. From
+there on the search treats it as any other end, and the row still adds up to 1.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from ..arrays import Array, Bools, Ints
+from ..catalog.trie import TRIE_NODE, child_for
+from ..catalog.walk import is_entry
+from ..compiled import NONE, compiled, contains, view
+from ..kernels.transfer import upload
+from ..state import Forest
+
+
+@dataclass(frozen=True)
+class Closing:
+    closers: Ints  # the tokens that begin with a line break or a punctuation mark, sorted
+    columns: Ints  # those, and the end tokens of all the requests that end at a boundary
+
+
+class Boundaries:
+    """Among some of a table's rows."""
+
+    def __init__(self, forest: Forest, rows: Array, closing: Closing) -> None:
+        self._columns = closing.columns
+        found = find_boundaries(forest, rows, closing.closers, closing.columns)
+        self._rows, self._targets, self._closes = found
+
+    def fold(self, values: Tensor, first_row: int = 0) -> None:
+        """In place, in logits or log-probabilities whose rows are those from `first_row` on."""
+        here = slice(*self._rows.searchsorted([first_row, first_row + len(values)]))
+        arrays = [self._rows[here] - first_row, self._targets[here], self._closes[here]]
+        rows, targets, closes, columns = upload([*arrays, self._columns], values.device)
+        block = values[rows[:, None], columns]
+        values[rows[:, None], columns] = block.masked_fill(closes, -math.inf)
+        values[rows, targets] = block.masked_fill_(~closes, -math.inf).logsumexp(1)
+
+
+@compiled
+def find_boundaries(
+    forest: Forest, rows: Array, closers: Ints, columns: Ints
+) -> tuple[Ints, Ints, Bools]:
+    """The rows that stand after an entry, the end token of each, and which columns close it."""
+    found, targets, count = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), 0
+    for at in range(len(rows)):
+        request = forest.requests[rows[at].seat]
+        if request.ends_at_boundary and is_entry(request, forest.nodes[rows[at].node].trie_node):
+            found[count], targets[count] = at, view(request.end_tokens, np.int32)[0]
+            count += 1
+    closes = np.empty((count, len(columns)), np.bool_)
+    for column in range(len(columns)):
+        token = columns[column]
+        is_closer = contains(closers, token)
+        for at in range(count):
+            row = rows[found[at]]
+            request, node = forest.requests[row.seat], forest.nodes[row.node].trie_node
+            goes_on = child_for(view(request.trie, TRIE_NODE), node, token) != NONE
+            is_end = contains(view(request.end_tokens, np.int32), token)
+            closes[at, column] = is_end or (is_closer and not goes_on)
+    return found[:count], targets[:count], closes
