@@ -150,6 +150,9 @@ def _read_pairs(
 
 
 def _keys_of_ids(ids: list[Any], first: int) -> list[str]:
+    if len(kinds := set(map(type, ids))) == 1 and kinds <= {int, str}:
+        sign = INTEGER if int in kinds else STRING
+        return [f"{sign}{name}" for name in ids]
     return list(map(key_of_id, ids, count(first)))
 
 

@@ -48,9 +48,10 @@ class GrammarTokens:
         self._special_of = {alias: token for token, alias in self._alias_of.items()}
         self._special = np.array(special, np.int64)
         self._aliases = np.array(list(self._special_of), np.int64)
-        nonsense = [_nonsense(pieces[token]) for token in special]
-        probes = dict(zip(sorted(set(nonsense)), self._add(sorted(set(nonsense))), strict=True))
-        self._probes = np.array([probes[text] for text in nonsense], np.int64)
+        nonsense = sorted({_nonsense(pieces[token]) for token in names.values()})
+        probes = dict(zip(nonsense, self._add(nonsense), strict=True))
+        self._all_probes = list(probes.values())
+        self._probes = np.array([probes[_nonsense(pieces[token])] for token in special], np.int64)
 
         stems = sorted({name[:length] for name in names for length in range(1, len(name))})
         self._stem_of = dict(zip(stems, self._add(stem.encode() for stem in stems), strict=True))
@@ -62,6 +63,8 @@ class GrammarTokens:
         self._tails = self._find_tails({name[0] for name in names})
         shortest_first = sorted(self._tails, key=lambda token: len(self.tokens[token]))
         self._lookalikes = np.array(shortest_first, np.int64)
+        self._watched = np.zeros(-(-len(self.tokens) // 32), np.uint32)
+        _set_bits(self._watched, np.concatenate([self._aliases, self._lookalikes]))
 
     def __call__(self, text: str) -> list[int]:
         """The usual tokens for as much of the start of `text` as can be spelled."""
@@ -90,8 +93,11 @@ class GrammarTokens:
         is what the text ends in, if that could become a marker's name.
         """
         own = words[: -(-self._size // 32)].copy()
-        own[-1] &= np.uint32(0xFFFFFFFF >> -self._size % 32)
-        if not len(self._markers):
+        own[-1] &= 0xFFFFFFFF >> -self._size % 32
+        is_free = all(words.item(probe >> 5) >> (probe & 31) & 1 for probe in self._all_probes)
+        if is_free and not len(named):  # also true of a vocabulary without markers
+            return own
+        if not stem and own.any() and not (words[: len(self._watched)] & self._watched).any():
             return own
         if (legal := _has_bits(words, self._aliases)).any():
             legal &= ~_has_bits(words, self._probes) | np.isin(self._special, named)

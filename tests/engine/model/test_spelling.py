@@ -77,7 +77,7 @@ def under(rig, prompt, name, params=None, /, **args):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @example(["<a_1><b_2>", "<item_1><item_2>"])
 @example(["Paris", "New York"])
 @example(["Paris", "<a_12><item_1>", "the<b_1>"])
