@@ -14,12 +14,12 @@ Bools = NDArray[np.bool_]
 def offsets(lengths: Ints | list[int]) -> Ints:
     """[2, 3] -> [0, 2, 5]"""
     bounds = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=bounds[1:])
+    np.add.accumulate(lengths, out=bounds[1:], dtype=np.int64)
     return bounds
 
 
 def expand(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """Every index of every range, after the number of the range that it comes from."""
     lengths = stops - starts
-    owners = np.repeat(np.arange(len(starts)), lengths)
+    owners = np.arange(len(starts)).repeat(lengths)
     return owners, np.arange(len(owners)) + (starts - offsets(lengths)[:-1])[owners]

@@ -9,7 +9,7 @@ import time
 import numpy as np
 from torch import Tensor
 
-from .arrays import Array, Ints, offsets
+from .arrays import Array
 from .kernels.interface import Select
 from .model.logits import Logits
 from .model.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ from .search.beam import advance
 from .search.boundary import Closing
 from .search.candidates import judge
 from .search.phrases import with_probed
-from .search.rows import Table, build_table
+from .search.rows import FIRST_MASK, SEAT, Table, build_table, find_ready
 from .search.selection import NO_PROBES, Probes, Selection
 
 
@@ -29,6 +29,7 @@ class Chooser:
     def __init__(self, running: Running, select: Select, vocabulary: Vocabulary) -> None:
         self._running, self._select = running, select
         self._vocabulary, self._vocab = vocabulary, vocabulary.size
+        self._no_masks = Mask(0, self._vocab)
 
     def launch(self, packed: Pass, logits: Logits) -> Selection | None:
         """Starts selecting for the searches that have rows in this pass, if any still do."""
@@ -39,47 +40,43 @@ class Chooser:
         selection.launch(logits, self._select, self._run_plugins)
         return selection
 
-    def commit(self, selection: Selection) -> None:
+    def commit(self, selection: Selection) -> bool:
+        """Returns whether some search has logits for a further step."""
         findings = selection.collect()
         table, candidates = findings.table, findings.candidates
-        if (has_phrases := self._running.states["has_phrases"])[table.seats].any():
-            candidates = with_probed(findings, has_phrases)
+        if self._running.bringing(table.seats, "has_phrases"):
+            candidates = with_probed(findings, self._running.states["has_phrases"])
         forest = self._running.forest(2 * len(candidates))
         judge(forest, table.rows, table.groups, candidates)
-        followers = self._bringing(table.seats, "follows_steps")
+        followers = self._running.bringing(table.seats, "follows_steps")
         for at, request in followers:
             with request.guard():
                 request.search.review(_own(table, at, candidates))
-        advance(forest, table.group_bounds, table.groups, candidates, self._vocab, time.monotonic())
+        now = time.monotonic()
+        has_rows = advance(forest, table.group_bounds, table.groups, candidates, self._vocab, now)
         for at, request in followers:
             if not request.error:
                 with request.guard():
                     forest = self._running.forest(request.search.most_new_nodes)
                     request.search.follow(forest, findings, at, _own(table, at, candidates))
+        return has_rows
 
     def _table(self, packed: Pass) -> Table | None:
-        states = self._running.states.take(packed.seats)
-        ready = np.flatnonzero(states["has_rows"] & (states["beam_count"] > 0))
-        if not len(ready):
+        ready = find_ready(self._running.states, packed.seats, packed.beam_rows)
+        if ready.shape[1] == 1:
             return None
-        ready = ready[states["treatment"][ready].argsort(kind="stable")]
-        seats, states = packed.seats[ready], states.take(ready)
-
-        # Under a catalog, the lists of legal tokens take care of `min_tokens`.
-        bans_ends = (states["length"] < states["min_tokens"]) & (states["trie"][:, 1] == 0)
-        mask_bounds = offsets(np.where(states["has_masks"], states["beam_count"], bans_ends))
-        masks = Mask(int(mask_bounds[-1]), self._vocab)
-        for at, request in self._bringing(seats, "has_masks"):
+        bounds = ready[FIRST_MASK]
+        masks = Mask(bounds[-1], self._vocab) if bounds[-1] else self._no_masks
+        for at, request in self._running.bringing(ready[SEAT, :-1], "has_masks"):
             with request.guard():
-                request.search.restrict(masks.rows(mask_bounds[at], mask_bounds[at + 1]))
+                request.search.restrict(masks.rows(bounds[at], bounds[at + 1]))
             if request.error:
                 return self._table(packed)
-        forest = self._running.forest()
-        return build_table(forest, seats, packed.beam_rows[ready], masks.words, mask_bounds)
+        return build_table(self._running.forest(), ready, masks.words)
 
     def _probes(self, table: Table) -> Probes:
         found = [NO_PROBES]
-        for at, request in self._bringing(table.seats, "has_probes"):
+        for at, request in self._running.bringing(table.seats, "has_probes"):
             with request.guard():
                 found.append(request.search.probes(table, at))
         if len(found) == 1:
@@ -88,7 +85,7 @@ class Chooser:
         return Probes(np.concatenate(rows), np.concatenate(tokens))
 
     def _closing(self, table: Table) -> Closing | None:
-        if not (requests := self._bringing(table.seats, "ends_at_boundary")):
+        if not (requests := self._running.bringing(table.seats, "ends_at_boundary")):
             return None
         closers = self._vocabulary.closers
         ends = [request.state.array("end_tokens") for _, request in requests]
@@ -100,11 +97,6 @@ class Chooser:
             with request.guard():
                 return request.search.apply(scores, beams)
         return scores
-
-    def _bringing(self, seats: Ints, flag: str) -> list[tuple[int, Request]]:
-        """The requests whose record has this flag, each after its index in `seats`."""
-        places = np.flatnonzero(self._running.states[flag][seats])
-        return list(zip(places.tolist(), self._running.requests[seats[places]], strict=True))
 
 
 def _own(table: Table, at: int, candidates: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
-from .arrays import Array
+from .arrays import Array, Floats, Ints
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -130,3 +130,23 @@ def contains(values: Array, value: int) -> bool:
     """Whether the sorted `values` hold `value`."""
     place = count_below(values, value)
     return bool(place < len(values) and values[place] == value)
+
+
+@part
+def sort_indices(order: Ints, keys: Floats, spare: Ints) -> None:
+    """A stable merge sort of indices into `keys`. numba's own takes seconds to compile."""
+    size = 1
+    while size < len(order):
+        for start in range(0, len(order), 2 * size):
+            middle, stop = min(start + size, len(order)), min(start + 2 * size, len(order))
+            left, right = start, middle
+            for place in range(start, stop):
+                if right == stop or (left < middle and keys[order[left]] <= keys[order[right]]):
+                    spare[place] = order[left]
+                    left += 1
+                else:
+                    spare[place] = order[right]
+                    right += 1
+        for place in range(len(order)):
+            order[place] = spare[place]
+        size *= 2

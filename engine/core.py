@@ -48,13 +48,13 @@ class Core:
     def step(self) -> list[tuple[Request, Update]]:
         schedule, self.last_rows = self.scheduler.schedule(), 0
         try:
-            if len(schedule.seats):
+            if len(schedule.segments):
                 self._run(schedule)
         except Exception as error:  # No one request is to blame, as when memory runs out.
-            for request in self._running.requests[schedule.seats]:
+            for request in self._running.requests[schedule.segments["seat"]]:
                 request.fail(error)
             self.scheduler.recover()
-        return self.scheduler.retire(schedule)
+        return self.scheduler.retire()
 
     def _run(self, schedule: Schedule) -> None:
         growth = grow(self._running, schedule)
@@ -68,13 +68,11 @@ class Core:
         self._read_other_rows(packed, logits)
         # Once, and again for as long as some request's beams all land on drafts.
         while selection := self._chooser.launch(packed, logits):
-            self._chooser.commit(selection)
+            if not self._chooser.commit(selection):
+                break
 
     def _read_other_rows(self, packed: Pass, logits: Logits) -> None:
         """Those that score a prompt, and those that a drafter learns from."""
-        states = self._running.states
-        reads = states["scores_prompt"][packed.seats] | states["proposes_drafts"][packed.seats]
-        for at in reads.nonzero()[0]:
-            request = self._running.requests[packed.seats[at]]
+        for at, request in self._running.bringing(packed.seats, "reads_rows"):
             rows = int(packed.row_bounds[at]), int(packed.beam_rows[at])
             request.read(self._running.forest(), logits, *rows)

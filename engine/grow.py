@@ -3,13 +3,11 @@
 import time
 from dataclasses import dataclass
 
-import numpy as np
-
 from .arrays import Array, Ints
-from .cache.tree import SEGMENT, take_pending
+from .cache.tree import give_slots, take_pending
 from .drafts.forced import draft_catalog_runs
 from .running import Running
-from .scheduler import Schedule, prompt_backlog
+from .scheduler import Schedule
 
 
 @dataclass(frozen=True)
@@ -20,23 +18,28 @@ class Growth:
 
 
 def grow(running: Running, schedule: Schedule) -> Growth:
-    order = (running.states["length"][schedule.seats] > 0).argsort(kind="stable")
-    seats, room = schedule.seats[order], schedule.room
-    states, segments = running.states.take(seats), np.zeros(len(seats), SEGMENT)
-    segments["seat"], segments["budget"] = seats, schedule.tokens[order]
-    for at in np.flatnonzero(prompt_backlog(states)):
-        segment, request = segments[at], running.requests[seats[at]]
-        request.reuse()  # The requests before it may just have added its prompt's beginning.
-        source, chunk = request.trunk.grow(int(segment["budget"]))
-        segment["encodes"], segment["chunk"] = source > 0, chunk
-        segment["budget"] -= source + chunk
-
-    forest = running.forest(room.forced * len(seats))
+    segments, room = schedule.segments, schedule.room
+    if running.in_context:
+        _grow_trunks(running, segments)
+    forest = running.forest(room.forced * len(segments))
     if room.forced:
-        draft_catalog_runs(forest, seats, room.forced)
-        for request in running.requests[seats[states["proposes_drafts"]]]:
+        draft_catalog_runs(forest, segments, room.forced)
+        for _, request in running.bringing(segments["seat"], "proposes_drafts"):
             request.propose(forest, room)
-    nodes = take_pending(forest, segments, time.monotonic())
-    forest.nodes["slot"][nodes] = running.slots.allocate(len(nodes))
-    has_drafts = bool(running.states["draft_count"][seats].any())
-    return Growth(segments[segments["chunk"] + segments["nodes"] > 0], nodes, has_drafts)
+    nodes, count, has_drafts = take_pending(forest, segments, time.monotonic())
+    running.slots.make_free(len(nodes))
+    give_slots(forest, nodes)
+    return Growth(segments[:count], nodes, has_drafts)
+
+
+def _grow_trunks(running: Running, segments: Array) -> None:
+    for at, seat in enumerate(segments["seat"].tolist()):
+        if seat in running.in_context:
+            request, segment = running.in_context[seat], segments[at]
+            request.reuse()  # The requests before it may just have added its prompt's beginning.
+            budget = int(segment["budget"])
+            source, chunk = request.trunk.grow(budget)
+            segment["encodes"], segment["chunk"] = source > 0, chunk
+            segment["budget"] = budget - source - chunk
+            if not request.trunk.backlog:
+                del running.in_context[seat]

@@ -31,7 +31,7 @@ def pack(forest: Forest, segments: Array, nodes: Ints, has_encoder: bool) -> Pas
     """`nodes` are the segments' own, end to end."""
     columns, bounds, keep, shared, private = _pack(forest, segments, nodes)
     tokens, slots, positions, visible, depth, private_start = columns
-    token_bounds, shared_bounds, row_bounds = bounds
+    token_bounds, shared_bounds, row_bounds, seats, beam_rows = bounds
     sight = Sight(
         positions, visible, depth, private_start, token_bounds, shared_bounds, shared, private
     )
@@ -40,7 +40,7 @@ def pack(forest: Forest, segments: Array, nodes: Ints, has_encoder: bool) -> Pas
         source_slots, source_bounds, source_tokens = _pack_sources(forest, segments)
         source = Source(source_slots, source_bounds, segments["encodes"].copy(), source_tokens)
     batch = Batch(tokens, slots, keep, sight, source)
-    return Pass(batch, segments["seat"].copy(), row_bounds, row_bounds[1:] - segments["rows"])
+    return Pass(batch, seats[:-1], row_bounds, beam_rows[:-1])
 
 
 _TOKEN, _SLOT, _POSITION, _VISIBLE, _DEPTH, _PRIVATE_START = range(6)  # the rows of `columns`
@@ -48,14 +48,16 @@ _TOKEN, _SLOT, _POSITION, _VISIBLE, _DEPTH, _PRIVATE_START = range(6)  # the row
 
 @compiled
 def _pack(forest: Forest, segments: Array, nodes: Ints) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-    bounds = np.empty((3, len(segments) + 1), np.int32)
+    bounds = np.empty((5, len(segments) + 1), np.int32)
     token_bounds, shared_bounds, row_bounds = bounds[0], bounds[1], bounds[2]
+    seats, beam_rows = bounds[3], bounds[4]
     token_bounds[0] = shared_bounds[0] = row_bounds[0] = private_size = first = 0
     for at in range(len(segments)):
         segment, request = segments[at], forest.requests[segments[at].seat]
         token_bounds[at + 1] = token_bounds[at] + segment.chunk + segment.nodes
         shared_bounds[at + 1] = shared_bounds[at] + request.trunk_computed
         row_bounds[at + 1] = row_bounds[at] + _scored(request, segment) + segment.rows
+        seats[at], beam_rows[at] = segment.seat, row_bounds[at + 1] - segment.rows
         for number in nodes[first : first + segment.nodes]:
             private_size += forest.nodes[number].depth + 1 - request.settled
         first += segment.nodes

@@ -125,8 +125,9 @@ class Params:
         }
         for name, (low, high) in ranges.items():
             value = getattr(self, name)
-            bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-            _require(value is None or low <= value <= high, name, f"must be {bounds}")
+            if value is not None and not low <= value <= high:
+                span = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+                raise InvalidRequest(f"{name} must be {span}.", name)
         _require(self.top_p > 0, "top_p", "must be above 0")
         _require(not 0 < self.temperature < 1e-12, "temperature", "must be 0 or at least 1e-12")
         _require(

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Iterable
 from itertools import repeat
+from operator import attrgetter
 
 import numpy as np
 
 from .arrays import Array, Floats, Ints
 from .cache.nodes import Paths
+from .columns import from_columns
 from .errors import NoLegalOutput
 from .model.vocabulary import Vocabulary
 from .processors.base import Restriction
-from .processors.text import decode
+from .processors.text import decode_all
 from .request import Request
 from .results import Entry, Output, Result, TokenLogprob, Usage
 from .search.generation import Generation
@@ -40,7 +42,7 @@ class Report:
         if not len(hypotheses := search.outputs()):
             raise NoLegalOutput(_nothing_legal(search), "logits_processors")
         outputs, params, state = self._outputs(hypotheses), search.params, request.state.record
-        generated = sum(len(output.token_ids) for output in outputs)
+        generated = sum(map(len, map(attrgetter("token_ids"), outputs)))
         drafts = int(state["drafted_tokens"]), int(state["accepted_tokens"])
         return Result(
             outputs,
@@ -79,7 +81,7 @@ class Report:
         if min(lengths) < max(lengths):
             tokens = [path[:length] for path, length in zip(tokens, lengths, strict=True)]
         endings = hypotheses["ending"].tolist()
-        texts = list(map(decode, map(search.endings.spell, tokens, endings)))
+        texts = decode_all(search.endings.spell_all(tokens, endings))
         entries = self._entries(tokens, endings)
         if search.chain.ends_at_boundary:  # The end token only stood for it.
             tokens = [
@@ -89,8 +91,9 @@ class Report:
         logprobs: Iterable[list[TokenLogprob] | None] = repeat(None)
         if params.logprobs is not None:
             logprobs = map(self.logprobs, repeat(paths), range(count), lengths)
-        outputs = map(
+        return from_columns(
             Output,
+            count,
             texts,
             tokens,
             hypotheses["score"].tolist(),
@@ -100,7 +103,6 @@ class Report:
             logprobs,
             entries,
         )
-        return list(outputs)
 
     def _entries(
         self, outputs: list[list[int]], endings: list[int]

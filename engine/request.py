@@ -19,7 +19,7 @@ from .model.logits import Logits
 from .results import Timing
 from .search.prompt_scores import PromptScores
 from .search.search import Search, Snapshot
-from .state import Forest
+from .state import PYTHON_FLAGS, Forest
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,15 @@ class Request:
             self.state.set(
                 draft_depth=speculation.most_depth, proposes_drafts=speculation.is_active
             )
+        self.state.set(reads_rows=bool(prompt_scores or (speculation and speculation.drafter)))
+        self.brings_python = any(map(self.state.record.__getitem__, PYTHON_FLAGS))
         self.seat: int | None = None  # while it runs
         self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
         self.warning: str | None = None
         self.cached_tokens = 0
         self.submitted = time.monotonic()
-        self._was_preempted = False
+        self._was_preempted, self._reported_length = False, 0
 
     @property
     def is_over(self) -> bool:
@@ -64,6 +66,11 @@ class Request:
     def started(self) -> float:
         """When it was first in a pass, by the monotonic clock; 0 until then."""
         return float(self.state.record["started"])
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the search has taken a step since the last `update`."""
+        return self.search.length > self._reported_length
 
     def timing(self, now: float) -> Timing:
         moments = self.started, float(self.state.record["first_token"]) or now, now
@@ -119,6 +126,7 @@ class Request:
     def update(self) -> Update:
         if self.is_over:
             return self.error or Done()
+        self._reported_length = self.search.length
         return self.search.snapshot()
 
     @contextmanager

@@ -15,7 +15,13 @@ class Running:
         self.slots, self.nodes = slots, Nodes()
         self.states: Array = np.zeros(capacity, REQUEST)  # by seat
         self.requests: Array = np.empty(capacity, object)  # by seat
-        self.seats: Ints = np.empty(0, np.int32)  # those that are taken, oldest request first
+        # Those that run, oldest first, and their seats.
+        self.in_order: list[Request] = []
+        self._taken = np.empty(capacity, np.int32)
+        self.seats: Ints = self._taken[:0]
+        # Of those, the ones that a step has to call: for their prompt, or for Python they bring.
+        self.in_context: dict[int, Request] = {}  # by seat
+        self._with_python = 0
         self._free_seats = list(reversed(range(capacity)))
 
     def __len__(self) -> int:
@@ -27,9 +33,26 @@ class Running:
             self.nodes.reserve(new_nodes)
         return Forest(self.states, self.nodes.array, self.nodes.free, self.slots.stack)
 
+    def bringing(self, seats: Ints, flag: str) -> list[tuple[int, Request]]:
+        """The requests whose record has one of `PYTHON_FLAGS`, each after its index in `seats`."""
+        if not self._with_python:
+            return []
+        places = self.states[flag][seats].nonzero()[0]
+        return list(zip(places.tolist(), self.requests[seats[places]], strict=True))
+
+    def over(self) -> list[Request]:
+        counts = self.states["beam_count"][self.seats].tolist()
+        return [request for request, count in zip(self.in_order, counts, strict=True) if not count]
+
     def enter(self, request: Request) -> None:
         seat = request.seat = self._free_seats.pop()
-        self.seats, self.requests[seat] = np.append(self.seats, np.int32(seat)), request
+        self.requests[seat] = request
+        self.in_order.append(request)
+        self._taken[len(self.seats)] = seat
+        self.seats = self._taken[: len(self.in_order)]
+        self._with_python += request.brings_python
+        if request.trunk.backlog:
+            self.in_context[seat] = request
         request.state.move_to(self.states, seat)
         if not request.has_begun:
             history = self.nodes.plant(request.trunk.root_token)
@@ -41,7 +64,13 @@ class Running:
         assert seat is not None
         self.release(request)
         request.state.move_home()
-        self.seats, self.requests[seat], request.seat = self.seats[self.seats != seat], None, None
+        at = self.in_order.index(request)
+        del self.in_order[at]
+        self.seats[at:-1] = self.seats[at + 1 :]
+        self.seats = self.seats[:-1]
+        self.requests[seat] = request.seat = None
+        self._with_python -= request.brings_python
+        self.in_context.pop(seat, None)
         self._free_seats.append(seat)
 
     def release(self, request: Request) -> None:

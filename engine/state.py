@@ -142,14 +142,14 @@ class ScoringState(Record):
 
 
 class RequestState(TreeState, CatalogState, SearchState, ScoringState):
-    # A step calls a request's Python objects only where one of these asks for it.
-    has_probes: Flag
+    has_probes: Flag  # tokens whose values it wants, whatever their rank
     has_masks: Flag  # processors that rule tokens out
     has_plugins: Flag
     keeps_rows_together: Flag  # a plugin that must see all the rows at once
     follows_steps: Flag  # anything that keeps a state of its own: processors, texts, a trace
     proposes_drafts: Flag
     scores_prompt: Flag
+    reads_rows: Flag  # that are not for the search: its prompt's, or its drafts'
 
     last_pass: I64
     passes: I64
@@ -161,6 +161,13 @@ class RequestState(TreeState, CatalogState, SearchState, ScoringState):
 
 
 NODE, BEAM, HYPOTHESIS, REQUEST = Node.dtype, Beam.dtype, Hypothesis.dtype, RequestState.dtype
+
+
+# A step calls a request's Python objects only where one of these asks for it.
+PYTHON_FLAGS = (
+    *("has_masks", "has_plugins", "has_probes", "has_phrases", "ends_at_boundary"),
+    *("follows_steps", "proposes_drafts", "reads_rows"),
+)
 
 
 class Forest(NamedTuple):

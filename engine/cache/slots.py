@@ -21,12 +21,16 @@ class Slots:
     def used(self) -> int:
         return self.capacity - self.available
 
-    def allocate(self, count: int) -> Ints:
-        stack = self.stack
-        while (top := int(stack[0])) < count:
+    def make_free(self, count: int) -> int:
+        """Evicts cached prompts until `stack` holds `count` slots, and returns its height."""
+        while (top := int(self.stack[0])) < count:
             self.free(self.prefixes.evict(count - top))
-        stack[0] = top - count
-        return stack[top : top - count : -1].copy()
+        return top
+
+    def allocate(self, count: int) -> Ints:
+        top = self.make_free(count)
+        self.stack[0] = top - count
+        return self.stack[top : top - count : -1].copy()
 
     def free(self, slots: Ints) -> None:
         top = int(self.stack[0])

@@ -129,8 +129,9 @@ def settle(forest: Forest, request: RequestState) -> None:
 
 
 @compiled
-def take_pending(forest: Forest, segments: Array, now: float) -> Ints:
-    """The nodes that each segment's budget pays for, end to end. The caller gives them slots.
+def take_pending(forest: Forest, segments: Array, now: float) -> tuple[Ints, int, bool]:
+    """The nodes that each segment's budget pays for, end to end; how many segments are not empty,
+    which are moved to the front; and whether there are drafts.
 
     A request made its nodes parents first, so any beginning of them can be computed. Its beams
     are the newest, and are never split: the search needs all their logits at once.
@@ -143,10 +144,9 @@ def take_pending(forest: Forest, segments: Array, now: float) -> Ints:
         request.started = request.started or now
         segment.nodes = request.pending if request.has_rows else min(segment.budget, inner)
         segment.rows = request.pending - inner if request.has_rows else 0
-        request.passes += segment.chunk + segment.nodes > 0
         total += segment.nodes
 
-    taken, count = np.empty(total, np.int32), 0
+    taken, count, kept, has_drafts = np.empty(total, np.int32), 0, 0, False
     for segment in segments:
         request, stop = forest.requests[segment.seat], count + segment.nodes
         number = request.cursor
@@ -158,7 +158,18 @@ def take_pending(forest: Forest, segments: Array, now: float) -> Ints:
                 count += 1
             number = node.next
         request.pending -= segment.nodes
-    return taken
+        has_drafts |= request.draft_count > 0
+        if segment.chunk + segment.nodes:
+            request.passes += 1
+            segments[kept] = segment
+            kept += 1
+    return taken, kept, has_drafts
+
+
+@compiled
+def give_slots(forest: Forest, nodes: Ints) -> None:
+    for number in nodes:
+        forest.nodes[number].slot = pop(forest.free_slots)
 
 
 @compiled

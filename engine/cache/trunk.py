@@ -38,6 +38,14 @@ class Trunk:
         self._shareable, self._salt = length if shares else 0, salt
         self._prefix, self._lent = slots.prefixes.root, 0
 
+    @property
+    def backlog(self) -> int:
+        """The tokens of the encoder's input and of the trunk that are still to compute."""
+        record = self._state.record
+        return (
+            int(record["unencoded"]) + int(record["trunk_length"]) - int(record["trunk_computed"])
+        )
+
     def reuse(self) -> int:
         """Adopts as much of the prompt as the prefix cache holds; returns how much."""
         before = self._lent

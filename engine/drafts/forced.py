@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import Ints
+from ..arrays import Array, Ints
 from ..cache.tree import add_draft
 from ..catalog.trie import TRIE_NODE
 from ..catalog.walk import has_catalog, has_children, is_entry, is_open
@@ -13,13 +13,13 @@ _CHOICE = -2  # in place of a node's only child
 
 
 @compiled
-def draft_catalog_runs(forest: Forest, seats: Ints, room: int) -> None:
+def draft_catalog_runs(forest: Forest, segments: Array, room: int) -> None:
     """Drafts each beam's next tokens, for as long as no beam of its request has a choice.
 
     Each request gets at most `room` drafts, for which nodes must be free.
     """
-    for seat in seats:
-        request = forest.requests[seat]
+    for segment in segments:
+        request = forest.requests[segment.seat]
         waits = request.length == 0 and request.forced_first != NONE
         if waits or not has_catalog(request):
             continue

@@ -13,21 +13,30 @@ class Logits:
 
     def __init__(self, model: Model, hidden: Tensor, with_drafts: bool = False) -> None:
         self._model, self._hidden, self.piece_rows = model, hidden, model.piece_rows
+        self._count = hidden.shape[0]
         # Drafts are read a few rows at a time, and the head's weights should be read once.
-        fits = with_drafts and len(hidden) <= model.piece_rows
+        fits = with_drafts and self._count <= model.piece_rows
         self._all = model.project(hidden) if fits else None
 
     def __len__(self) -> int:
-        return len(self._hidden)
+        return self._count
 
     def take(
-        self, rows: Ints, columns: Ints | None = None, distinct: bool = False
+        self,
+        rows: Ints,
+        columns: Ints | None = None,
+        distinct: bool = False,
+        are_consecutive: bool = False,
     ) -> tuple[Tensor, Ints]:
         """Logits, and where each of `rows` is in them. Given `columns`, others may hold anything.
 
         With `distinct` they are exactly `rows`, in order and the caller's to change, even if some
         row is asked for twice.
         """
+        if self._all is None and are_consecutive:  # the usual case, which needs no search or copy
+            first, count = int(rows[0]), len(rows)
+            hidden = self._hidden if count == self._count else self._hidden[first : first + count]
+            return self._model.project(hidden, columns), np.arange(count)
         if self._all is not None:
             values, places = self._all, rows
         else:

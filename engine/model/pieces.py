@@ -1,8 +1,9 @@
 """The bytes that each token adds to a text. Constraints, stop strings and streams work on these."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
@@ -23,6 +24,9 @@ class Pieces:
 
     def join(self, tokens: Sequence[int]) -> bytes:
         return b"".join(map(self._pieces.__getitem__, tokens))
+
+    def join_all(self, sequences: Iterable[Sequence[int]]) -> Iterable[bytes]:
+        return map(b"".join, map(map, repeat(self._pieces.__getitem__), sequences))
 
     def continuations(self, data: bytes) -> list[int]:
         """The tokens that spell a beginning of `data`, or all of it and more."""

@@ -77,7 +77,13 @@ def _fits(value: Any, schema: Schema) -> bool:
     actual = _JSON_TYPES.get(type(value))
     if schema["type"] != actual and (schema["type"], actual) != ("number", "integer"):
         return False
-    return "items" not in schema or all(_fits(item, schema["items"]) for item in value)
+    if "items" not in schema:
+        return True
+    # Whether a number or a string fits depends on its type alone, so one stands for all.
+    options = schema["items"].get("anyOf", [schema["items"]])
+    if set(map(type, value)) in ({int}, {str}) and not any("enum" in each for each in options):
+        value = value[:1]
+    return all(_fits(item, schema["items"]) for item in value)
 
 
 def _words(schema: Schema) -> str:

@@ -1,8 +1,10 @@
 """How one request's tokens become its text."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import itemgetter
 from typing import Self
 
 from ..model.pieces import Pieces
@@ -16,6 +18,10 @@ from .chain import Chain
 def decode(text: bytes) -> str:
     """A last character that is still incomplete is left out."""
     return codecs.utf_8_decode(text, "replace", False)[0]
+
+
+def decode_all(texts: Iterable[bytes]) -> list[str]:
+    return list(map(itemgetter(0), map(codecs.utf_8_decode, texts, repeat("replace"))))
 
 
 @dataclass(frozen=True)

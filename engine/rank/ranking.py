@@ -26,7 +26,7 @@ from .frontier import CELL, IS_CONTINUED, IS_DROPPED, STAYS, measure, move_on, r
 from .standings import STANDING, appraise
 
 _SMALL_TRIE = 128  # rows, which cost less than the further passes that would spare some of them
-_LEAST_STRIDE = 16  # prefixes to continue in a pass
+_LEAST_STRIDE = 32  # prefixes to continue in a pass
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays import Array, Floats, Ints
 from ..cache.tree import add_node, add_tip, cut_drafts, find_child, let_go, settle
-from ..compiled import NONE, compiled, part, view
+from ..compiled import NONE, compiled, part, sort_indices, view
 from ..state import (
     BEAM,
     CUT_OFF,
@@ -28,13 +28,16 @@ from .rows import forced_token, step_width
 @compiled
 def advance(
     forest: Forest, group_bounds: Ints, groups: Array, candidates: Array, vocab: int, now: float
-) -> None:
+) -> bool:
     """Chooses each request's next beams and finished outputs. One node must be free for each
     candidate, and one more if it can both end and go on.
+
+    Returns whether some request's beams have all landed on drafts, and so have logits again.
     """
     # Scratch: a group's candidates in the order of choice, and what sorting them needs.
     orders, keys = np.empty((3, len(candidates)), np.int64), np.empty(len(candidates), np.float64)
     times_chosen, children = np.empty(vocab, np.int32), np.empty(len(candidates), np.int64)
+    has_rows = False
     for at in range(len(group_bounds) - 1):
         own_groups = groups[group_bounds[at] : group_bounds[at + 1]]
         request = forest.requests[own_groups[0].seat]
@@ -63,6 +66,8 @@ def advance(
         request.first_token = request.first_token or now
         request.generated_tokens += count or request.beam_count
         _fork(forest, request, own, count, children)
+        has_rows |= request.has_rows
+    return has_rows
 
 
 @compiled
@@ -110,7 +115,7 @@ def _order(
         for place in range(len(rivals)):
             price = request.diversity_penalty * times_chosen[rivals[place].token]
             keys[place] = price - rivals[place].sum
-        _sort(order, keys, spare)
+        sort_indices(order, keys, spare)
 
 
 @part
@@ -161,33 +166,13 @@ def _allocate(
             going[count], keys[place] = place, rivals[place].distance
             count += 1
     going = going[:count]
-    _sort(going, keys, spare)
+    sort_indices(going, keys, spare)
     for at in range(count):
         is_first = at == 0 or rivals[going[at]].distance != rivals[going[at - 1]].distance
         keys[going[at]] = 0 if is_first else keys[going[at - 1]] + 1  # its turn
-    _sort(going, keys, spare)
+    sort_indices(going, keys, spare)
     for place in going[:width]:
         rivals[place].is_chosen = True
-
-
-@part
-def _sort(order: Ints, keys: Floats, spare: Ints) -> None:
-    """A stable merge sort of indices into `keys`. numba's own takes seconds to compile."""
-    size = 1
-    while size < len(order):
-        for start in range(0, len(order), 2 * size):
-            middle, stop = min(start + size, len(order)), min(start + 2 * size, len(order))
-            left, right = start, middle
-            for place in range(start, stop):
-                if right == stop or (left < middle and keys[order[left]] <= keys[order[right]]):
-                    spare[place] = order[left]
-                    left += 1
-                else:
-                    spare[place] = order[right]
-                    right += 1
-        for place in range(len(order)):
-            order[place] = spare[place]
-        size *= 2
 
 
 @part

@@ -3,7 +3,8 @@
 `judge` has found all others. Most requests have neither, and their steps never come here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,15 @@ class Endings:
         if ending == STOP_STRING:
             text = self._cut(text, tokens[-1])
         return text.removeprefix(self.lead)
+
+    def spell_all(self, outputs: list[list[int]], endings: list[int]) -> Iterable[bytes]:
+        """The same for many, with no Python for each unless a stop string has to be cut."""
+        if STOP_STRING in endings:
+            return map(self.spell, outputs, endings)
+        if END_TOKEN in endings:
+            pairs = zip(outputs, endings, strict=True)
+            outputs = [tokens[:-1] if ending == END_TOKEN else tokens for tokens, ending in pairs]
+        return map(bytes.removeprefix, self.pieces.join_all(outputs), repeat(self.lead))
 
     def safe_length(self, text: bytes) -> int:
         """How much of an unfinished text no stop string can take back."""

@@ -56,6 +56,8 @@ class Generation(Search):
     def finished(self) -> Array:
         """Group by group, best first."""
         counts = self._finished_counts
+        if len(counts) == 1:
+            return self._finished[: counts[0]].copy()
         size = len(self._finished) // len(counts)
         return self._finished[(np.arange(size) < counts[:, None]).ravel()]
 

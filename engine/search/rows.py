@@ -9,7 +9,7 @@ from ..catalog.trie import TRIE_NODE
 from ..catalog.walk import has_catalog, is_entry, is_open
 from ..compiled import F32, F64, I8, I32, NONE, Flag, Record, compiled, contains, part, view
 from ..kernels.interface import Normalize
-from ..state import BEAM, EDITS, LOGPROBS_AND_EDITS, Forest, RequestState
+from ..state import BEAM, EDITS, LOGPROBS_AND_EDITS, SPARSE, Forest, RequestState
 
 _NOTHING, _ALL, _LEGAL = int(Normalize.NOTHING), int(Normalize.ALL), int(Normalize.LEGAL)
 
@@ -43,6 +43,7 @@ class Group(Record):
 
 
 ROW, GROUP = Row.dtype, Group.dtype
+SEAT, _BEAM_ROW, FIRST_MASK = range(3)  # the rows of what `find_ready` returns
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,49 @@ class Table:
     seats: Ints
     row_bounds: Ints  # [seats + 1]
     group_bounds: Ints  # [seats + 1]
+    treatment_rows: list[int]  # where the rows of each treatment begin
     rows: Array
     groups: Array
     masks: Array
     lists: Ints
 
 
-def build_table(
-    forest: Forest, seats: Ints, beam_rows: Ints, masks: Array, mask_bounds: Ints
-) -> Table:
-    """`beam_rows` says where each request's rows begin among the logits.
+def build_table(forest: Forest, ready: Ints, masks: Array) -> Table:
+    """Of the requests that `find_ready` has found.
 
-    Each request has no row of `masks`, one for all its beams, or one for each. They hold what its
-    Python processors allow, and here lose the end tokens that `min_tokens` rules out.
+    `masks` hold what their Python processors allow, and here lose the end tokens that
+    `min_tokens` rules out.
     """
-    bounds, rows, groups, lists = _build(forest, seats, beam_rows, masks, mask_bounds)
-    return Table(seats, bounds[0], bounds[1], rows, groups, masks, lists)
+    seats = ready[SEAT, :-1]
+    bounds, rows, groups, lists, starts = _build(
+        forest, seats, ready[_BEAM_ROW], masks, ready[FIRST_MASK]
+    )
+    return Table(seats, bounds[0], bounds[1], starts.tolist(), rows, groups, masks, lists)
+
+
+@compiled
+def find_ready(requests: Array, seats: Ints, beam_rows: Ints) -> Ints:
+    """[3, ready + 1]: the requests that have logits for their next step, sorted by treatment.
+
+    For each: its seat, where its rows begin among the logits, and where its masks begin. It has
+    no mask, one for all its beams, or one for each. The last column only ends the masks.
+    """
+    count = 0
+    for seat in seats:
+        count += requests[seat].has_rows and requests[seat].beam_count > 0
+    ready = np.empty((3, count + 1), np.int64)
+    count = ready[FIRST_MASK, 0] = 0
+    for treatment in range(SPARSE + 1):
+        for at in range(len(seats)):
+            request = requests[seats[at]]
+            if request.treatment == treatment and request.has_rows and request.beam_count:
+                # Under a catalog, the lists of legal tokens take care of `min_tokens`.
+                bans_ends = request.length < request.min_tokens and not has_catalog(request)
+                masks = request.beam_count if request.has_masks else int(bans_ends)
+                ready[SEAT, count], ready[_BEAM_ROW, count] = seats[at], beam_rows[at]
+                ready[FIRST_MASK, count + 1] = ready[FIRST_MASK, count] + masks
+                count += 1
+    return ready
 
 
 @part
@@ -86,12 +114,17 @@ def step_width(request: RequestState) -> int:
 @compiled
 def _build(
     forest: Forest, seats: Ints, beam_rows: Ints, masks: Array, mask_bounds: Ints
-) -> tuple[Ints, Array, Array, Ints]:
+) -> tuple[Ints, Array, Array, Ints, Ints]:
     row_count = group_count = token_count = 0
+    treatment_rows = np.empty(SPARSE + 1, np.int64)
+    for treatment in range(SPARSE + 1):
+        treatment_rows[treatment] = 0
     for seat in seats:
         request = forest.requests[seat]
         size = request.beam_count * _repeats(request)
         row_count += size
+        for later in range(request.treatment + 1, SPARSE + 1):
+            treatment_rows[later] += size
         group_count += min(size, request.group_count)
         token_count += _most_listed(forest, request)
     rows, groups = np.empty(row_count, ROW), np.empty(group_count, GROUP)
@@ -106,7 +139,7 @@ def _build(
         bounds[1, at + 1] = _fill_groups(request, own, first, groups, bounds[1, at])
         own_masks = masks[mask_bounds[at] : mask_bounds[at + 1]]
         listed = _fill_legal(forest, request, own, own_masks, mask_bounds[at], lists, listed)
-    return bounds, rows, groups[: bounds[1, -1]], lists[:listed]
+    return bounds, rows, groups[: bounds[1, -1]], lists[:listed], treatment_rows
 
 
 @part

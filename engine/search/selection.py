@@ -3,8 +3,7 @@
 `launch` does not wait for the device. `collect` does, with one read-back for the whole table.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, Bools, Floats, Ints
+from ..compiled import NONE
 from ..kernels.interface import Select, SelectionTable
 from ..kernels.transfer import download, upload
 from ..model.logits import Logits
@@ -19,6 +19,7 @@ from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, SPARSE, Forest
 from .boundary import Boundaries, Closing
 from .candidates import read_candidates
 from .edits import Edits, RunPlugins
+from .pieces import cut_into_pieces
 from .rows import Table
 
 BEST = -1  # in place of a probe's token: whichever is the row's best
@@ -92,10 +93,22 @@ class _Readings:
         """Each field's tensors, joined, in the order of the fields."""
         kinds = vars(self).values()
         arrays = iter(download([tensor for kind in kinds for tensor in kind]))
-        return [np.concatenate([*islice(arrays, len(kind))]) if kind else _NONE for kind in kinds]
+        return [_joined(list(islice(arrays, len(kind)))) if kind else _EMPTY for kind in kinds]
 
 
-_NONE: Array = np.empty(0, np.float32)
+def _joined(arrays: list[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+_EMPTY: Array = np.empty(0, np.float32)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    rows: slice  # of the table
+    group_bounds: Ints  # these two as in `SelectionTable`
+    counts: Ints
+    are_consecutive: bool  # whether its rows are, among the logits
 
 
 class Selection:
@@ -107,26 +120,29 @@ class Selection:
         """`closing` is needed if some request ends at a boundary."""
         self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
         self._closing = closing
-        self._requests = forest.requests.take(table.seats)
         # The requests are sorted by treatment, so each kind of work is one run of rows.
-        kinds = [LOGPROBS, LOGPROBS_AND_EDITS, EDITS, SPARSE]
-        starts = table.row_bounds[self._requests["treatment"].searchsorted(kinds)].tolist()
-        self._reported, self._edited = slice(starts[0], starts[2]), slice(starts[1], starts[3])
-        self._first_sparse = starts[3]
+        starts = table.treatment_rows
+        self._reported = slice(starts[LOGPROBS], starts[EDITS])
+        self._edited = slice(starts[LOGPROBS_AND_EDITS], starts[SPARSE])
         self._readings = _Readings()
-        self._run_groups: list[Ints] = []  # of each piece: its groups, and their first rows
-        self._run_rows: list[Ints] = []
 
     def launch(self, logits: Logits, select: Select, run_plugins: RunPlugins) -> None:
-        for piece in self._pieces(logits.piece_rows):
+        table = self._table
+        pieces, self._run_rows, counts, self._run_bounds = cut_into_pieces(
+            self._forest.requests, table.row_bounds, table.rows, table.groups, logits.piece_rows
+        )
+        start = first_run = 0
+        for stop, stop_run, are_consecutive in pieces.tolist():
+            bounds = self._run_rows[first_run : stop_run + 1] - start
+            piece = _Piece(slice(start, stop), bounds, counts[first_run:stop_run], are_consecutive)
             self._launch_piece(piece, logits, select, run_plugins)
+            start, first_run = stop, stop_run
 
     def collect(self) -> Findings:
         table, rows, groups = self._table, self._table.rows, self._table.groups
         keys, logprobs, top_tokens, top_logprobs, narrowed, best, *probed = self._readings.fetch()
-        run_bounds = np.concatenate(self._run_groups).searchsorted(np.arange(len(groups) + 1))
-        run_rows = np.concatenate(self._run_rows)
-        candidates = read_candidates(groups, run_bounds, run_rows, keys, logprobs, self._vocab)
+        runs = self._run_bounds, self._run_rows
+        candidates = read_candidates(groups, *runs, keys, logprobs, self._vocab)
         if len(narrowed):
             edited = rows[self._edited]
             np.maximum.at(groups["unseen"], edited["group"], narrowed + edited["sum"])
@@ -140,86 +156,75 @@ class Selection:
             best,
         )
 
-    def _pieces(self, most: int) -> Iterator[slice]:
-        """Sparse rows go apart from the others, so that the head can skip most of their logits."""
-        bounds, start = self._table.row_bounds, 0
-        for end in self._first_sparse, len(self._table.rows):
-            while start < end:
-                stop = min(start + most, end)
-                at = int(bounds.searchsorted(stop, "right")) - 1
-                if start < bounds[at]:  # Only a request that exceeds a whole piece is split.
-                    stop = int(bounds[at])
-                elif self._must_stay_whole(at):
-                    stop = int(bounds[at + 1])
-                yield slice(start, stop)
-                start = stop
-
-    def _must_stay_whole(self, at: int) -> bool:
-        request = self._requests[at]
-        is_one_beam = request["has_plugins"] and not request["length"]
-        return bool(request["keeps_rows_together"] or is_one_beam)
-
     def _launch_piece(
-        self, piece: slice, logits: Logits, select: Select, run_plugins: RunPlugins
+        self, piece: _Piece, logits: Logits, select: Select, run_plugins: RunPlugins
     ) -> None:
-        rows, readings = self._table.rows[piece], self._readings
-        reported, edited = _within(self._reported, piece), _within(self._edited, piece)
-        columns = self._legal_columns(rows) if piece.start >= self._first_sparse else None
-        has_edits = edited.start < edited.stop
-        # Edits are made in place, so no two rows may then share their logits.
+        rows, readings = self._table.rows[piece.rows], self._readings
+        reported, edited = _within(self._reported, piece.rows), _within(self._edited, piece.rows)
+        is_sparse = piece.rows.start >= self._table.treatment_rows[SPARSE]
         values, places = logits.take(
-            rows["logits"], columns, distinct=has_edits or self._closing is not None
+            rows["logits"],
+            self._legal_columns(rows) if is_sparse else None,
+            # These change logits in place, so no two rows may then share theirs.
+            distinct=edited.start < edited.stop or self._closing is not None,
+            are_consecutive=piece.are_consecutive,
+        )
+        table = SelectionTable(
+            rows=places,
+            sums=rows["sum"],
+            normalize=rows["normalize"],
+            mask_rows=rows["mask"],
+            masks=self._table.masks,
+            list_starts=rows["list_start"],
+            list_stops=rows["list_stop"],
+            lists=self._table.lists,
+            group_bounds=piece.group_bounds,
+            counts=piece.counts,
         )
 
         own = None
         if reported.start < reported.stop:
             own = logits.gather(values, places[reported]).log_softmax(1)
-            count = min(max(int(self._requests["top_logprobs"].max()), 0), self._vocab)
-            top = own.topk(count)
-            readings.top_tokens.append(top.indices)
-            readings.top_logprobs.append(top.values)
+            self._read_top(own)
         if self._closing:
             boundaries = Boundaries(self._forest, rows, self._closing)
             boundaries.fold(values)
             if own is not None:
                 boundaries.fold(own, reported.start)
-        if has_edits:
-            self._edit(rows[edited], values[edited], run_plugins)
+        if edited.start < edited.stop:
+            table = self._edit(rows, values, table, edited, run_plugins)
 
-        table = self._selection_table(rows, places, edited)
         selected = select(values, table)
         readings.keys.append(selected.keys)
-        self._run_groups.append(np.arange(rows[0]["group"], rows[-1]["group"] + 1))
-        self._run_rows.append(piece.start + table.group_bounds[:-1])
         if self._reported.start < self._reported.stop:
             readings.logprobs.append(self._own_logprobs(selected.keys, table, own, reported))
         if len(self._probes.rows):
-            self._probe(piece, values, places, selected.totals, own, reported)
+            self._probe(piece.rows, values, places, selected.totals, own, reported)
 
-    def _edit(self, rows: Array, scores: Tensor, run_plugins: RunPlugins) -> None:
-        edits = Edits(self._forest, rows, scores)
-        edits.process(self._selection_table(rows, rows["logits"], slice(0)), run_plugins)
+    def _read_top(self, own: Tensor) -> None:
+        most = int(self._forest.requests["top_logprobs"][self._table.seats].max())
+        top = own.topk(min(max(most, 0), self._vocab))
+        self._readings.top_tokens.append(top.indices)
+        self._readings.top_logprobs.append(top.values)
+
+    def _edit(
+        self, rows: Array, values: Tensor, table: SelectionTable, edited: slice, run: RunPlugins
+    ) -> SelectionTable:
+        """Returns the table that is left for the kernel: edited rows have had their masks."""
+        legal = np.array([table.mask_rows, table.list_starts, table.list_stops])
+
+        def with_legal(columns: Ints) -> SelectionTable:
+            return replace(
+                table, mask_rows=columns[0], list_starts=columns[1], list_stops=columns[2]
+            )
+
+        edits = Edits(self._forest, rows[edited], values[edited])
+        edits.process(with_legal(legal[:, edited]), run)
         self._readings.narrowed.append(edits.narrow())
-        self._readings.best.append(scores.amax(1))
-        edits.draw(self._table.groups["number"][rows["group"]])
-
-    def _selection_table(self, rows: Array, places: Ints, edited: slice) -> SelectionTable:
-        """The `edited` rows need no masks or lists: those have been applied."""
-        table, first, last = self._table, rows[0]["group"], rows[-1]["group"]
-        legal = np.array([rows["mask"], rows["list_start"], rows["list_stop"]])
-        legal[:, edited] = -1
-        return SelectionTable(
-            rows=places,
-            sums=rows["sum"],
-            normalize=rows["normalize"],
-            mask_rows=legal[0],
-            masks=table.masks,
-            list_starts=legal[1],
-            list_stops=legal[2],
-            lists=table.lists,
-            group_bounds=rows["group"].searchsorted(np.arange(first, last + 2)),
-            counts=table.groups["count"][first : last + 1],
-        )
+        self._readings.best.append(values[edited].amax(1))
+        edits.draw(self._table.groups["number"][rows["group"][edited]])
+        legal[:, edited] = NONE
+        return with_legal(legal)
 
     def _legal_columns(self, rows: Array) -> Ints | None:
         """The only logits that sparse rows will read, if they are few."""
