@@ -1,11 +1,16 @@
 import json
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.method import Load, Run, Timing
+from benchmarks.models import save_random_model
+from benchmarks.peers import floor
+from benchmarks.sections import host, recommenders
 
 
 def test_a_section_runs_against_a_real_server(tiny, tmp_path):
@@ -31,3 +36,47 @@ def test_a_race_drops_its_warm_up_and_never_repeats_a_slow_peer(monkeypatch):
 def test_a_time_does_not_count_unless_every_beam_is_whole(beams):
     with pytest.raises(RuntimeError, match="beams of 2 tokens"):
         Load([[0]], width=2, tokens=2).check(beams)
+
+
+def test_the_floor_counts_an_encoder_decoders_multiplies(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.models.ROOT", tmp_path)
+    products = []
+
+    def multiplier(weights):
+        return lambda rows: products.append(rows * sum(map(torch.numel, weights)))
+
+    monkeypatch.setattr(floor, "_multiplier", multiplier)
+    search = floor.load(save_random_model("tiger", recommenders.MODELS["tiger"]), "float32")
+    search(Load([[5] * 80] * 3, width=20, tokens=4, batch_size=2))
+    square, feed_forward = 128 * 384, 2 * 128 * 1024
+    source = 4 * (4 * square + feed_forward) + 4 * 2 * square
+    target = 4 * (6 * square + feed_forward) + 128 * 1028
+    assert sum(products) == 3 * (80 * source + (1 + 3 * 20) * target)
+
+
+def test_the_hosts_clock_leaves_out_nested_device_calls_once(monkeypatch):
+    monkeypatch.setattr(host.time, "thread_time", count().__next__)
+    monkeypatch.setattr(host.time, "clock_gettime", lambda clock: 0)
+    clock = host.HostClock()
+    inner = clock.excluding(lambda: None)
+    clock.excluding(inner)()  # from tick 0 to tick 3
+    inner()
+    assert clock.read() == -4
+
+
+def test_the_host_section_hooks_all_of_the_devices_work(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.models.ROOT", tmp_path)
+    monkeypatch.setattr("benchmarks.method._PAUSE", 0)
+    hooked, excluding = [], host.HostClock.excluding
+
+    def recording(clock, function):
+        def call(*args, **kwargs):
+            hooked.append(function)
+            return function(*args, **kwargs)
+
+        return excluding(clock, call)
+
+    monkeypatch.setattr(host.HostClock, "excluding", recording)
+    [table] = host.host(Run("unused", rounds=1, shrink=64, only=["1x1000x256x3"]))
+    assert [row["Workload"] for row in table.rows] == ["1 x 15 x 4 x 3"]
+    assert len(set(hooked)) == 3  # the forward pass, the head and the selection kernel

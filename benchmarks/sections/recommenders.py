@@ -23,7 +23,7 @@ _FIRST_CODE = 4
 _PEER_BATCH = 16  # requests that the floor and CTranslate2 take at a time
 _ALONE = 15  # requests that are timed one by one
 _TOKENS = {"vocab_size": _FIRST_CODE + _LEVELS * CODES, "eos_token_id": 0, "pad_token_id": 0}
-_MODELS = {
+MODELS = {
     "tiger": T5Config(
         d_model=128,
         num_layers=4,
@@ -42,7 +42,7 @@ _MODELS = {
     ),
 }
 _MOST_OVER_FLOOR = {"tiger": 1.5, "tiny": 3}
-CASES = {f"{name}-{width}": (name, width) for name in _MODELS for width in (20, 100)}
+CASES = {f"{name}-{width}": (name, width) for name in MODELS for width in (20, 100)}
 
 _random = np.random.default_rng(0)
 
@@ -58,7 +58,7 @@ class _Customers:
 def recommenders(run: Run) -> Iterator[Table]:
     items, rates, latencies = random_ids(_ITEMS, _LEVELS, _FIRST_CODE), [], []
     entries = [{"id": number, "token_ids": tokens} for number, tokens in enumerate(items.tolist())]
-    for name, config in _MODELS.items():
+    for name, config in MODELS.items():
         widths = {case: CASES[case][1] for case in run.chosen(CASES) if CASES[case][0] == name}
         if not widths:
             continue

@@ -1,5 +1,6 @@
 """One signature for each kernel. `reference` defines what they compute."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Generic, Literal, Protocol, TypeVar
@@ -92,22 +93,72 @@ class Attend(Protocol):
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Of the Llama family: attention, then a gated feed-forward, each added to the residual."""
+class Inputs:
+    """A batch on the device, with its attention planned."""
 
-    qkv: Projection
-    rotary: Rotary
+    tokens: Tensor
+    slots: Tensor
+    keep: Tensor
+    positions: Tensor
+    attend: Attend
+
+
+# A program is a list of these operations. They work on x, the hidden state of each token, and on
+# y, the result of the operation before.
+
+
+@dataclass(frozen=True)
+class Project:
+    """y = projection(x)"""
+
+    projection: Projection
+
+
+@dataclass(frozen=True)
+class StoreKV:
+    """Writes y's keys and values to a layer of the cache, and leaves its queries in y."""
+
+    layer: int
+    rotary: Rotary | None = None
+    is_cross: bool = False  # whether the slots are those of cross-attention's inputs
+
+
+@dataclass(frozen=True)
+class Attention:
+    """y = what the queries y find in a layer of the cache"""
+
+    layer: int
     scoring: Scoring
-    out: Projection
-    gate_up: Projection
-    down: Projection
+    is_cross: bool = False
 
 
-class WholeLayer(Protocol):
+@dataclass(frozen=True)
+class KeepRows:
+    """Drops the rows of x and y that need no logits. It follows a program's last attention."""
+
+
+@dataclass(frozen=True)
+class AddToHidden:
+    """x += projection(y)"""
+
+    projection: Projection
+
+
+@dataclass(frozen=True)
+class Transform:
+    """x = function(x), for what no kernel does. y does not outlive it."""
+
+    function: Callable[[Tensor], Tensor]
+
+
+Op = Project | StoreKV | Attention | KeepRows | AddToHidden | Transform
+
+
+class Program(Protocol):
     def __call__(
-        self, x: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, attend: Attend
-    ) -> None:
-        """Does what the layer's six kernels do in turn, to `x` in place."""
+        self, x: Tensor, cache: Sequence[Tensor], inputs: Inputs, cross: Inputs | None = None
+    ) -> Tensor:
+        """Returns x after all the operations. The given `x` may be overwritten."""
 
 
 class Kernels(Protocol):
@@ -131,8 +182,8 @@ class Kernels(Protocol):
         Returns the queries. `qkv` may be overwritten.
         """
 
-    def whole_layer(self, layer: Layer) -> WholeLayer | None:
-        """One call for a layer of these kernels' own projections, if that is any faster."""
+    def program(self, ops: Sequence[Op]) -> Program:
+        """Operations on these kernels' own projections, in as few calls as is useful."""
 
 
 class Normalize(IntEnum):

@@ -1,6 +1,7 @@
 """Every kernel in plain torch, for any device and dtype. The fast ones are tested against these."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,14 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..arrays import Ints
+from .eager import run_eagerly
 from .interface import (
     NO_CANDIDATE,
     Attend,
     Contest,
     Head,
-    Layer,
     Norm,
     Normalize,
+    Op,
+    Program,
     Projection,
     Rotary,
     Scoring,
@@ -57,8 +60,8 @@ class ReferenceKernels:
         cache[:, :, slots] = torch.stack([key, value]).transpose(1, 2).to(cache.dtype)
         return query
 
-    def whole_layer(self, layer: Layer) -> None:
-        return None
+    def program(self, ops: Sequence[Op]) -> Program:
+        return partial(run_eagerly, self, ops)
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:

@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from ..kernels.interface import Kernels, Scoring
 from .decoder import weights_of
-from .encoder_decoder import Attention, EncoderDecoder, Layer, Stack, Transform
+from .encoder_decoder import EncoderDecoder, Stack
+from .layers import AttentionBlock, FeedForward, TransformerLayer
 
 
 def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
     head = replace(weights_of(model.lm_head), bias=model.final_logits_bias[0])
+    crosses = [layer.encoder_attn for layer in model.model.decoder.layers]
     return EncoderDecoder(
         _stack(model.model.encoder, kernels),
+        [kernels.projection(weights_of(cross.k_proj, cross.v_proj)) for cross in crosses],
         _stack(model.model.decoder, kernels),
         kernels.head(head),
         kernels,
@@ -37,30 +40,25 @@ def _stack(stack: Any, kernels: Kernels) -> Stack:
     return Stack(embed, layers, first.num_heads, first.head_dim)
 
 
-def _layer(layer: Any, kernels: Kernels) -> Layer:
-    def attention(module: Any, inputs: list[Any], norm: Any) -> Attention:
-        return Attention(
+def _layer(layer: Any, kernels: Kernels) -> TransformerLayer:
+    def attention(module: Any, inputs: list[Any], norm: Any) -> AttentionBlock:
+        return AttentionBlock(
             kernels.projection(weights_of(*inputs)),
             Scoring(module.scaling),
             kernels.projection(weights_of(module.out_proj)),
-            norm.to(kernels.activations),
+            post_norm=norm.to(kernels.activations),
         )
 
-    own = layer.self_attn
-    converted = Layer(
-        attention(own, [own.q_proj, own.k_proj, own.v_proj], layer.self_attn_layer_norm),
-        _feed_forward(layer, kernels),
+    own, cross_attention = layer.self_attn, None
+    self_attention = attention(
+        own, [own.q_proj, own.k_proj, own.v_proj], layer.self_attn_layer_norm
     )
     if cross := getattr(layer, "encoder_attn", None):
-        return replace(
-            converted,
-            cross=attention(cross, [cross.q_proj], layer.encoder_attn_layer_norm),
-            memory=kernels.projection(weights_of(cross.k_proj, cross.v_proj)),
-        )
-    return converted
-
-
-def _feed_forward(layer: Any, kernels: Kernels) -> Transform:
-    up, down = kernels.projection(weights_of(layer.fc1)), kernels.projection(weights_of(layer.fc2))
-    act, norm = layer.activation_fn, layer.final_layer_norm.to(kernels.activations)
-    return lambda x: norm(down(act(up(x)), x))
+        cross_attention = attention(cross, [cross.q_proj], layer.encoder_attn_layer_norm)
+    feed_forward = FeedForward(
+        kernels.projection(weights_of(layer.fc1)),
+        kernels.projection(weights_of(layer.fc2)),
+        layer.activation_fn,
+        layer.final_layer_norm.to(kernels.activations),
+    )
+    return TransformerLayer(self_attention, feed_forward, cross_attention)

@@ -6,11 +6,10 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..arrays import Bools, Ints, offsets
 from ..cache.span import Span
-from ..kernels.interface import Attend, Kernels, Sight
+from ..kernels.interface import Inputs, Kernels, Sight
 from ..kernels.transfer import upload
 
 EMPTY: Ints = np.empty(0, np.int32)
@@ -68,17 +67,6 @@ class Batch:
     def arrays(self) -> list[Ints]:
         sight = [getattr(self.sight, field.name) for field in fields(Sight)]
         return [self.tokens, self.slots, self.keep, *sight]
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """A batch on the device, with its attention planned."""
-
-    tokens: Tensor
-    slots: Tensor
-    keep: Tensor
-    positions: Tensor
-    attend: Attend
 
 
 def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) -> list[Inputs]:

@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..arrays import Ints
 from ..errors import LoadError
-from ..kernels.interface import Kernels, Projection, Scoring, Weights
-from .batch import Batch, Inputs, to_device
+from ..kernels.interface import Inputs, Kernels, Projection, Scoring, Weights
+from .batch import Batch, to_device
 from .runner import CacheShape
 
 

@@ -1,91 +1,71 @@
 """Encoder-decoder models. The encoder's keys and values are one more shared part in the cache."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..arrays import Ints, offsets
-from ..kernels.interface import Head, Kernels, Projection, Scoring, Sight
-from .batch import EMPTY, Batch, Inputs, Source, to_device
+from ..kernels.interface import Head, Inputs, Kernels, Project, Projection, Sight, StoreKV
+from .batch import EMPTY, Batch, Source, to_device
+from .layers import TransformerLayer, decoder_ops
 from .runner import CacheShape
-
-Transform = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Attention:
-    project: Projection  # to queries, keys and values; in cross-attention, to queries alone
-    scoring: Scoring
-    out: Projection
-    after: Transform  # a norm, in models that apply it after the residual
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention: Attention
-    feed_forward: Transform  # with its residual and norm
-    cross: Attention | None = None
-    memory: Projection | None = None  # the encoder's output to `cross`'s keys and values
 
 
 @dataclass(frozen=True)
 class Stack:
     embed: Callable[[Tensor, Tensor], Tensor]  # of tokens and positions
-    layers: list[Layer]
+    layers: list[TransformerLayer]
     heads: int
     head_dim: int
 
 
 class EncoderDecoder:
     def __init__(
-        self, encoder: Stack, decoder: Stack, head: Head, kernels: Kernels, device: torch.device
+        self,
+        encoder: Stack,
+        cross_kv: list[Projection],  # the encoder's output to each decoder layer's keys and values
+        decoder: Stack,
+        head: Head,
+        kernels: Kernels,
+        device: torch.device,
     ) -> None:
         self.head = head
         self.cache_shape = CacheShape(len(decoder.layers), decoder.heads, decoder.head_dim)
         self._encoder, self._decoder = encoder, decoder
         self._kernels, self._device = kernels, device
 
+        # The encoder's layers take turns with one scratch layer, which follows the cache's.
+        ops = [op for layer in encoder.layers for op in layer.ops(len(decoder.layers))]
+        for number, projection in enumerate(cross_kv):
+            ops += [Project(projection), StoreKV(number, is_cross=True)]
+        self._run_encoder = kernels.program(ops)
+        self._run_decoder = kernels.program(decoder_ops(decoder.layers))
+        self._scratch = torch.empty(0)  # Kept between passes, since fresh pages are slow.
+
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         source = batch.source
         assert source, "An encoder-decoder's batch needs a source."
-        cross = _all_visible(batch.sight.token_bounds, source.slots, source.bounds)
-        batches = [batch, Batch(EMPTY, EMPTY, EMPTY, cross)]
+        sight = all_visible(batch.sight.token_bounds, source.slots, source.bounds)
+        batches = [batch, Batch(EMPTY, EMPTY, EMPTY, sight)]
         if len(source.tokens):
             batches.append(_encoder_batch(source))
-        inputs, across, *sources = to_device(batches, self._kernels, self._device)
-        if sources:
-            self._encode(sources[0], cache)
-
+        inputs, cross, *new = to_device(batches, self._kernels, self._device)
+        if new:
+            self._encode(new[0], cache)
         x = self._decoder.embed(inputs.tokens, inputs.positions)
-        for layer, keys in zip(self._decoder.layers, cache, strict=True):
-            x = self._attend_to_self(layer.attention, x, inputs, inputs.slots, keys)
-            assert layer.cross
-            query = layer.cross.project(x).view(len(x), -1, keys.shape[-1])
-            mixed = across.attend(query, keys, layer.cross.scoring)
-            x = layer.feed_forward(layer.cross.after(layer.cross.out(mixed, x)))
-        return x.index_select(0, inputs.keep)
+        return self._run_decoder(x, cache, inputs, cross)
 
     def _encode(self, inputs: Inputs, cache: Sequence[Tensor]) -> None:
-        encoder, count = self._encoder, len(inputs.tokens)
-        scratch = cache[0].new_empty(2, encoder.heads, count, encoder.head_dim)
-        x = encoder.embed(inputs.tokens, inputs.positions)
-        for layer in encoder.layers:
-            x = self._attend_to_self(layer.attention, x, inputs, inputs.keep, scratch)
-            x = layer.feed_forward(x)
-        for layer, keys in zip(self._decoder.layers, cache, strict=True):
-            assert layer.memory
-            memory = layer.memory(x).view(count, -1, keys.shape[-1])
-            self._kernels.rotate_and_store(memory, inputs.positions, inputs.slots, keys, None)
-
-    def _attend_to_self(
-        self, attention: Attention, x: Tensor, inputs: Inputs, slots: Tensor, keys: Tensor
-    ) -> Tensor:
-        qkv = attention.project(x).view(len(x), -1, keys.shape[-1])
-        query = self._kernels.rotate_and_store(qkv, inputs.positions, slots, keys, None)
-        return attention.after(attention.out(inputs.attend(query, keys, attention.scoring), x))
+        shape = 2, self._encoder.heads, len(inputs.tokens), self._encoder.head_dim
+        if len(self._scratch) < (size := math.prod(shape)):
+            self._scratch = cache[0].new_empty(size)
+        x = self._encoder.embed(inputs.tokens, inputs.positions)
+        in_scratch = replace(inputs, slots=inputs.keep)
+        self._run_encoder(x, [*cache, self._scratch[:size].view(shape)], in_scratch, inputs)
 
 
 def _encoder_batch(source: Source) -> Batch:
@@ -94,10 +74,11 @@ def _encoder_batch(source: Source) -> Batch:
     bounds = offsets(lengths[source.is_new]).astype(np.int32)
     numbers = np.arange(len(source.tokens), dtype=np.int32)
     slots = source.slots[source.is_new.repeat(lengths)]
-    return Batch(source.tokens, slots, numbers, _all_visible(bounds, numbers, bounds))
+    return Batch(source.tokens, slots, numbers, all_visible(bounds, numbers, bounds))
 
 
-def _all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> Sight[Ints]:
+def all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> Sight[Ints]:
+    """Each token sees all of its segment's shared slots, and no others."""
     sizes, none = np.diff(token_bounds), np.zeros(token_bounds[-1], np.int32)
     return Sight(
         positions=np.arange(len(none), dtype=np.int32) - token_bounds[:-1].repeat(sizes),

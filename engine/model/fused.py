@@ -1,4 +1,4 @@
-"""The Llama family's forward pass, in six kernels a layer."""
+"""The Llama family's forward pass, as a program of Hornbeam's own kernels."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Layer, Norm, Rotary, Scoring
-from .batch import Batch, Inputs, to_device
+from ..kernels.interface import Inputs, Kernels, Norm, Rotary, Scoring
+from .batch import Batch, to_device
 from .decoder import sliding_windows, weights_of
+from .layers import AttentionBlock, FeedForward, TransformerLayer, decoder_ops
 from .runner import CacheShape
 
 
@@ -32,11 +33,11 @@ class FusedDecoder:
         cos, sin = body.rotary_emb(positions.float(), positions)
         table = torch.cat([cos[0, :, : head_dim // 2], sin[0, :, : head_dim // 2]], dim=1)
         # Each layer is let go once it is converted, so the weights are never all held twice.
-        self._layers = [
+        layers = [
             _convert(body.layers.pop(0), kernels, table, window)
             for window in sliding_windows(config)
         ]
-        self._wholes = [*map(kernels.whole_layer, self._layers[:-1]), None]
+        self._program = kernels.program(decoder_ops(layers))
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         (inputs,) = to_device([batch], self._kernels, self._device)
@@ -44,35 +45,27 @@ class FusedDecoder:
 
     def run(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
         x = self._embedding.index_select(0, inputs.tokens).to(self._kernels.activations)
-        count, store = len(x), self._kernels.rotate_and_store
-        for layer, whole, keys in zip(self._layers, self._wholes, cache, strict=True):
-            if whole:
-                whole(x, inputs.positions, inputs.slots, keys, inputs.attend)
-                continue
-            qkv = layer.qkv(x).view(count, -1, self.cache_shape.head_dim)
-            query = store(qkv, inputs.positions, inputs.slots, keys, layer.rotary)
-            mixed = inputs.attend(query, keys, layer.scoring)
-            if layer is self._layers[-1]:  # From here on, only the logit rows matter.
-                x, mixed = x.index_select(0, inputs.keep), mixed.index_select(0, inputs.keep)
-            x = layer.out(mixed, x)
-            x = layer.down(layer.gate_up(x), x)
-        return x
+        return self._program(x, cache, inputs)
 
 
-def _convert(layer: Any, kernels: Kernels, table: Tensor, window: int) -> Layer:
+def _convert(layer: Any, kernels: Kernels, table: Tensor, window: int) -> TransformerLayer:
     attention, mlp = layer.self_attn, layer.mlp
     qkv = weights_of(attention.q_proj, attention.k_proj, attention.v_proj)
     gate_up = replace(weights_of(mlp.gate_proj, mlp.up_proj), activation="swiglu")
     head_norms = (
         [rms(attention.q_norm), rms(attention.k_norm)] if hasattr(attention, "q_norm") else []
     )
-    return Layer(
-        qkv=kernels.projection(replace(qkv, norm=rms(layer.input_layernorm))),
-        rotary=Rotary(table, *head_norms),
-        scoring=Scoring(attention.scaling, window),
-        out=kernels.projection(weights_of(attention.o_proj)),
-        gate_up=kernels.projection(replace(gate_up, norm=rms(layer.post_attention_layernorm))),
-        down=kernels.projection(weights_of(mlp.down_proj)),
+    return TransformerLayer(
+        AttentionBlock(
+            kernels.projection(replace(qkv, norm=rms(layer.input_layernorm))),
+            Scoring(attention.scaling, window),
+            kernels.projection(weights_of(attention.o_proj)),
+            Rotary(table, *head_norms),
+        ),
+        FeedForward(
+            kernels.projection(replace(gate_up, norm=rms(layer.post_attention_layernorm))),
+            kernels.projection(weights_of(mlp.down_proj)),
+        ),
     )
 
 

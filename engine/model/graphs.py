@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints
-from ..kernels.interface import Kernels, Sight
+from ..kernels.interface import Inputs, Kernels, Sight
 from ..kernels.transfer import ALIGNMENT, upload_into
-from .batch import EMPTY, Batch, Inputs
+from .batch import EMPTY, Batch
 from .fused import FusedDecoder
 
 _MOST_TOKENS = 2048  # beyond this, the launches take less time than the work

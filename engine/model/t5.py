@@ -8,51 +8,49 @@ from torch import Tensor
 
 from ..kernels.interface import Kernels, Norm, Scoring
 from .decoder import weights_of
-from .encoder_decoder import Attention, EncoderDecoder, Layer, Stack, Transform
+from .encoder_decoder import EncoderDecoder, Stack
 from .fused import rms
+from .layers import AttentionBlock, FeedForward, TransformerLayer
 
 
 def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
-    config, memory_norm = model.config, rms(model.encoder.final_layer_norm)
+    config, encoder_norm = model.config, rms(model.encoder.final_layer_norm)
     norm = rms(model.decoder.final_layer_norm)
     if config.scale_decoder_outputs:
         exact = torch.promote_types(norm.weight.dtype, torch.float32)
         norm = Norm(norm.weight.to(exact) * config.d_model**-0.5, norm.eps)
+    crosses = [block.layer[1].EncDecAttention for block in model.decoder.block]
     return EncoderDecoder(
-        _stack(model.encoder, kernels, None),
-        _stack(model.decoder, kernels, memory_norm),
+        _stack(model.encoder, kernels),
+        [kernels.projection(replace(weights_of(a.k, a.v), norm=encoder_norm)) for a in crosses],
+        _stack(model.decoder, kernels),
         kernels.head(replace(weights_of(model.lm_head), norm=norm)),
         kernels,
         model.device,
     )
 
 
-def _stack(stack: Any, kernels: Kernels, memory_norm: Norm | None) -> Stack:
+def _stack(stack: Any, kernels: Kernels) -> Stack:
     table = stack.embed_tokens.weight.data
     # Beyond this distance every key falls in the last bucket.
     reach = stack.config.relative_attention_max_distance
     first = stack.block[0].layer[0].SelfAttention
     bias = first.compute_bias(reach + 1, 2 * reach + 1)[0, :, reach].float().contiguous()
 
-    def attention(inputs: list[Any], out: Any, norm: Any, scoring: Scoring) -> Attention:
+    def attention(inputs: list[Any], out: Any, norm: Any, scoring: Scoring) -> AttentionBlock:
         project = kernels.projection(replace(weights_of(*inputs), norm=rms(norm)))
-        return Attention(project, scoring, kernels.projection(weights_of(out)), lambda x: x)
+        return AttentionBlock(project, scoring, kernels.projection(weights_of(out)))
 
     layers = []
     for block in stack.block:
-        own, own_norm = block.layer[0].SelfAttention, block.layer[0].layer_norm
-        layer = Layer(
-            attention([own.q, own.k, own.v], own.o, own_norm, Scoring(1.0, bias=bias)),
-            _feed_forward(block.layer[-1], stack.config, kernels),
-        )
-        if memory_norm:
-            cross, cross_norm = block.layer[1].EncDecAttention, block.layer[1].layer_norm
-            layer = replace(
-                layer,
-                cross=attention([cross.q], cross.o, cross_norm, Scoring(1.0)),
-                memory=kernels.projection(replace(weights_of(cross.k, cross.v), norm=memory_norm)),
-            )
-        layers.append(layer)
+        own, norm = block.layer[0].SelfAttention, block.layer[0].layer_norm
+        self_attention = attention([own.q, own.k, own.v], own.o, norm, Scoring(1.0, bias=bias))
+        cross_attention = None
+        if block.is_decoder:
+            cross, norm = block.layer[1].EncDecAttention, block.layer[1].layer_norm
+            cross_attention = attention([cross.q], cross.o, norm, Scoring(1.0))
+        feed_forward = _feed_forward(block.layer[-1], stack.config, kernels)
+        layers.append(TransformerLayer(self_attention, feed_forward, cross_attention))
 
     def embed(tokens: Tensor, _: Tensor) -> Tensor:
         return table.index_select(0, tokens).to(kernels.activations)  # type: ignore[no-any-return]
@@ -60,7 +58,7 @@ def _stack(stack: Any, kernels: Kernels, memory_norm: Norm | None) -> Stack:
     return Stack(embed, layers, stack.config.num_heads, stack.config.d_kv)
 
 
-def _feed_forward(layer: Any, config: Any, kernels: Kernels) -> Transform:
+def _feed_forward(layer: Any, config: Any, kernels: Kernels) -> FeedForward:
     dense, gated = layer.DenseReluDense, config.is_gated_act
     weights = weights_of(dense.wi_0, dense.wi_1) if gated else weights_of(dense.wi)
     fused = not gated and config.dense_act_fn == "relu"
@@ -69,11 +67,8 @@ def _feed_forward(layer: Any, config: Any, kernels: Kernels) -> Transform:
     )
     down, act = kernels.projection(weights_of(dense.wo)), dense.act
 
-    def feed_forward(x: Tensor) -> Tensor:
-        hidden = up(x)
-        if gated:
-            gate, linear = hidden.chunk(2, dim=1)
-            return down(act(gate) * linear, x)
-        return down(hidden if fused else act(hidden), x)
+    def gate(hidden: Tensor) -> Tensor:
+        gates, linear = hidden.chunk(2, dim=1)
+        return act(gates) * linear  # type: ignore[no-any-return]
 
-    return feed_forward
+    return FeedForward(up, down, gate if gated else None if fused else act)

@@ -1,22 +1,21 @@
-"""Tree attention, reading the cache in place.
+"""Tree attention, by a running softmax over blocks of keys.
 
-First the shared part: up to 48 queries (beams x grouped heads) stand in the lanes of three
-vectors, and each key is read once for all of them. Then each token takes up those sums and goes on
-through its private slots. A segment with too few queries for the lanes skips the first stage, and
-walks its shared slots in the second.
+The unit of work is one key-value head of a tile, which is a run of one segment's tokens. Its rows
+are those tokens' queries: tokens x the heads in a group. They all read the segment's shared keys,
+so that part is two dense multiplies. Then each token walks through its private slots, in place. A
+tile with too few rows or keys to pay for a multiply walks through its shared slots as well.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
 from ...arrays import Array
-from .jit import LANES, kernel, part, scratch
+from .jit import ANY, LANES, int32s, part, view
+from .records import Record
 from .simd import (
     Vector,
-    at_least,
-    copy_word,
     exp,
     full,
     greatest,
@@ -27,278 +26,320 @@ from .simd import (
     store,
     store_two_rows,
     total,
+    transpose,
     where,
 )
-from .tile import HAS_AVX512, tiler
+from .tile import ROWS, tiler
 
-QUERIES = 3 * LANES
-POSITION, VISIBLE, DEPTH, PRIVATE_START, SHARED_START, IS_TILED = range(6)  # columns of `sight`
-_KEYS = 64  # in a block
-_MIXED = 6 if HAS_AVX512 else 4  # queries in a tile of `_mix`; it divides QUERIES
+TILE_ROWS = 128  # at most, unless one token has more
+_KEYS = 4 * LANES  # in a block
+_LEAST_ROWS, _LEAST_KEYS = 4, 8  # for a multiply
 _FLOOR = -1e30  # A running maximum starts here, since -inf - -inf is NaN.
-_score = tiler([(8, n) for n in (1, 2, 3)])  # keys x queries
-_mix = tiler([(_MIXED, n) for n in (1, 2, 3, 4)], transposed=True)  # queries x dimensions
+_TOKEN, _HEAD, _POSITION, _LOW, _HIGH = range(5)  # A row sees the shared keys from low to high.
+_SLABS = 12  # of scratch memory, one for each array of `_Tile`
+_multiply = tiler([(ROWS, vectors) for vectors in (1, 2, 3, 4)])
 
 
-class _Pass(NamedTuple):
-    query: Array  # [tokens, heads, dim]
-    cache: Array
-    sight: Array  # [tokens, 6]
-    shared: Array
-    private: Array
-    scale: np.float32
-    window: int
-    softcap: np.float32
-    bias: Array  # or empty
-    # The running softmax of each split of the shared keys.
-    mixed: Array  # [tokens, heads, splits, dim rounded up to LANES]
-    moments: Array  # [tokens, heads, splits, 2]: the greatest score, and the mass under it
+class _Tile(NamedTuple):
+    """A thread's scratch memory. `dim` is rounded up to whole vectors."""
+
+    rows: Array  # [rows, 5]
+    # The running softmax.
+    sums: Array  # [rows, dim] the weighted sum of values
+    masses: Array  # [rows, LANES] whose total is the sum of the weights
+    peaks: Array  # [rows] the greatest score, whose weight is 1
+    # The multiplies' operands, in the cache's type and the layout of `tile`.
+    queries: Array  # [rows, dim]
+    gathered: Array  # [_KEYS, dim] keys, before they are transposed
+    keys: Array  # [dim, _KEYS]
+    values: Array  # [_KEYS, dim]
+    weights: Array  # [ROWS, _KEYS]
+    products: Array  # float32 [ROWS, _KEYS]
+    fades: Array  # [ROWS]
+    slots: Array  # [_KEYS] of a walk
 
 
-# `sight`, `shared`, `private`, `mixed` and `moments`, and then the tiles, [n, 2]: runs of one
-# segment's queries, which are numbered token * group + head in group.
-Plan = tuple[Array, Array, Array, Array, Array, Array]
-Scores = tuple[float, int, float, Array]  # as in `Scoring`
+def _slab_bytes(group: int, dim: int) -> int:
+    return (max(TILE_ROWS, group) + ROWS) * -(-dim // LANES) * LANES * 4
 
 
-@kernel
+_compiled_slab_bytes = part(_slab_bytes)
+
+
+def scratch_bytes(group: int, dim: int) -> int:
+    return _SLABS * _slab_bytes(group, dim)
+
+
+@part
 def attend(
-    query: Array, cache: Array, plan: Plan, scoring: Scores, out: Array, threads: int
+    op: Record, batch: Record, x: Array, cache: Array, task: int, tasks: int, memory: int
 ) -> None:
-    sight, shared, private, mixed, moments, tiles = plan
-    scale, softcap = np.float32(scoring[0]), np.float32(scoring[2])
-    window, bias = scoring[1], scoring[3]
-    kv_heads, splits, padded = cache.shape[1], mixed.shape[2], mixed.shape[3]
-    per_word, group = 4 // cache.itemsize, query.shape[1] // kv_heads
-    if len(tiles):
-        for thread in prange(threads):
-            this = _Pass(
-                query, cache, sight, shared, private, scale, window, softcap, bias, mixed, moments
-            )
-            queries = scratch(padded // per_word, QUERIES * per_word, cache.dtype)
-            keys = scratch(_KEYS, padded, cache.dtype)
-            values = scratch(_KEYS // per_word, padded * per_word, cache.dtype)
-            weights = scratch(_KEYS // per_word, QUERIES * per_word, cache.dtype)
-            scores, lanes = scratch(_KEYS, QUERIES, np.float32), scratch(5, QUERIES, np.float32)
-            sums, owners = scratch(_MIXED, 64, np.float32), scratch(2, QUERIES, np.int64)
-            for task in range(np.int64(thread), len(tiles) * kv_heads * splits, threads):
-                tile, head = divmod(task // splits, kv_heads)
-                next_tile, next_head = divmod((task + threads) // splits, kv_heads)
-                if next_tile < len(tiles) and splits == 1:
-                    token = sight[tiles[next_tile, 0] // group]
-                    next_slots = shared[token[SHARED_START] :][: min(token[VISIBLE], _KEYS)]
-                    _fetch(cache, next_head, next_slots)
-                first, count = tiles[tile, 0], tiles[tile, 1] - tiles[tile, 0]
-                operands = queries, keys, values, weights, scores, sums, lanes, owners
-                _attend_shared(this, first, count, head, task % splits, operands)
-    for thread in prange(threads):
-        this = _Pass(
-            query, cache, sight, shared, private, scale, window, softcap, bias, mixed, moments
+    """Replaces the queries `x` with the result, or with several splits, writes their partials."""
+    kv_heads, dim, splits = cache.shape[1], cache.shape[3], batch.splits
+    heads = x.shape[1] // dim
+    group, padded, per_word = heads // kv_heads, -(-dim // LANES) * LANES, 4 // cache.itemsize
+    slab, kind = _compiled_slab_bytes(group, dim), cache.dtype
+    tile = _Tile(
+        view(memory, (ANY, 5), np.int64),
+        view(memory + slab, (ANY, padded), np.float32),
+        view(memory + 2 * slab, (ANY, LANES), np.float32),
+        view(memory + 3 * slab, (ANY,), np.float32),
+        view(memory + 4 * slab, (ANY, padded), kind),
+        view(memory + 5 * slab, (_KEYS, padded), kind),
+        view(memory + 6 * slab, (padded // per_word, _KEYS * per_word), kind),
+        view(memory + 7 * slab, (_KEYS // per_word, padded * per_word), kind),
+        view(memory + 8 * slab, (ROWS, _KEYS), kind),
+        view(memory + 9 * slab, (ROWS, _KEYS), np.float32),
+        view(memory + 10 * slab, (ROWS,), np.float32),
+        view(memory + 11 * slab, (_KEYS,), np.int32),
+    )
+    positions, visible = int32s(batch.positions), int32s(batch.visible)
+    token_bounds, tile_bounds = int32s(batch.token_bounds), int32s(batch.tile_bounds)
+    depth, private_start = int32s(batch.depth), int32s(batch.private_start)
+    partials = view(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
+
+    items, segment = batch.tiles * kv_heads * splits, 0
+    for item in range(items * task // tasks, items * (task + 1) // tasks):
+        number, kv_head, split = (
+            item // splits // kv_heads,
+            item // splits % kv_heads,
+            item % splits,
         )
-        own, slots = scratch(2 * group, LANES, np.float32), np.empty(LANES, np.int32)
-        items, number = len(query) * kv_heads, np.int64(thread)
-        for item in range(items * number // threads, items * (number + 1) // threads):
-            at, head = divmod(item, kv_heads)
-            if at + 1 < len(query):
-                start, depth = sight[at + 1, PRIVATE_START], sight[at + 1, DEPTH]
-                _fetch(cache, head, private[start : start + min(depth, _KEYS)])
-            _attend_private(this, at, head, own, slots, out)
+        while number >= tile_bounds[segment + 1]:
+            segment += 1
+        number, tiles = (
+            number - tile_bounds[segment],
+            tile_bounds[segment + 1] - tile_bounds[segment],
+        )
+        tokens = token_bounds[segment + 1] - token_bounds[segment]
+        first = token_bounds[segment] + tokens * number // tiles
+        last = token_bounds[segment] + tokens * (number + 1) // tiles
+        shared = batch.shared + 4 * int32s(batch.shared_bounds)[segment]
 
+        # numba would compile `_attend_dense` a second time for plain literals.
+        count, begin, end = np.int64(0), np.int64(ANY), np.int64(0)
+        for token in range(first, last):
+            low = np.int64(max(0, positions[token] - op.window + 1) if op.window else 0)
+            begin, end = min(begin, low), max(end, visible[token])
+            for head in range(kv_head * group, (kv_head + 1) * group):
+                tile.rows[count, _TOKEN], tile.rows[count, _HEAD] = token, head
+                tile.rows[count, _POSITION] = positions[token]
+                tile.rows[count, _LOW], tile.rows[count, _HIGH] = low, visible[token]
+                tile.peaks[count] = _FLOOR
+                store(tile.masses, (count, 0), 0)
+                for at in range(0, padded, LANES):
+                    store(tile.sums, (count, at), 0)
+                count += 1
+        keys = max(0, end - begin)
+        begin, end = begin + keys * split // splits, begin + keys * (split + 1) // splits
 
-@part
-def _attend_shared(
-    this: _Pass, first: int, count: int, kv_head: int, split: int, operands: tuple[Array, ...]
-) -> None:
-    queries, keys, values, weights, scores, sums, lanes, owners = operands
-    lows, highs, peaks, masses, fades = lanes[0], lanes[1], lanes[2], lanes[3], lanes[4]
-    query, cache, sight, mixed = this.query, this.cache, this.sight, this.mixed
-    dim, padded, per_word = query.shape[2], keys.shape[1], 4 // cache.itemsize
-    group, words, vectors = query.shape[1] // cache.shape[1], len(queries), -(-count // LANES)
+        is_dense = count >= _LEAST_ROWS and end - begin >= _LEAST_KEYS
+        if is_dense:
+            _attend_dense(op, tile, count, x, cache, kv_head, int32s(shared), begin, end)
+        for token in range(first, last):
+            row, seen = (token - first) * group, visible[token]
+            start = max(tile.rows[row, _LOW], seen if is_dense else min(begin, seen))
+            # The last split takes the private slots.
+            stop = seen + depth[token] if split == splits - 1 else min(end, seen)
+            if token + 1 < last:
+                after = int32s(batch.private + 4 * private_start[token + 1])
+                _prefetch(cache, kv_head, after, 0, min(depth[token + 1], _KEYS))
+            own = int32s(batch.private + 4 * private_start[token])
+            for key in range(start, stop, _KEYS):
+                size = min(_KEYS, stop - key)
+                for at in range(key, key + size):
+                    tile.slots[at - key] = int32s(shared)[at] if at < seen else own[at - seen]
+                _prefetch(cache, kv_head, int32s(shared), key + size, min(key + 2 * size, seen))
+                for member in range(row, row + group):
+                    _walk(op, tile, member, x, cache, kv_head, key, size)
 
-    # Each query goes down a lane, and sees the keys from its low to its high.
-    tokens, heads = owners[0], owners[1]
-    begin, end, latest_low, earliest_high = 1 << 30, 0, 0, 1 << 30
-    for column in range(vectors * LANES):
-        token, head = divmod(first + min(column, count - 1), group)
-        head += kv_head * group
-        low = max(0, sight[token, POSITION] - this.window + 1) if this.window else 0
-        high = sight[token, VISIBLE]
-        lows[column], highs[column], peaks[column], masses[column] = low, high, _FLOOR, 0
-        tokens[column], heads[column] = token, head
-        begin, latest_low = min(begin, low), max(latest_low, low)
-        end, earliest_high = max(end, high), min(earliest_high, high)
-        for at in range(0, padded, LANES):
-            store(keys, (column, at), load(query, (token, head, at), dim - at) * this.scale)
-            store(mixed, (token, head, split, at), 0)
-    for word in range(words):
-        for column in range(vectors * LANES):
-            copy_word(keys, (column, word * per_word), queries, (word, column * per_word))
-
-    slots = this.shared[sight[first // group, SHARED_START] :]
-    share = max(0, -(-(end - begin) // mixed.shape[2]))
-    stop = min(end, begin + share * (split + 1))
-    for start in range(begin + share * split, stop, _KEYS):
-        size = min(_KEYS, stop - start)
-        _gather(cache, kv_head, slots[start : start + size], keys, values)
-        _fetch(cache, kv_head, slots[start + size : min(start + 2 * _KEYS, stop)])
-        for row in range(0, size, 8):
-            _score(vectors - 1, scores[row:], keys[row:], queries)
-        if this.softcap or len(this.bias):
-            _adjust(this, scores[:size], start, tokens[:count], heads)
-        is_ragged = start < latest_low or start + size > earliest_high
-        for at in range(0, vectors * LANES, LANES):
-            for row in range(size if is_ragged else 0):
-                key = start + row
-                seen = at_least(key, load(lows, at)) & ~at_least(key, load(highs, at))
-                store(scores, (row, at), where(seen, load(scores, (row, at)), -np.inf))
-            _weigh(scores, size, at, weights, peaks, masses, fades)
-        depth = -(-size // per_word)
-        for row in range(0, count, _MIXED):
-            for at in range(0, padded, 64):
-                width = min(64, padded - at)
-                columns = values[:depth, at * per_word :]
-                _mix(width // LANES - 1, sums, weights[:, row * per_word :], columns)
-                for column in range(row, min(row + _MIXED, count)):
-                    token, head, fade = tokens[column], heads[column], fades[column]
-                    for step in range(0, width, LANES):
-                        place = token, head, split, at + step
-                        new = load(sums, (column - row, step))
-                        store(mixed, place, load(mixed, place) * fade + new)
-    for column in range(count):
-        moments = this.moments[tokens[column], heads[column], split]
-        moments[0], moments[1] = peaks[column], masses[column]
-
-
-@part
-def _gather(cache: Array, head: int, slots: Array, keys: Array, values: Array) -> None:
-    """Copies a block of the cache, whose last slot may be repeated, into the layout of `tile`."""
-    dim = cache.shape[3]
-    for row in range(0, len(slots), 2):
-        first, second = slots[row], slots[min(row + 1, len(slots) - 1)]
-        for at in range(0, dim, LANES):
-            store(keys, (row, at), load(cache, (0, head, first, at), dim - at))
-            store(keys, (row + 1, at), load(cache, (0, head, second, at), dim - at))
-            upper = load(cache, (1, head, first, at), dim - at)
-            store_two_rows(values, (row, at), upper, load(cache, (1, head, second, at), dim - at))
-
-
-@part
-def _fetch(cache: Array, head: int, slots: Array) -> None:
-    for slot in slots:
-        for at in range(0, cache.shape[3], 64 // cache.itemsize):
-            prefetch(cache, (0, head, slot, at))
-            prefetch(cache, (1, head, slot, at))
-
-
-@part
-def _adjust(this: _Pass, scores: Array, start: int, tokens: Array, heads: Array) -> None:
-    for row in range(len(scores)):
-        for at in range(0, len(tokens), LANES):
-            store(scores, (row, at), _capped(load(scores, (row, at)), this.softcap))
-        for column in range(len(tokens) if len(this.bias) else 0):
-            distance = start + row - this.sight[tokens[column], POSITION]
-            scores[row, column] += _bias(this.bias, heads[column], distance)
-
-
-@part
-def _weigh(
-    scores: Array, size: int, at: int, weights: Array, peaks: Array, masses: Array, fades: Array
-) -> None:
-    """One block of the running softmax, for the queries in the lanes from `at` on."""
-    if size % 2:
-        store(scores, (size, at), -np.inf)
-    peak = other = before = load(peaks, at)
-    for row in range(0, size, 2):
-        peak = maximum(load(scores, (row, at)), peak)
-        other = maximum(load(scores, (row + 1, at)), other)
-    peak, mass = maximum(peak, other), full(0)
-    for row in range(0, size, 2):
-        upper, lower = exp(load(scores, (row, at)) - peak), exp(load(scores, (row + 1, at)) - peak)
-        store_two_rows(weights, (row, at), upper, lower)
-        mass += upper + lower
-    store(fades, at, exp(before - peak))
-    store(masses, at, load(masses, at) * load(fades, at) + mass)
-    store(peaks, at, peak)
-
-
-@part
-def _attend_private(
-    this: _Pass, token: int, kv_head: int, own: Array, slots: Array, out: Array
-) -> None:
-    """Each stage goes through all the heads of the group, so that their latencies overlap."""
-    query, cache, mixed, moments = this.query, this.cache, this.mixed, this.moments
-    sight = this.sight[token]
-    dim, group, position, visible = query.shape[2], len(own) // 2, sight[POSITION], sight[VISIBLE]
-    heads = range(kv_head * group, (kv_head + 1) * group)
-    for head in heads:
-        _merge_splits(mixed[token, head], moments[token, head], sight[IS_TILED])
-
-    begin = max(visible if sight[IS_TILED] else 0, position - this.window + 1 if this.window else 0)
-    for start in range(begin, visible + sight[DEPTH], LANES):
-        size = min(LANES, visible + sight[DEPTH] - start)
-        for key in range(size):
-            if start + key < visible:
-                slots[key] = this.shared[sight[SHARED_START] + start + key]
-            else:
-                slots[key] = this.private[sight[PRIVATE_START] + start + key - visible]
-        if start + LANES < visible:
-            _fetch(cache, kv_head, this.shared[sight[SHARED_START] + start + LANES :][:LANES])
-        for row, head in enumerate(heads):
-            for key in range(size):
-                products, slot = full(0), slots[key]
-                for at in range(0, dim, LANES):
-                    stored = load(cache, (0, kv_head, slot, at), dim - at)
-                    products += load(query, (token, head, at), dim - at) * stored
-                own[row, key] = total(products)
-            for key in range(size if len(this.bias) else 0):
-                own[group + row, key] = _bias(this.bias, head, start + key - position)
-        for row, head in enumerate(heads):
-            scores = _capped(load(own, (row, 0)) * this.scale, this.softcap)
-            if len(this.bias):
-                scores += load(own, (group + row, 0))
-            scores, moment = where((1 << size) - 1, scores, -np.inf), moments[token, head, 0]
-            peak = max(moment[0], greatest(scores))
-            fade, weights = lane(exp(moment[0] - peak), 0), exp(scores - peak)
-            moment[0], moment[1] = peak, moment[1] * fade + total(weights)
-            own[group + row, 0] = fade
-            store(own, (row, 0), weights)
-        for row, head in enumerate(heads):
+        for row in range(count):
+            token, head = tile.rows[row, _TOKEN], tile.rows[row, _HEAD]
+            # A split may hold none of a row's keys. Any other mass is at least 1.
+            mass = max(total(load(tile.masses, (row, 0))), np.float32(0.5))
+            share = np.float32(1) / mass
             for at in range(0, dim, LANES):
-                sums = load(mixed, (token, head, 0, at)) * own[group + row, 0]
-                for key in range(size):
-                    sums += load(cache, (1, kv_head, slots[key], at), dim - at) * own[row, key]
-                store(mixed, (token, head, 0, at), sums)
-    for head in heads:
-        share = np.float32(1) / moments[token, head, 0, 1]
-        for at in range(0, dim, LANES):
-            result = load(mixed, (token, head, 0, at)) * share
-            store(out, (token, head * dim + at), result, dim - at)
+                result = load(tile.sums, (row, at)) * share
+                if splits == 1:
+                    store(x, (token, head * dim + at), result, dim - at)
+                else:
+                    store(partials, (token, head, split, at), result, dim - at)
+            if splits > 1:
+                partials[token, head, split, dim] = tile.peaks[row] + math.log(mass)
 
 
 @part
-def _merge_splits(mixed: Array, moments: Array, is_tiled: int) -> None:
-    """Into the first split, by log-sum-exp."""
-    if not is_tiled:
-        moments[0, 0], moments[0, 1] = _FLOOR, 0
-        for at in range(0, mixed.shape[1], LANES):
-            store(mixed, (0, at), 0)
-    for split in range(1, len(mixed) if is_tiled else 1):
-        peak = max(moments[0, 0], moments[split, 0])
-        old, new = exp(moments[0, 0] - peak), exp(moments[split, 0] - peak)
-        moments[0, 0], moments[0, 1] = peak, lane(old * moments[0, 1] + new * moments[split, 1], 0)
-        for at in range(0, mixed.shape[1], LANES):
-            store(mixed, (0, at), load(mixed, (0, at)) * old + load(mixed, (split, at)) * new)
+def merge_splits(batch: Record, out: Array, dim: int, start: int, low: int, high: int) -> None:
+    """Weights each split's result by its mass. `out` begins at token `start`."""
+    heads, splits = out.shape[1] // dim, batch.splits
+    partials = view(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
+    for row in range(low, high):
+        for head in range(heads):
+            peak = np.float32(_FLOOR)
+            for split in range(splits):
+                peak = max(peak, partials[start + row, head, split, dim])
+            for at in range(0, dim, LANES):
+                sums = mass = full(0)
+                for split in range(splits):
+                    weight = exp(partials[start + row, head, split, dim] - peak)
+                    sums += load(partials, (start + row, head, split, at), dim - at) * weight
+                    mass += weight
+                store(out, (row, head * dim + at), sums / mass, dim - at)
+
+
+@part
+def _attend_dense(
+    op: Record,
+    tile: _Tile,
+    count: int,
+    x: Array,
+    cache: Array,
+    kv_head: int,
+    slots: Array,
+    begin: int,
+    end: int,
+) -> None:
+    """All `count` rows against the shared keys from `begin` to `end`."""
+    rows, dim, padded, per_word = tile.rows, cache.shape[3], tile.sums.shape[1], 4 // cache.itemsize
+    for row in range(count):
+        for at in range(0, dim, LANES):
+            query = load(x, (rows[row, _TOKEN], rows[row, _HEAD] * dim + at), dim - at)
+            store(tile.queries, (row, at), query)
+    pace = -(-_KEYS * ROWS // count)
+    for key in range(begin, end, _KEYS):
+        size = min(_KEYS, end - key)
+        _gather(tile, cache, kv_head, slots, key, size)
+        # Memory is read while the multiplies run: the next block, or the next head's first.
+        next_head, ahead = (kv_head, key + size) if key + size < end else (kv_head + 1, begin)
+        limit = min(ahead + _KEYS, end) if next_head < cache.shape[1] else 0
+        for first in range(0, count, ROWS):
+            _prefetch(cache, next_head, slots, ahead, min(ahead + pace, limit))
+            ahead, height, seen = ahead + pace, min(ROWS, count - first), 0
+            for row in range(first, first + height):
+                seen = max(seen, min(size, rows[row, _HIGH] - key))
+            if not seen:
+                continue
+            _multiply(
+                (seen - 1) // LANES,
+                tile.products,
+                tile.queries,
+                first,
+                tile.keys,
+                0,
+                len(tile.keys),
+            )
+            for row in range(height):
+                low, high = rows[first + row, _LOW] - key, min(seen, rows[first + row, _HIGH] - key)
+                fade = _softmax(op, tile, first + row, row, key, seen, low, high, tile.weights)
+                tile.fades[row] = fade
+            for column in range(0, padded, _KEYS):
+                width, words = min(_KEYS, padded - column), -(-seen // per_word)
+                _multiply(
+                    width // LANES - 1,
+                    tile.products,
+                    tile.weights,
+                    0,
+                    tile.values,
+                    column * per_word,
+                    words,
+                )
+                for row in range(height):
+                    for at in range(0, width, LANES):
+                        place = first + row, column + at
+                        old = load(tile.sums, place) * tile.fades[row]
+                        store(tile.sums, place, old + load(tile.products, (row, at)))
+
+
+@part
+def _gather(tile: _Tile, cache: Array, head: int, slots: Array, first: int, size: int) -> None:
+    """Copies a block of the cache into the multiplies' layout. An odd last slot is repeated."""
+    dim, per_word = cache.shape[3], 4 // cache.itemsize
+    for row in range(0, size, 2):
+        one, two = slots[first + row], slots[first + min(row + 1, size - 1)]
+        for at in range(0, dim, LANES):
+            store(tile.gathered, (row, at), load(cache, (0, head, one, at), dim - at))
+            store(tile.gathered, (row + 1, at), load(cache, (0, head, two, at), dim - at))
+            upper = load(cache, (1, head, one, at), dim - at)
+            lower = load(cache, (1, head, two, at), dim - at)
+            store_two_rows(tile.values, (row, at), upper, lower)
+    for row in range(0, size, 8):
+        for word in range(0, len(tile.keys), 8):
+            transpose(tile.gathered, (row, word * per_word), tile.keys, (word, row * per_word))
+
+
+@part
+def _walk(
+    op: Record, tile: _Tile, row: int, x: Array, cache: Array, kv_head: int, key: int, size: int
+) -> None:
+    """One row against `size` of `tile.slots`, the first of which is at position `key`."""
+    dim, token, scores = cache.shape[3], tile.rows[row, _TOKEN], tile.products
+    column = tile.rows[row, _HEAD] * dim
+    for number in range(size):
+        products, slot = full(0), tile.slots[number]
+        for at in range(0, dim, LANES):
+            stored = load(cache, (0, kv_head, slot, at), dim - at)
+            products += load(x, (token, column + at), dim - at) * stored
+        scores[0, number] = total(products)
+    fade = _softmax(op, tile, row, 0, key, size, 0, size, scores)
+    for at in range(0, dim, LANES):
+        sums = load(tile.sums, (row, at)) * fade
+        for number in range(size):
+            sums += load(cache, (1, kv_head, tile.slots[number], at), dim - at) * scores[0, number]
+        store(tile.sums, (row, at), sums)
+
+
+@part
+def _softmax(
+    op: Record,
+    tile: _Tile,
+    row: int,
+    place: int,
+    key: int,
+    size: int,
+    low: int,
+    high: int,
+    weights: Array,
+) -> np.float32:
+    """Turns `size` products at `tile.products[place]` into `weights[place]`, for one row.
+
+    The first is that of the key at position `key`, and only those from `low` to `high` count.
+    Returns the factor by which the row's earlier weights shrink.
+    """
+    scale, softcap, reach = np.float32(op.scale), np.float32(op.softcap), op.reach
+    bias = view(op.bias, (ANY, 2 * reach + 1), np.float32)
+    head, distance = tile.rows[row, _HEAD], key - tile.rows[row, _POSITION]
+    peaks = before = full(tile.peaks[row])
+    for at in range(0, size, LANES):
+        scores = load(tile.products, (place, at)) * scale
+        if softcap:
+            scores = _capped(scores, softcap)
+        if reach:  # The table ends in a vector's length of equal values on each side.
+            scores += load(bias, (head, min(max(reach + distance + at, 0), 2 * reach + 1 - LANES)))
+        if at < low or at + LANES > high:
+            lanes = (1 << min(max(high - at, 0), LANES)) - 1 & -1 << min(max(low - at, 0), LANES)
+            scores = where(lanes, scores, -np.inf)
+        store(tile.products, (place, at), scores)
+        peaks = maximum(scores, peaks)
+    peak = tile.peaks[row] = greatest(peaks)
+    fade = exp(before - peak)
+    masses = load(tile.masses, (row, 0)) * fade
+    for at in range(0, size, LANES):
+        weight = exp(load(tile.products, (place, at)) - peak)
+        store(weights, (place, at), weight)
+        masses += weight
+    store(tile.masses, (row, 0), masses)
+    return lane(fade, 0)  # type: ignore[no-any-return]
 
 
 @part
 def _capped(scores: Vector, softcap: float) -> Vector:
-    """softcap * tanh(scores / softcap), if there is a cap."""
-    if not softcap:
-        return scores
+    """softcap * tanh(scores / softcap)"""
     return 2 * softcap / (1 + exp(0 - maximum(-80, scores * (2 / softcap)))) - softcap
 
 
 @part
-def _bias(bias: Array, head: int, distance: int) -> np.float32:
-    reach = bias.shape[1] // 2
-    return np.float32(bias[head, reach + min(max(distance, -reach), reach)])
+def _prefetch(cache: Array, head: int, slots: Array, start: int, stop: int) -> None:
+    for number in range(start, stop):
+        for at in range(0, cache.shape[3], 64 // cache.itemsize):
+            prefetch(cache, (0, head, slots[number], at))
+            prefetch(cache, (1, head, slots[number], at))

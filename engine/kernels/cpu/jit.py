@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin, models, register_jitable, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 LANES = 16  # LLVM splits a vector into as many registers as the CPU needs for it.
+ANY = 1 << 30  # the length of an array whose indices are known to be in range
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 _CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
@@ -54,14 +54,6 @@ def part(function: Callable[..., T]) -> Callable[..., T]:
     return cast(
         Callable[..., T], numba.njit(function, error_model="numpy", forceinline=True, **options)
     )
-
-
-@register_jitable  # type: ignore[untyped-decorator]
-def scratch(rows: int, columns: int, dtype: Any) -> Any:
-    """numba aligns arrays to half a cache line, where every other vector would lie across two."""
-    memory = np.empty(rows * columns + 64, dtype)
-    skip = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
-    return memory[skip : skip + rows * columns].reshape(rows, columns)
 
 
 @dataclass(frozen=True)
@@ -128,6 +120,38 @@ def primitive(
         return emit
 
     return define
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def view(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """The contiguous array at an address. Its length may be given as `ANY`."""
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        pairs = zip(shape, cgutils.unpack_tuple(builder, values[1]), strict=True)
+        sizes = [Operand(context, builder, *pair).integer() for pair in pairs]
+        return _array_at(Operand(context, builder, address, values[0]), kind, sizes)
+
+    return kind(address, shape, dtype), lower
+
+
+@primitive(types.int32[::1])
+def int32s(builder: Any, address: Operand) -> Any:
+    """Short for `view(address, (ANY,), np.int32)`."""
+    return _array_at(address, types.int32[::1], [ir.IntType(64)(ANY)])
+
+
+def _array_at(address: Operand, kind: Any, sizes: list[Any]) -> Any:
+    context, builder = address.context, address.builder
+    strides = [context.get_constant(types.intp, kind.dtype.bitwidth // 8)]
+    for size in sizes[:0:-1]:
+        strides.insert(0, builder.mul(strides[0], size))
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(address.value, array.data.type)
+    context.populate_array(
+        array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
+    )
+    return array._getvalue()
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """The memory and threads that one model's CPU kernels work with."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,8 @@ from torch import Tensor
 from ...arrays import Array
 from .threads import thread_count
 
-NONE = np.empty((0, 0), np.float32)  # A kernel would be compiled again for None.
-
 _CHUNK_BYTES = 64 << 20
 _LINE = 64
-_FLOAT32 = np.dtype(np.float32)
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -22,8 +20,15 @@ def as_array(tensor: Tensor) -> Array:
 
 
 class Workspace:
-    def __init__(self) -> None:
-        self.threads = thread_count()
+    def __init__(self, dtype: torch.dtype, weights: torch.dtype | None) -> None:
+        """`dtype` is the cache's. `weights` is None if the multiplies are left to oneDNN."""
+        self.threads, self.dtype, self.weights = thread_count(), dtype, weights
+        staged = torch.int16 if weights == torch.int8 else weights
+        # Empty arrays, which tell numba the types that it is to compile for.
+        self.samples: list[Any] = [
+            None if kind is None else as_array(torch.empty(0, dtype=kind))
+            for kind in (dtype, weights, staged)
+        ]
         self._chunk = _aligned(0)
         self._scratch: dict[str, Array] = {}
 
@@ -35,11 +40,11 @@ class Workspace:
         memory, self._chunk = self._chunk[: tensor.nbytes], self._chunk[size:]
         return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
-    def scratch(self, use: str, count: int, dtype: np.dtype[np.generic] = _FLOAT32) -> Array:
+    def scratch(self, use: str, rows: int, columns: int) -> Array:
         """Valid until the next call for that use. It is kept, since fresh pages are slow."""
-        if (size := max(1, count * dtype.itemsize)) > len(self._scratch.get(use, ())):
+        if (size := max(1, 4 * rows * columns)) > len(self._scratch.get(use, ())):
             self._scratch[use] = _aligned(2 ** math.ceil(math.log2(size)))
-        return np.ndarray(count, dtype, self._scratch[use])
+        return np.ndarray((rows, columns), np.float32, self._scratch[use])
 
 
 def _aligned(size: int) -> Array:

@@ -1,80 +1,77 @@
-"""A projection in one call: norm, multiply, bias, activation and residual."""
+"""A projection of a block of rows: norm, multiply, bias, activation and residual."""
 
 import math
 
 import numpy as np
-from numba import prange
 
 from ...arrays import Array
-from .jit import LANES, kernel, part, scratch
+from .jit import ANY, LANES, part, view
+from .records import Record
 from .simd import exp, full, greatest, load, maximum, prefetch, store, total
-from .tile import HAS_AVX512, tiler
+from .tile import HAS_AVX512, ROWS, tiler
 
 PANEL = 4 * LANES  # output columns whose weights lie together
 PLAIN, RELU, SWIGLU = range(3)
-_ROWS = 6 if HAS_AVX512 else 5  # of a tile: as many as the registers take
-# Of rows that stay in the second-level cache while all panels pass.
-_BLOCK_BYTES = (384 if HAS_AVX512 else 192) << 10
 _LEAD = 4096 if HAS_AVX512 else 16384  # bytes: past the stretch of weights that a tile is reading
-_tile = tiler([(rows, 4) for rows in range(1, _ROWS + 1)])
-
-Operands = tuple[
-    Array,  # the norm's weights, [depth], or empty
-    float,  # its eps
-    Array,  # weights, [panels, words of depth, PANEL * values in a word]
-    Array,  # [panels, 2, PANEL]: each column's scale, then its bias
-    Array,  # the panels to compute
-    int,  # activation
-]
+_STRETCH = 64  # words of depth, which the pieces of a lone tile take in turn
+_SUMS_BYTES = ROWS * PANEL * 4
+_tile = tiler([(rows, 4) for rows in range(1, ROWS + 1)])
 
 
-@kernel
+def scratch_bytes(rows: int, depth: int) -> int:
+    return _SUMS_BYTES + rows * (-(-depth // LANES) + 2) * LANES * 4
+
+
+@part
 def multiply(
-    x: Array,  # [rows, depth]
-    operands: Operands,
-    staging: Array,  # flat scratch for x in the multiply's type
-    add: bool,
+    op: Record,
+    x: Array,
     out: Array,
-    threads: int,
+    share: int,
+    shares: int,
+    memory: int,
+    weights_like: Array,
+    staged_like: Array,
 ) -> None:
-    norm, eps, weights, affine, panels, activation = operands
-    rows, words = len(x), weights.shape[1]
-    depth = words * weights.shape[2] // PANEL
-    staged = staging[: rows * depth].reshape(rows, depth)
-    units = np.empty(rows, np.float32)
-    is_integer = weights.itemsize == 1
-    if x.size < 1 << 14:
-        for row in range(rows):
-            units[row] = _stage(x, row, norm, eps, is_integer, staged)
-    else:
-        for each in prange(rows):
-            units[each] = _stage(x, np.int64(each), norm, eps, is_integer, staged)
+    """Computes one of `shares` equal parts of `out`."""
+    rows, depth, per_word = len(x), -(-x.shape[1] // LANES) * LANES, 4 // staged_like.itemsize
+    words, activation, adds = depth // per_word, op.activation, op.adds
+    sums = view(memory, (ROWS, PANEL), np.float32)
+    units = view(memory + _SUMS_BYTES, (rows,), np.float32)
+    # The rows are padded, or a depth such as 1,024 would put them all in the same cache sets.
+    staged = view(memory + _SUMS_BYTES + 64 * rows, (rows, depth + LANES), staged_like.dtype)
+    norm = view(op.norm, (depth if op.norm else 0,), np.float32)
+    for row in range(rows):
+        units[row] = _stage(x, row, norm, op.eps, weights_like.itemsize == 1, staged)
 
-    # The work is one list of tiles: by block of rows, then by panel, then down the block.
-    blocks = min(-(-rows * words * 4 // _BLOCK_BYTES), rows)
-    tiles = -(-rows // (blocks * _ROWS))
-    count, panel_bytes = blocks * len(panels) * tiles, weights.strides[0]
+    # The work is one list of tiles: by panel, and then down the rows.
+    panels, tiles = view(op.panels, (ANY,), np.int64), -(-rows // ROWS)
+    count, panel_bytes = op.panel_count * tiles, depth * PANEL * weights_like.itemsize
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
     pace = -(-panel_bytes // (tiles * words * 4))
-    for thread in prange(threads):
-        number, sums = np.int64(thread), scratch(_ROWS, PANEL, np.float32)
-        for item in range(count * number // threads, count * (number + 1) // threads):
-            rest, tile = divmod(item, tiles)
-            block, place = divmod(rest, len(panels))
-            first = (block * tiles + tile) * rows // (blocks * tiles)
-            height = (block * tiles + tile + 1) * rows // (blocks * tiles) - first
-            panel, following = panels[place], panels[(place + 1) % len(panels)]
-            ahead = (following - panel) * panel_bytes + tile * pace * words * 4
-            if tiles == 1:  # Memory is all that matters, and a panel's lead would be wasted.
-                ahead = _LEAD
-            column = panel * (PANEL // 2 if activation == SWIGLU else PANEL)
-            for row in range(first, first + height):
-                for at in range(0, PANEL, LANES):
-                    prefetch(out, (row, column + at))
-            _tile(height - 1, sums, staged[first:], weights[panel], ahead, pace)
-            for row in range(height):
-                unit = units[first + row]
-                _finish(sums[row], unit, affine[panel], activation, add, out[first + row], column)
+    for item in range(count * share // shares, count * (share + 1) // shares):
+        place, tile = item // tiles, item % tiles
+        first = tile * rows // tiles
+        height = (tile + 1) * rows // tiles - first
+        panel = panels[place]
+        # The next projection's weights usually follow the last panel.
+        step = panels[place + 1] - panel if place + 1 < op.panel_count else 1
+        ahead = step * panel_bytes + tile * pace * words * 4
+        stretch = words
+        if tiles == 1:  # Reading the weights takes all the time, so they are read once, in order.
+            ahead, stretch = _LEAD, _STRETCH
+        column = panel * (PANEL // 2 if activation == SWIGLU else PANEL)
+        for row in range(first, first + height):
+            for at in range(0, PANEL, LANES):
+                prefetch(out, (row, column + at))
+        shape = words, PANEL * per_word
+        weights = view(op.weights + panel * panel_bytes, shape, weights_like.dtype)
+        _tile(height - 1, sums, staged, first, weights, 0, words, ahead, pace, stretch)
+        affine = view(op.affine + panel * 2 * PANEL * 4, (2, PANEL), np.float32)
+        for row in range(height):
+            _finish(
+                sums, row, units[first + row], affine, activation, adds, out, first + row, column
+            )
 
 
 @part
@@ -106,16 +103,28 @@ def _stage(x: Array, row: int, norm: Array, eps: float, is_integer: bool, staged
 
 @part
 def _finish(
-    sums: Array, unit: float, affine: Array, activation: int, add: bool, out: Array, column: int
+    sums: Array,
+    place: int,
+    unit: float,
+    affine: Array,
+    activation: int,
+    adds: int,
+    out: Array,
+    row: int,
+    column: int,
 ) -> None:
-    """Under swiglu, the first half of a panel holds the gates of the second."""
-    width = PANEL // 2 if activation == SWIGLU else PANEL
-    for at in range(0, width, LANES):
-        y = load(sums, at) * unit * load(affine, (0, at)) + load(affine, (1, at))
-        if activation == SWIGLU:
-            up = load(sums, width + at) * unit * load(affine, (0, width + at))
-            y = y * (up + load(affine, (1, width + at))) / (1 + exp(0 - maximum(-80, y)))
-        elif activation == RELU:
-            y = maximum(0, y)
-        count = len(out) - column - at
-        store(out, column + at, y + load(out, column + at, count) if add else y, count)
+    """From `sums[place]` to `out[row]`. Under swiglu, a panel's first half gates its second."""
+    half, count = PANEL // 2, out.shape[1] - column
+    if activation == SWIGLU:
+        for at in range(0, half, LANES):
+            y = load(sums, (place, at)) * unit * load(affine, (0, at)) + load(affine, (1, at))
+            up = load(sums, (place, half + at)) * unit * load(affine, (0, half + at))
+            y = y * (up + load(affine, (1, half + at))) / (1 + exp(0 - maximum(-80, y)))
+            target = row, column + at
+            store(out, target, y + load(out, target, count - at) if adds else y, count - at)
+        return
+    least = np.float32(0 if activation == RELU else -np.inf)
+    for at in range(0, PANEL, LANES):
+        y = load(sums, (place, at)) * unit * load(affine, (0, at)) + load(affine, (1, at))
+        y, target = maximum(least, y), (row, column + at)
+        store(out, target, y + load(out, target, count - at) if adds else y, count - at)

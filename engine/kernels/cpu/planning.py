@@ -1,60 +1,74 @@
-"""How one pass's attention is shared out among the lanes and threads."""
+"""How one pass's attention is shared out among the threads."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ...arrays import Array, Ints, expand
+from ...arrays import Ints
 from ..interface import Scoring, Sight
-from .attention import QUERIES, Plan, Scores, attend
+from .attention import TILE_ROWS
+from .executor import Executable
 from .jit import LANES
-from .memory import NONE, Workspace, as_array
+from .memory import Workspace
+from .records import ATTEND, HEADS, MERGE_SPLITS, Fields
 
-_LEAST_QUERIES = 6  # With fewer for each key, most lanes would idle.
 _LEAST_KEYS = 128  # in a split
 
 
-class Attention:
-    def __init__(self, sight: Sight[Ints], space: Workspace) -> None:
-        self._sight, self._space = sight, space
-        self._plans: dict[tuple[int, int, int], Plan] = {}
+class AttentionPlanner:
+    """One pass's attention. A program takes its `metadata`; a call runs one layer by itself."""
+
+    def __init__(
+        self,
+        host: Sight[Ints],
+        device: Sight[Tensor],
+        space: Workspace,
+        executables: dict[tuple[Scoring, int], Executable],  # kept from pass to pass
+    ) -> None:
+        assert all(array.dtype == torch.int32 for array in vars(device).values())
+        self._host, self._device, self._space, self._executables = host, device, space, executables
+        self._plans: dict[tuple[int, int, int], Fields] = {}
 
     def __call__(self, query: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
-        queries, keys = query.contiguous().numpy(), as_array(cache)
-        tokens, heads, dim = queries.shape
-        out, plan = torch.empty(tokens, heads * dim), self.plan(heads, keys.shape[1], dim)
-        attend(queries, keys, plan, scores(scoring), out.numpy(), self._space.threads)
-        return out
+        x = query.clone(memory_format=torch.contiguous_format).flatten(1)
+        rows, width = x.shape
+        if (scoring, width) not in self._executables:
+            instructions = attention_instructions(scoring, width)
+            self._executables[scoring, width] = Executable(instructions, self._space)
+        metadata = [self.metadata(width, cache)]
+        self._executables[scoring, width].run({HEADS: x}, rows, 0, [cache], metadata)
+        return x
 
-    def plan(self, heads: int, kv_heads: int, dim: int) -> Plan:
-        """Made at the first call, when the numbers of heads are known."""
-        if (shape := (heads, kv_heads, dim)) not in self._plans:
-            self._plans[shape] = self._plan(*shape)
+    def metadata(self, query_width: int, cache: Tensor) -> Fields:
+        _, kv_heads, _, dim = cache.shape
+        if (shape := (query_width // dim, kv_heads, dim)) not in self._plans:
+            self._plans[shape] = Fields(**vars(self._device)) | self._plan(*shape)
         return self._plans[shape]
 
-    def _plan(self, heads: int, kv_heads: int, dim: int) -> Plan:
-        sight, sizes, threads = self._sight, np.diff(self._sight.token_bounds), self._space.threads
-        bounds = sight.token_bounds.astype(np.int64) * (heads // kv_heads)
-        is_tiled = np.diff(bounds) >= _LEAST_QUERIES
-        counts = -(-np.diff(bounds) // QUERIES) * is_tiled
-        segments, numbers = expand(np.zeros_like(counts), counts)
-        firsts = bounds[segments] + numbers * QUERIES
-        tiles = np.stack([firsts, np.minimum(firsts + QUERIES, bounds[segments + 1])], axis=1)
-
-        columns: list[Array] = [sight.positions, sight.visible, sight.depth, sight.private_start]
-        columns += [sight.shared_bounds[:-1].repeat(sizes), is_tiled.repeat(sizes)]
-        table = np.stack(columns, axis=1, dtype=np.int64)
-        # With few tasks, long runs of keys are split so that every thread gets as much.
-        tasks, splits = len(firsts) * kv_heads, 1
-        if 0 < tasks < 4 * threads:
-            even = threads // np.gcd(tasks, threads)
-            splits = max(1, min(even, int(sight.visible.max()) // _LEAST_KEYS))
-        shape, padded = (len(table), heads, splits), -(-dim // LANES) * LANES
-        mixed = self._space.scratch("mixed", len(table) * heads * splits * padded)
-        sums = mixed.reshape(*shape, padded), np.empty((*shape, 2), np.float32)
-        return table, sight.shared, sight.private, *sums, tiles
+    def _plan(self, heads: int, kv_heads: int, dim: int) -> Fields:
+        bounds, threads = self._host.token_bounds, self._space.threads
+        most_tokens = max(1, TILE_ROWS // (heads // kv_heads))
+        tile_bounds = np.zeros(len(bounds), np.int32)
+        (-((bounds[:-1] - bounds[1:]) // most_tokens)).cumsum(out=tile_bounds[1:])
+        tiles, splits = int(tile_bounds[-1]), 1
+        # With few tiles, long runs of keys are split so that every thread gets as much.
+        if 0 < tiles * kv_heads < 4 * threads:
+            even = threads // math.gcd(tiles * kv_heads, threads)
+            splits = max(1, min(even, int(self._host.visible.max()) // _LEAST_KEYS))
+        rows = int(bounds[-1]) * heads * splits if splits > 1 else 0
+        partials = self._space.scratch("partials", rows, dim + 1)
+        return Fields(tile_bounds=tile_bounds, tiles=tiles, splits=splits, partials=partials)
 
 
-def scores(scoring: Scoring) -> Scores:
-    bias = NONE if scoring.bias is None else scoring.bias.numpy()
-    return float(scoring.scale), scoring.window, float(scoring.softcap), bias
+def attention_instructions(scoring: Scoring, width: int) -> list[Fields]:
+    attend = Fields(
+        opcode=ATTEND, scale=scoring.scale, window=scoring.window, softcap=scoring.softcap
+    )
+    if scoring.bias is not None:  # Padded, so that any vector of it can be read without clipping.
+        bias = functional.pad(scoring.bias.float(), (LANES, LANES), "replicate")
+        attend |= Fields(bias=bias, reach=bias.shape[1] // 2)
+    in_place = Fields(source=HEADS, target=HEADS, source_width=width, target_width=width)
+    return [attend | in_place, Fields(opcode=MERGE_SPLITS) | in_place]

@@ -5,26 +5,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...arrays import Array, Ints
+from ...arrays import Ints
 from .. import reference
 from ..interface import Weights
+from .executor import Executable
 from .jit import LANES
-from .memory import Workspace, as_array
-from .multiply import PANEL, PLAIN, RELU, SWIGLU, Operands, multiply
+from .memory import Workspace
+from .multiply import PANEL, PLAIN, RELU, SWIGLU
+from .records import HEADS, HIDDEN, MULTIPLY, Fields
 
-_NO_NORM: Array = np.empty(0, np.float32)
+# A multiply that runs by itself may use any two buffers.
+_ALONE = Fields(source=HIDDEN, target=HEADS)
 
 
-class Packed:
-    """For `multiply`. With `quantize`, weights are int8 with a scale for each output."""
+class PanelLinear:
+    """For `multiply`. int8 weights have a scale for each output."""
 
-    def __init__(self, weights: Weights, quantize: bool, space: Workspace) -> None:
-        self._space = space
+    def __init__(self, weights: Weights, space: Workspace) -> None:
+        self._space, quantize = space, space.weights == torch.int8
         activation = {None: PLAIN, "relu": RELU, "swiglu": SWIGLU}[weights.activation]
         halves = 2 if activation == SWIGLU else 1
-        self.width = len(weights.weight) // halves
-        norm = weights.norm
-        gain, eps = (as_array(norm.weight.float()), norm.eps) if norm else (_NO_NORM, 0.0)
+        self.width, self.depth = len(weights.weight) // halves, weights.weight.shape[1]
 
         def in_panels(rows: Tensor) -> Tensor:
             """[outputs, n] -> [panels, PANEL, n]"""
@@ -38,34 +39,49 @@ class Packed:
         affine[:, 1] = 0 if weights.bias is None else weights.bias
         if quantize:
             weight = (weight / affine[:, :1]).round_().to(torch.int8)
-        scales = as_array(in_panels(affine).transpose(1, 2).contiguous())
+        assert weight.dtype == space.weights
 
-        weight = in_panels(functional.pad(weight, (0, -weight.shape[1] % LANES)))
-        self.depth, per_word = weight.shape[2], 1 if weight.dtype == torch.float32 else 2
+        weight = in_panels(functional.pad(weight, (0, -self.depth % LANES)))
+        per_word = 1 if weight.dtype == torch.float32 else 2
         words = weight.reshape(len(weight), PANEL, -1, per_word).transpose(1, 2)
-        kept = as_array(space.keep(words).flatten(2))
-        self.staged_type = np.dtype(np.int16) if quantize else kept.dtype
-        self.operands: Operands = gain, eps, kept, scales, np.arange(len(kept)), activation
+        self.instruction = Fields(
+            opcode=MULTIPLY,
+            source_width=self.depth,
+            target_width=self.width,
+            weights=space.keep(words),
+            affine=in_panels(affine).transpose(1, 2).contiguous(),
+            panels=np.arange(len(words), dtype=np.int64),
+            panel_count=len(words),
+            activation=activation,
+        )
+        if norm := weights.norm:
+            self.instruction |= Fields(norm=norm.weight.float(), eps=norm.eps)
+        self._writes = self._alone(Fields())
+        self._adds = self._alone(Fields(adds=True))
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        out = torch.empty(x.shape[0], self.width) if residual is None else residual
-        self._multiply(x, self.operands, out, residual is not None)
-        return out
+        if residual is None:
+            return self._run(self._writes, x, torch.empty(x.shape[0], self.width))
+        return self._run(self._adds, x, residual)
 
     def head(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
-        gain, eps, kept, scales, panels, activation = self.operands
+        executable = self._writes
         if columns is not None:
             panels = np.unique(columns // PANEL).astype(np.int64)
-        if len(panels):
-            self._multiply(x, (gain, eps, kept, scales, panels, activation), out, False)
+            executable = self._alone(Fields(panels=panels, panel_count=len(panels)))
+        self._run(executable, x, out)
 
-    def _multiply(self, x: Tensor, operands: Operands, out: Tensor, add: bool) -> None:
-        if len(rows := x.contiguous().numpy()):
-            staging = self._space.scratch("staging", len(rows) * self.depth, self.staged_type)
-            multiply(rows, operands, staging, add, out.numpy(), self._space.threads)
+    def _alone(self, changes: Fields) -> Executable:
+        return Executable([self.instruction | _ALONE | changes], self._space)
+
+    def _run(self, executable: Executable, x: Tensor, out: Tensor) -> Tensor:
+        rows, depth = x.shape
+        assert (depth, *out.shape) == (self.depth, rows, self.width)
+        executable.run({HIDDEN: x.contiguous(), HEADS: out}, rows)
+        return out
 
 
-class OneDnn:
+class OneDnnLinear:
     """For CPUs where oneDNN does better: those with AMX, and those without AVX2."""
 
     def __init__(self, weights: Weights) -> None:

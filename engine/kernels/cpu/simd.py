@@ -104,11 +104,29 @@ def store_two_rows(
 
 
 @primitive(types.void)
-def copy_word(builder: Any, source: Operand, at: Operand, target: Operand, to: Operand) -> None:
-    """One float32, or two bfloat16."""
-    word = ir.IntType(32).as_pointer()
-    value = builder.load(builder.bitcast(source.address(at), word), align=1)
-    builder.store(value, builder.bitcast(target.address(to), word), align=1)
+def transpose(builder: Any, source: Operand, at: Operand, target: Operand, to: Operand) -> None:
+    """A square of 8 x 8 words, each one float32 or two bfloat16."""
+    kind = ir.VectorType(ir.FloatType(), 8)
+
+    def row(array: Operand, corner: Operand, number: int) -> Any:
+        start = builder.bitcast(array.address(corner), ir.IntType(8).as_pointer())
+        stride = builder.extract_value(array.array().strides, 0)
+        place = builder.gep(start, [builder.mul(stride, stride.type(number))])
+        return builder.bitcast(place, kind.as_pointer())
+
+    rows = [builder.load(row(source, at, number), align=1) for number in range(8)]
+    # Each round swaps the off-diagonal blocks of a size, between rows that are that far apart.
+    for size in 4, 2, 1:
+        upper = [lane + 8 - size if lane & size else lane for lane in range(8)]
+        lower = [lane + 8 if lane & size else lane + size for lane in range(8)]
+        for top in (number for number in range(8) if not number & size):
+            pair = rows[top], rows[top + size]
+            rows[top], rows[top + size] = (
+                builder.shuffle_vector(*pair, ir.VectorType(ir.IntType(32), 8)(lanes))
+                for lanes in (upper, lower)
+            )
+    for number, values in enumerate(rows):
+        builder.store(values, row(target, to, number), align=1)
 
 
 @primitive(types.void)

@@ -16,7 +16,6 @@ from numba.core.registry import cpu_target
 from .jit import FLOATS, LANES, WORDS, Operand, call, constant, fetch, primitive, shuffle, splat
 
 _BYTE, _WORD, _INDEX = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_STRETCH = 64  # of the depth, which the pieces of a tile take in turn while it is in cache
 
 
 def has_feature(name: str) -> bool:
@@ -25,14 +24,16 @@ def has_feature(name: str) -> bool:
 
 
 HAS_AVX512 = has_feature("avx512f")  # whose registers hold 32 vectors, where others hold 8
+ROWS = 6 if HAS_AVX512 else 5  # of a tile: as many as the registers take
 
 
-def tiler(shapes: Sequence[tuple[int, int]], transposed: bool = False) -> Callable[..., Any]:
-    """A primitive `tile(shape, sums, x, w)`, for tiles of these (rows, vectors) shapes.
+def tiler(shapes: Sequence[tuple[int, int]]) -> Callable[..., Any]:
+    """A primitive `tile(shape, sums, x, top, w, left, depth)` for these (rows, vectors) shapes.
 
-    It sets the top left corner of `sums` to that of `x @ w`, or of `x.T @ w`. Given `ahead` and
-    `pace` too, it asks for the memory from `ahead` bytes past the start of `w` on, `pace` bytes
-    further for each vector of `w` that it reads.
+    It sets the top left corner of `sums` to that of `x[top:] @ w[:depth, left:]`. Three more
+    arguments may follow. It then prefetches from `ahead` bytes past the start of `w` on, `pace`
+    bytes further for each vector of `w` that it reads. And where a tile runs in pieces, they take
+    turns after each `stretch` of the depth.
     """
 
     @primitive(types.void)
@@ -43,22 +44,23 @@ def tiler(shapes: Sequence[tuple[int, int]], transposed: bool = False) -> Callab
             block = builder.append_basic_block()
             switch.add_case(number, block)
             builder.position_at_end(block)
-            _emit(builder, rows, vectors, transposed, *operands)
+            _emit(builder, rows, vectors, *operands)
             builder.branch(end)
         builder.position_at_end(end)
 
     return tile
 
 
-def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Operand) -> None:
-    sums, x, w, *hint = operands
+def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
+    sums, x, top, w, left, words, *hint = operands
     kind = ir.VectorType(_BYTE, 2 * LANES) if w.type.dtype == types.int8 else WORDS
 
     def at(matrix: Operand, kind: Any, row: Any, column: Any) -> Any:
         """The address of the `column`th value of this kind in a row."""
         array = matrix.array()
         down = builder.mul(builder.extract_value(array.strides, 0), row)
-        start = builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [down])
+        corner = builder.gep(array.data, [left.integer()]) if matrix is w else array.data
+        start = builder.gep(builder.bitcast(corner, _BYTE.as_pointer()), [down])
         return builder.gep(builder.bitcast(start, kind.as_pointer()), [column])
 
     def sweep(rs: range, vs: range, start: Any, stop: Any) -> None:
@@ -67,12 +69,16 @@ def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Op
             k = loop.index
             weights = {v: builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in vs}
             for v in vs if hint and not rs.start else ():
-                ahead, pace = (operand.integer() for operand in hint)
-                read = builder.add(builder.mul(k, _INDEX(vectors)), _INDEX(v))
+                ahead, pace, _ = (operand.integer() for operand in hint)
+                # The vectors read so far: in earlier stretches, earlier pieces and this piece.
+                counts = (start, vectors), (builder.sub(stop, start), vs.start)
+                read = _INDEX(v - vs.start)
+                for steps, width in *counts, (builder.sub(k, start), len(vs)):
+                    read = builder.add(read, builder.mul(steps, _INDEX(width)))
                 offset = builder.add(ahead, builder.mul(read, pace))
                 fetch(builder, at(w, _BYTE, _INDEX(0), offset))
             for r in rs:
-                place = (k, _INDEX(r)) if transposed else (_INDEX(r), k)
+                place = builder.add(top.integer(), _INDEX(r)), k
                 word = splat(builder, builder.load(at(x, _WORD, *place), align=1))
                 for v in vs:
                     terms = builder.load(totals[r, v]), word, weights[v]
@@ -80,12 +86,14 @@ def _emit(builder: Any, rows: int, vectors: int, transposed: bool, *operands: Op
 
     places = product(range(rows), range(vectors))
     totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
-    depth = builder.extract_value(w.array().shape, 0)
-    if len(pieces := _pieces(rows, vectors)) == 1:
-        sweep(*pieces[0], _INDEX(0), depth)
+    depth = words.integer()
+    if len(pieces := _pieces(rows, vectors)) == 1 or not hint:
+        for piece in pieces:
+            sweep(*piece, _INDEX(0), depth)
     else:
-        with cgutils.for_range_slice(builder, _INDEX(0), depth, _INDEX(_STRETCH)) as (start, _):
-            end = builder.add(start, _INDEX(_STRETCH))
+        stretch = hint[2].integer()
+        with cgutils.for_range_slice(builder, _INDEX(0), depth, stretch) as (start, _):
+            end = builder.add(start, stretch)
             stop = builder.select(builder.icmp_signed("<", end, depth), end, depth)
             for piece in pieces:
                 sweep(*piece, start, stop)

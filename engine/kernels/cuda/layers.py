@@ -1,5 +1,6 @@
 """The forward pass on a GPU: cuBLAS multiplies, and Triton kernels between them."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...arrays import Ints
-from ..interface import Attend, Head, Layer, Norm, Projection, Rotary, Sight, Weights
+from ..eager import run_eagerly
+from ..interface import Attend, Head, Norm, Op, Program, Projection, Rotary, Sight, Weights
 from .attention import TreeAttention
 
 _GATES = 1024  # to a program
@@ -43,8 +45,8 @@ class TritonKernels:
         )  # fmt: skip
         return qkv[:, :heads]
 
-    def whole_layer(self, layer: Layer) -> None:
-        return None  # CUDA graphs are what saves the calls here.
+    def program(self, ops: Sequence[Op]) -> Program:
+        return partial(run_eagerly, self, ops)  # CUDA graphs are what saves the calls here.
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:

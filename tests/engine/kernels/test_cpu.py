@@ -16,11 +16,11 @@ from hornbeam.engine.arrays import offsets
 from hornbeam.engine.kernels import reference
 from hornbeam.engine.kernels.cpu.layers import CpuKernels
 from hornbeam.engine.kernels.cpu.memory import Workspace
-from hornbeam.engine.kernels.cpu.projections import OneDnn, Packed
+from hornbeam.engine.kernels.cpu.projections import OneDnnLinear, PanelLinear
 from hornbeam.engine.kernels.cpu.select import select
 from hornbeam.engine.kernels.interface import (
     Contest,
-    Layer,
+    Inputs,
     Norm,
     Normalize,
     Rotary,
@@ -29,6 +29,7 @@ from hornbeam.engine.kernels.interface import (
     Weights,
     decode_keys,
 )
+from hornbeam.engine.model.layers import AttentionBlock, FeedForward, TransformerLayer, decoder_ops
 
 PLAIN = reference.ReferenceKernels(torch.float64)
 DTYPES = [torch.float32, torch.bfloat16]
@@ -72,12 +73,12 @@ def test_projection_equals_reference(kind, seed, shape, has, activation, threads
             weight, offset if bias else None, Norm(gain, 1e-5) if norm else None, activation
         )
 
-    space = Workspace()
+    space = Workspace(dtype, torch.int8 if kind == "int8" else dtype)
     space.threads = threads
-    if kind == "onednn" and not (rows and OneDnn.works(dtype)):
+    if kind == "onednn" and not (rows and OneDnnLinear.works(dtype)):
         return
     own = weights(*parts)
-    project = OneDnn(own) if kind == "onednn" else Packed(own, kind == "int8", space)
+    project = OneDnnLinear(own) if kind == "onednn" else PanelLinear(own, space)
     x, before = draw(rows, depth), draw(rows, width)
     plain = PLAIN.projection(weights(*(part.double() for part in parts)))
     expected = plain(x.double(), before.double() if residual else None)
@@ -87,7 +88,8 @@ def test_projection_equals_reference(kind, seed, shape, has, activation, threads
 
 def test_int8_sums_cannot_overflow():
     x, weight = torch.ones(1, 8192), torch.ones(1, 8192)
-    assert float(Packed(Weights(weight), True, Workspace())(x)) == pytest.approx(8192, rel=1e-3)
+    project = PanelLinear(Weights(weight), Workspace(torch.float32, torch.int8))
+    assert float(project(x)) == pytest.approx(8192, rel=1e-3)
 
 
 @quick
@@ -110,7 +112,7 @@ def sights(draw):
     visible, depth, positions, sizes, lengths = [], [], [], [], []
     for _ in range(draw(st.integers(1, 3))):
         size, length = (
-            draw(st.sampled_from([1, 2, 5, 19, 70])),
+            draw(st.sampled_from([1, 2, 5, 19, 70, 140])),
             draw(st.sampled_from([0, 3, 64, 333])),
         )
         kind = draw(st.sampled_from(["chunk", "beams", "encoder"]))
@@ -183,36 +185,61 @@ def test_rotate_and_store_equals_reference(dtype, seed, tokens, shape, kind):
     close(cache, expected_cache, TOLERANCE[dtype])
 
 
-@settings(quick, max_examples=20)
-@given(seed=seeds, sight=sights(), group=st.integers(1, 3), hidden=st.sampled_from([7, 200]))
-def test_whole_layer_equals_its_six_references_in_turn(seed, sight, group, hidden):
-    draw, count, width, dim = drawing(seed), len(sight.depth), 21, 10
-    x, cache, table = draw(count, width), draw(2, 1, 500, dim), draw(500, dim)
-    shapes = ((group + 2) * dim, width), (width, group * dim), (2 * hidden, width), (width, hidden)
-    matrices, gain = [draw(*shape) / shape[1] ** 0.5 for shape in shapes], draw(width)
-    tensors, slots = Sight(*map(torch.from_numpy, vars(sight).values())), torch.arange(count).int()
+@settings(quick, max_examples=40)
+@given(
+    seed=seeds,
+    sight=sights(),
+    group=st.integers(1, 3),
+    hidden=st.sampled_from([7, 200]),
+    has=st.tuples(st.booleans(), st.booleans()),
+    kept=st.sampled_from([0, 3, 250]),  # with repeats, and maybe more than there are tokens
+    threads=threads,
+)
+def test_a_program_equals_its_references_in_turn(seed, sight, group, hidden, has, kept, threads):
+    count, width, dim, (has_cross, has_post_norm) = len(sight.depth), 21, 10, has
+    tensors = Sight(*map(torch.from_numpy, vars(sight).values()))
+    slots = torch.arange(count).int()
+    keep = torch.from_numpy(np.random.default_rng(seed).integers(0, count, kept, np.int32))
 
-    def layer_of(kernels):
-        qkv, out, gate_up, down = (matrix.to(kernels.activations) for matrix in matrices)
-        norm, project = Norm(gain, 1e-5), kernels.projection
-        return Layer(
-            *(project(Weights(qkv, norm=norm)), Rotary(table), Scoring(0.1, window=100)),
-            *(project(Weights(out)), project(Weights(gate_up, None, norm, "swiglu"))),
-            project(Weights(down)),
-        )
+    def run(kernels):
+        draw, dtype = drawing(seed), kernels.activations
+        norm, rotary = Norm(draw(width), 1e-5), Rotary(draw(600, dim) / 2)
+        post_norm = torch.tanh if has_post_norm else None
 
-    plain, expected, keys = layer_of(PLAIN), x.double(), cache.double()
-    qkv = plain.qkv(expected).view(count, -1, dim)
-    query = PLAIN.rotate_and_store(qkv, tensors.positions, slots, keys, plain.rotary)
-    expected = plain.out(PLAIN.attention(sight, tensors)(query, keys, plain.scoring), expected)
-    expected = plain.down(plain.gate_up(expected), expected)
+        def linear(outputs, depth, *rest):
+            weight = (draw(outputs, depth) / depth**0.5).to(dtype)
+            return kernels.projection(Weights(weight, None, *rest))
+
+        def block(heads, scoring):
+            project, out = linear(heads * dim, width, norm), linear(width, group * dim)
+            return AttentionBlock(project, scoring, out, rotary, post_norm)
+
+        layers = [
+            TransformerLayer(
+                block(group + 2, Scoring(0.1, window=300)),
+                FeedForward(linear(2 * hidden, width, norm, "swiglu"), linear(width, hidden)),
+                block(group, Scoring(0.3)) if has_cross else None,
+            )
+            for _ in range(2)
+        ]
+        x, cache = draw(count, width).to(dtype), draw(2, 2, 1, 500, dim).to(dtype)
+        inputs = Inputs(slots, slots, keep, tensors.positions, kernels.attention(sight, tensors))
+        return kernels.program(decoder_ops(layers))(x, list(cache), inputs, inputs), cache
 
     kernels = CpuKernels(torch.float32, False)
-    kernels._onednn = False
-    whole = kernels.whole_layer(layer_of(kernels))
-    whole(x, tensors.positions, slots, cache, kernels.attention(sight, tensors))
-    close(x, expected, 1e-4)
-    close(cache, keys, 2e-5)
+    kernels._space.threads = threads
+    for actual, expected in zip(run(kernels), run(PLAIN), strict=True):
+        close(actual, expected, 1e-4)
+
+
+def test_a_group_of_heads_may_be_larger_than_a_tile():
+    draw, bounds, none = drawing(0), np.array([0, 2], np.int32), np.zeros(2, np.int32)
+    shared = np.arange(30, dtype=np.int32)
+    sight = Sight(bounds + 27, bounds + 28, none, none, bounds, bounds * 15, shared, none)
+    tensors = Sight(*map(torch.from_numpy, vars(sight).values()))
+    query, cache, scoring = draw(2, 200, 8), draw(2, 1, 30, 8), Scoring(0.5)
+    actual = CpuKernels(torch.float32, False).attention(sight, tensors)(query, cache, scoring)
+    close(actual, PLAIN.attention(sight, tensors)(query.double(), cache.double(), scoring), 2e-5)
 
 
 @settings(quick, max_examples=200)

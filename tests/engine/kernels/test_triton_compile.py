@@ -59,9 +59,10 @@ def launch_attention(dtype, heads, kv_heads, dim, tokens=7, **scoring):
     from hornbeam.engine.kernels.cuda.layers import TritonKernels
     from hornbeam.engine.kernels.interface import Scoring, Sight
     from hornbeam.engine.kernels.transfer import upload
-    from hornbeam.engine.model.encoder_decoder import _all_visible
+    from hornbeam.engine.model.encoder_decoder import all_visible
 
-    host = _all_visible(np.arange(tokens + 1), [np.arange(tokens)] * tokens)
+    bounds = np.arange(tokens + 1, dtype=np.int32)
+    host = all_visible(bounds, np.tile(bounds[:-1], tokens), bounds * tokens)
     sight = Sight(*(array.clone() for array in upload(astuple(host), torch.device("cpu"))))
     kernels, cache = TritonKernels(dtype, 132), torch.empty(2, kv_heads, tokens, dim, dtype=dtype)
     query = torch.empty(tokens, heads, dim, dtype=dtype)

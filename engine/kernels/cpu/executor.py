@@ -1,0 +1,192 @@
+"""Runs a list of instructions in one call, on all threads.
+
+A return to Python between kernels costs more than a small model's multiply: the other cores idle,
+and another thread may take the GIL.
+
+The list is run in stages. A stage is cut into tasks, which threads take as they become free, so
+one that loses its core delays only the task that it holds. With many rows, a task takes one block
+of rows through all the instructions from one attention to the next, and the block stays in that
+core's cache. With few rows, each instruction is a stage, and a task is a share of its weights.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from ...arrays import Array
+from . import attention, multiply
+from .atomics import increment, wait_for
+from .jit import ANY, LANES, int32s, kernel, part, view
+from .memory import Workspace
+from .records import (
+    ATTEND,
+    BUFFERS,
+    GATHER_ROWS,
+    INSTRUCTION,
+    MERGE_SPLITS,
+    METADATA,
+    MULTIPLY,
+    PROJECTED,
+    STORE_KV,
+    Fields,
+    Record,
+    address,
+)
+from .rotary import rotate_and_store
+from .simd import load, store
+
+_MOST_ROWS = 96  # in a block whose multiplies several threads share
+_CHAIN_ROWS = 60  # at most, in a block that one thread takes through a chain of instructions
+_ATTENTION_TASKS = 16  # for each thread: they differ in size, and many even that out
+_TAKEN, _DONE = 0, 8  # A stage's two counters lie in different cache lines.
+_NO_METADATA = np.zeros(1, METADATA)
+
+
+class Executable:
+    """Instructions, and the memory that they need beside their buffers."""
+
+    def __init__(self, instructions: Sequence[Fields], space: Workspace) -> None:
+        self._instructions, self._space = instructions, space
+        table = self._table = np.array([i.row(INSTRUCTION) for i in instructions], INSTRUCTION)
+        opcodes, is_kept = table["opcode"].tolist(), table["is_kept"].tolist()
+        end = len(table)
+        for at in reversed(range(len(table))):
+            table["chain_end"][at] = end
+            if opcodes[at] == ATTEND or is_kept[at] != is_kept[at - 1]:
+                end = at
+        widths = zip(table["target"].tolist(), table["target_width"].tolist(), strict=True)
+        self._projected = max((w for target, w in widths if target == PROJECTED), default=0)
+        depth = max(table["source_width"].tolist())
+        self._scratch_bytes = multiply.scratch_bytes(_MOST_ROWS, depth)
+        self._query_width = int(table["source_width"][table["opcode"] == ATTEND].max(initial=0))
+
+    def run(
+        self,
+        buffers: Mapping[int, Tensor | Array],
+        rows: int,
+        kept_rows: int = 0,
+        cache: Sequence[Tensor] = (),
+        metadata: Sequence[Fields] = (),
+    ) -> None:
+        space, threads = self._space, self._space.threads
+        if self._projected:
+            projected = space.scratch("projected", threads * _MOST_ROWS, self._projected)
+            buffers = {PROJECTED: projected, **buffers}
+        places = np.zeros((BUFFERS, 2), np.int64)
+        for number, buffer in buffers.items():
+            assert buffer.dtype == (torch.float32 if isinstance(buffer, Tensor) else np.float32)
+            places[number, 0], places[number, 1] = address(buffer), 4 * buffer.shape[1]
+        assert all(layer.dtype == space.dtype for layer in cache)
+        layers = [(address(layer), *layer.shape[1:]) for layer in cache]
+        size = self._scratch_bytes
+        for kv_heads, dim in {(layer[1], layer[3]) for layer in layers}:
+            size = max(size, attention.scratch_bytes(self._query_width // (kv_heads * dim), dim))
+        _execute(
+            self._table,
+            rows,
+            kept_rows,
+            places,
+            np.array(layers, np.int64).reshape(-1, 4),
+            np.array([each.row(METADATA) for each in metadata], METADATA)
+            if metadata
+            else _NO_METADATA,
+            np.zeros((len(self._table), 2 * _DONE), np.int64),
+            space.scratch("threads", threads, size // 4),
+            *space.samples,
+        )
+
+
+@kernel
+def _execute(
+    instructions: Array,
+    all_rows: int,
+    kept_rows: int,
+    buffers: Array,  # [BUFFERS, 2]: the address, and the bytes in a row
+    layers: Array,  # [layers, 4]: the cache's address, kv_heads, slots and dim
+    metadata: Array,  # the pass's own, then cross-attention's
+    counters: Array,
+    scratch: Array,  # a row for each thread
+    cache_like: Array,
+    weights_like: Array | None,
+    staged_like: Array | None,
+) -> None:
+    threads = len(scratch)
+    for each in prange(threads):
+        thread, first = np.int64(each), 0
+        memory = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
+        while first < len(instructions):
+            rows = kept_rows if instructions[first].is_kept else all_rows
+            end, blocks, shares = _plan_stage(instructions, first, rows, layers, metadata, threads)
+            task = increment(counters, (first, _TAKEN))
+            while task < blocks * shares:
+                block, share = task // shares, task % shares
+                start = rows * block // blocks
+                count = rows * (block + 1) // blocks - start
+                own = (thread if shares == 1 else block) * _MOST_ROWS
+                for at in range(first, end):
+                    op = instructions[at]
+                    batch = metadata[op.is_cross]
+                    source = _block_address(buffers, op.source, start, own)
+                    target = _block_address(buffers, op.target, start, own)
+                    x = view(source, (count, op.source_width), np.float32)
+                    out = view(target, (count, op.target_width), np.float32)
+                    if op.opcode == MULTIPLY:
+                        if weights_like is not None:
+                            multiply.multiply(
+                                op, x, out, share, shares, memory, weights_like, staged_like
+                            )
+                        continue
+                    low, high = count * share // shares, count * (share + 1) // shares
+                    if op.opcode == GATHER_ROWS:
+                        _gather_rows(buffers[op.source, 0], batch.keep, out, start, low, high)
+                        continue
+                    shape = 2, layers[op.layer, 1], layers[op.layer, 2], layers[op.layer, 3]
+                    cache = view(layers[op.layer, 0], shape, cache_like.dtype)
+                    if op.opcode == STORE_KV:
+                        rotate_and_store(op, batch, x, out, cache, start, low, high)
+                    elif op.opcode == ATTEND:
+                        attention.attend(op, batch, out, cache, share, shares, memory)
+                    elif batch.splits > 1:
+                        attention.merge_splits(batch, out, shape[3], start, low, high)
+                increment(counters, (first, _DONE))
+                task = increment(counters, (first, _TAKEN))
+            wait_for(counters, (first, _DONE), blocks * shares)
+            first = end
+
+
+@part
+def _plan_stage(
+    instructions: Array, first: int, rows: int, layers: Array, metadata: Array, threads: int
+) -> tuple[int, int, int]:
+    """Where the stage ends, its blocks of rows, and how many tasks share each block."""
+    op: Record = instructions[first]
+    batch = metadata[op.is_cross]
+    if not rows:
+        return first + 1, 0, 1
+    if op.opcode == ATTEND:
+        items = batch.tiles * layers[op.layer, 1] * batch.splits
+        return first + 1, 1, min(items, _ATTENTION_TASKS * threads)
+    shares = threads // -(-rows // _MOST_ROWS)
+    if shares <= 1:
+        return op.chain_end, threads * -(-rows // (threads * _CHAIN_ROWS)), 1
+    if op.opcode == MERGE_SPLITS and batch.splits == 1:
+        return first + 1, 0, 1
+    return first + 1, min(rows, threads // shares), shares
+
+
+@part
+def _block_address(buffers: Array, buffer: int, start: int, own: int) -> int:
+    """A block begins at row `start` of the pass, and at row `own` of PROJECTED."""
+    return int(buffers[buffer, 0] + (own if buffer == PROJECTED else start) * buffers[buffer, 1])
+
+
+@part
+def _gather_rows(source: int, keep: int, out: Array, start: int, low: int, high: int) -> None:
+    width = out.shape[1]
+    rows, kept = view(source, (ANY, width), np.float32), int32s(keep)
+    for row in range(low, high):
+        for at in range(0, width, LANES):
+            store(out, (row, at), load(rows, (kept[start + row], at), width - at), width - at)
