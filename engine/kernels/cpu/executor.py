@@ -37,8 +37,10 @@ from .records import (
 )
 from .rotary import rotate_and_store
 from .simd import load, store
+from .tile import ROWS
 
-_MOST_ROWS = 96  # in a block whose multiplies several threads share
+# The sizes of blocks are multiples of ROWS, on every CPU.
+_MOST_ROWS = 90  # in a block whose multiplies several threads share
 _CHAIN_ROWS = 60  # at most, in a block that one thread takes through a chain of instructions
 _ATTENTION_TASKS = 16  # for each thread: they differ in size, and many even that out
 _TAKEN, _DONE = 0, 8  # A stage's two counters lie in different cache lines.
@@ -123,8 +125,9 @@ def _execute(
             task = increment(counters, (first, _TAKEN))
             while task < blocks * shares:
                 block, share = task // shares, task % shares
-                start = rows * block // blocks
-                count = rows * (block + 1) // blocks - start
+                tiles = -(-rows // ROWS)  # A multiply is fastest on whole tiles.
+                start = tiles * block // blocks * ROWS
+                count = min(rows, tiles * (block + 1) // blocks * ROWS) - start
                 own = (thread if shares == 1 else block) * _MOST_ROWS
                 for at in range(first, end):
                     op = instructions[at]
@@ -171,10 +174,11 @@ def _plan_stage(
         return first + 1, 1, min(items, _ATTENTION_TASKS * threads)
     shares = threads // -(-rows // _MOST_ROWS)
     if shares <= 1:
-        return op.chain_end, threads * -(-rows // (threads * _CHAIN_ROWS)), 1
+        blocks = threads * -(-rows // (threads * _CHAIN_ROWS))
+        return op.chain_end, min(blocks, -(-rows // ROWS)), 1
     if op.opcode == MERGE_SPLITS and batch.splits == 1:
         return first + 1, 0, 1
-    return first + 1, min(rows, threads // shares), shares
+    return first + 1, min(threads // shares, -(-rows // ROWS)), shares
 
 
 @part

@@ -33,18 +33,9 @@ def kernel(function: F) -> F:
     """Compiled at first use and cached on disk. Its `prange` loops run on all threads."""
     only_loops = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem"], False)
     only_loops |= {"numpy": False, "stencil": False, "fusion": False, "prange": True}
-    return _cached(function, parallel=only_loops)
-
-
-def caller(function: F) -> F:
-    """Calls kernels in turn, and has no parallel loops of its own."""
-    return _cached(function, parallel=False)
-
-
-def _cached(function: F, parallel: object) -> F:
     # numba notices a change only to a kernel's own file, and names the cache after the function.
     function.__qualname__ += f"_{_CHECKSUM:08x}"
-    options = {"parallel": parallel, "nogil": True, "cache": True, "error_model": "numpy"}
+    options = {"parallel": only_loops, "nogil": True, "cache": True, "error_model": "numpy"}
     return cast(F, numba.njit(function, **options))
 
 
