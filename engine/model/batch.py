@@ -5,10 +5,9 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..arrays import Bools, Ints
-from ..kernels.interface import Attend, Kernels, Sight
+from ..kernels.interface import Inputs, Kernels, Sight
 from ..kernels.transfer import upload
 
 EMPTY: Ints = np.empty(0, np.int32)
@@ -39,17 +38,6 @@ class Batch:
         return [self.tokens, self.slots, self.keep, *sight]
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """A batch on the device, with its attention planned."""
-
-    tokens: Tensor
-    slots: Tensor
-    keep: Tensor
-    positions: Tensor
-    attend: Attend
-
-
 def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) -> list[Inputs]:
     """Uploads all the batches in one copy."""
     tensors = upload([array for batch in batches for array in batch.arrays()], device)
@@ -61,7 +49,3 @@ def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) 
         attend = kernels.attention(batch.sight, sight)
         inputs.append(Inputs(tokens, slots, keep, sight.positions, attend))
     return inputs
-
-
-def join(arrays: Sequence[Ints]) -> Ints:
-    return np.concatenate([EMPTY, *arrays], dtype=np.int32)
