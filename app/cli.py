@@ -11,18 +11,17 @@ from typing import Annotated, Any
 import typer
 from pydantic_core import to_jsonable_python
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from ..engine.errors import HornbeamError
-from ..engine.results import Result
 from .batch import run_batch
 from .flags import flags_of, given, read_settings
 from .loading import load_engine
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
-from .wire.body import parse_json
+from .terminal import outputs_table, ranking_table
+from .wire.body import Json, parse_json
 from .wire.generate import GenerateRequest, response_json
 from .wire.messages import ChatFields
+from .wire.rank import RankRequest, ranking_json
 
 cli = typer.Typer(
     help="Beam search under constraints.",
@@ -33,6 +32,9 @@ cli = typer.Typer(
 )
 _MODEL_HELP = "A Hub name or a local folder."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
+Prompt = Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")]
+AsChat = Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")]
+_ENTRIES_HELP = "Repeat it for each, or give all as one JSON list."
 
 
 @cli.command()
@@ -55,15 +57,14 @@ def serve(
 @flags_of(GenerateRequest, without=["stream", *ChatFields.model_fields])
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")],
-    chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
+    prompt: Prompt,
+    chat: AsChat = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print /generate's JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Run one request without a server, and print the ranked outputs."""
     fields = {name: _field(name, value) for name, value in given(GenerateRequest, flags).items()}
-    fields |= {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
-    request, params = GenerateRequest.read(fields).translate()
+    request, params = GenerateRequest.read(fields | _prompt(prompt, chat)).translate()
     for name in ("logprobs", "prompt_logprobs", "trace"):
         if name in fields and not as_json:
             raise HornbeamError(f"--{name.replace('_', '-')} needs --json: the table lacks it.")
@@ -72,7 +73,46 @@ def generate(
     if as_json:
         print(json.dumps(to_jsonable_python(response_json(model, params, result))))
     else:
-        Console().print(_table(result))
+        Console().print(outputs_table(result))
+
+
+@cli.command()
+@flags_of(EngineSettings)
+@flags_of(RankRequest, without=ChatFields.model_fields)
+def rank(
+    model: Model,
+    prompt: Prompt,
+    candidates: Annotated[
+        list[str] | None, typer.Option(help=f"An entry to rank. {_ENTRIES_HELP}", metavar="TEXT")
+    ] = None,
+    catalog: Annotated[
+        str | None, typer.Option(help="The catalog to rank.", metavar="NAME=FILE")
+    ] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(help=f"An id to keep. {_ENTRIES_HELP}", metavar="ID")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(help=f"An id to leave out. {_ENTRIES_HELP}", metavar="ID")
+    ] = None,
+    chat: AsChat = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print /rank's JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Rank candidates or a catalog without a server, and print the best entries."""
+    if (catalog is None) == (not candidates):
+        raise HornbeamError("Give either --catalog NAME=FILE, or --candidates for each entry.")
+    fields = {name: _field(name, value) for name, value in given(RankRequest, flags).items()}
+    lists = {"candidates": candidates, "include": include, "exclude": exclude}
+    fields |= {name: _entries(name, values) for name, values in lists.items() if values}
+    if catalog is not None:
+        fields["catalog"], flags["catalog"] = catalog.partition("=")[0], [catalog]
+    request, params = RankRequest.read(fields | _prompt(prompt, chat)).translate()
+    with load_engine(read_settings(EngineSettings, model=model, **flags)) as engine:
+        result = asyncio.run(engine.rank(request, params))
+    if as_json:
+        print(json.dumps(to_jsonable_python(ranking_json(model, result))))
+    else:
+        Console().print(ranking_table(result))
 
 
 @cli.command()
@@ -99,9 +139,19 @@ def main() -> None:
         sys.exit(f"hornbeam: {_printable(' '.join(error.message.split()))}")
 
 
+def _prompt(text: str, as_chat: bool) -> Json:
+    return {"messages": [{"role": "user", "content": text}]} if as_chat else {"prompt": text}
+
+
+def _entries(name: str, values: list[str]) -> object:
+    """Each value is text, such as 007 or true, unless a single one holds them all as JSON."""
+    is_json = len(values) == 1 and values[0].startswith(("[", "{"))
+    return parse_json(values[0], f"--{name}") if is_json else values
+
+
 def _field(name: str, value: object) -> object:
     """A flag's value is JSON, unless it is free text or a bare word."""
-    if name in ("stop", "prediction", "cache_salt") or isinstance(value, bool):
+    if name in ("stop", "prediction", "prefix", "cache_salt") or isinstance(value, bool):
         return value
     if isinstance(value, list):
         return [_field(name, item) for item in value]
@@ -112,18 +162,3 @@ def _field(name: str, value: object) -> object:
 
 def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def _table(result: Result) -> Table:
-    has_entries = result.outputs[0].entries is not None
-    numbers = (Column(header, justify="right") for header in ("#", "score", "logprob"))
-    texts = (Column(header, overflow="fold") for header in ("text", "entry")[: 1 + has_entries])
-    notes = [] if result.proven is None else [f"{result.proven} proven best."]
-    caption = Text(" ".join([*notes, result.warning or ""]))
-    table = Table(*numbers, "end", *texts, caption=caption, caption_justify="left", box=None)
-    for rank, output in enumerate(result.outputs, 1):
-        cells = [str(rank), f"{output.score:.4f}", f"{output.cumulative_logprob:.4f}"]
-        cells += [output.finish_reason, repr(output.text)]
-        cells += [", ".join(map(repr, output.entries or ()))] * has_entries
-        table.add_row(*map(Text, cells))  # `Text` is never read as markup.
-    return table

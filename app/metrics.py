@@ -7,11 +7,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ..engine.params import Params
-from ..engine.results import Stats, Timing
+from ..engine.results import RankResult, Stats, Timing
 from .errors import STATUS
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _ROWS = tuple(2**power for power in range(14))
+_RANK_ROWS = tuple(2**power for power in range(21))
 _GAUGES = {
     "requests_running": "Requests in the batch.",
     "requests_waiting": "Requests in the queue.",
@@ -43,18 +44,29 @@ class Metrics:
         self._queued = self._histogram("queue_seconds", "Wait before the first pass.", _SECONDS)
         self._first = self._histogram("first_token_seconds", "Time to the first token.", _SECONDS)
         self._total = self._histogram("request_seconds", "Time to the last token.", _SECONDS)
+        self._rank_rows = self._histogram("rank_rows", "Logit rows of a ranking.", _RANK_ROWS)
+        self._unproven = self._counter("rank_unproven", "Rankings that ran out of rows or cache.")
 
     def watch(self, stats: Callable[[], Stats]) -> None:
         self.registry.register(_StatsCollector(stats))
 
     def observe(self, params: Params, timing: Timing) -> None:
         self._width.observe(max(params.widths))
+        self._observe_timing(timing)
+
+    def observe_ranking(self, result: RankResult) -> None:
+        self._rank_rows.observe(result.usage.rows)
+        if result.warning or result.proven < len(result.results):
+            self._unproven.inc()
+        self._observe_timing(result.timing)
+
+    def _observe_timing(self, timing: Timing) -> None:
         self._queued.observe(timing.queued)
         self._first.observe(timing.first_token)
         self._total.observe(timing.total)
 
-    def _counter(self, name: str, text: str, label: str) -> Counter:
-        return Counter(f"hornbeam_{name}", text, [label], registry=self.registry)
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"hornbeam_{name}", text, labels, registry=self.registry)
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"hornbeam_{name}", text, buckets=buckets, registry=self.registry)

@@ -20,7 +20,7 @@ from .errors import UnknownRoute, WrongMethod
 from .middleware.connection import Connection
 from .middleware.keys import Keys
 from .middleware.reporting import Reporting
-from .routes import catalogs, generate, openai, operations, tokens
+from .routes import catalogs, generate, openai, operations, rank, tokens
 from .service import Service
 from .wire.body import ErrorResponse
 
@@ -52,7 +52,7 @@ def create_app(service: Service) -> FastAPI:
         responses={"4XX": {"model": ErrorResponse}, "5XX": {"model": ErrorResponse}},
     )
     app.state.service = service
-    for module in (generate, openai, catalogs, tokens, operations):
+    for module in (rank, generate, openai, catalogs, tokens, operations):
         app.include_router(module.router)
     app.add_route("/", _playground, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=_STATIC))

@@ -1,17 +1,23 @@
 """Hornbeam's own way to generate."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import asdict
+from functools import partial
 
 from fastapi import APIRouter, Response
 
 from ...engine.params import Params
 from ...engine.results import Progress, Result
 from ..wire.body import Json, event
-from ..wire.generate import GenerateRequest, GenerateResponse, progress_json, response_json
+from ..wire.generate import (
+    GenerateRequest,
+    GenerateResponse,
+    progress_json,
+    response_json,
+    response_size,
+)
 from .jobs import CurrentJobs, Jobs
-from .transport import DONE, CurrentService, JsonRoute, event_response, json_response
+from .transport import DONE, CurrentService, JsonRoute, event_response, formatted, json_response
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
 
@@ -25,7 +31,9 @@ async def generate(body: GenerateRequest, service: CurrentService, jobs: Current
     if body.stream:
         return event_response(_events(jobs, model, params))
     [result] = await jobs.results()
-    return await json_response(lambda: response_json(model, params, result))
+    return await json_response(
+        lambda: response_json(model, params, result), response_size([result])
+    )
 
 
 @router.get("/processors")
@@ -42,4 +50,4 @@ async def _events(jobs: Jobs, model: str, params: Params) -> AsyncIterator[bytes
         if isinstance(update, Progress):
             yield event(progress_json(params, update))
         else:
-            yield await asyncio.to_thread(last, update)
+            yield await formatted(partial(last, update), response_size([update]))

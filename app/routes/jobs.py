@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from fastapi import Depends
 
 from ...engine.errors import InvalidRequest, Unavailable
-from ...engine.params import Params, Prompt
-from ...engine.results import Progress, Result
+from ...engine.params import Params, Prompt, RankParams
+from ...engine.results import Progress, RankResult, Result
 from ..errors import TimedOut
 from ..service import Service
 from .transport import CurrentService
@@ -40,9 +40,17 @@ class Jobs:
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
         self._params = params
         with self._deadline():
-            async with asyncio.timeout_at(self._timer.when() if self._timer else None):
+            async with self._time_limit():
                 for prompt in prompts:
                     self._jobs.append(await self.engine.submit(prompt, params))
+
+    async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
+        """A ranking has no stream, so it ends with this call, however that ends."""
+        with self._deadline():
+            async with self._time_limit():
+                result = await self.engine.rank(prompt, params)
+        self._metrics.observe_ranking(result)
+        return result
 
     async def results(self) -> list[Result]:
         with self._deadline():
@@ -71,6 +79,9 @@ class Jobs:
         own = len(self._jobs) * (1 if self._params.uses_beams else self._params.output_count)
         streams = own + self._service.open_requests - 1
         return self._settings.stream_interval * min(max(1, streams / 2), 10)
+
+    def _time_limit(self) -> asyncio.Timeout:
+        return asyncio.timeout_at(self._timer.when() if self._timer else None)
 
     def _time_out(self) -> None:
         self._timed_out = True

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Response
@@ -11,9 +12,10 @@ from ...engine.params import Prompt
 from ...engine.results import Progress, Result, TokenLogprob
 from ..wire.body import Json, event
 from ..wire.choices import ChatChoices, Choices, CompletionChoices, Echo
+from ..wire.generate import response_size
 from ..wire.openai import ChatRequest, CompletionRequest
 from .jobs import CurrentJobs, Jobs
-from .transport import DONE, CurrentService, JsonRoute, event_response, json_response
+from .transport import DONE, CurrentService, JsonRoute, event_response, formatted, json_response
 
 if TYPE_CHECKING:
     from ...engine.worker import Engine
@@ -78,7 +80,7 @@ def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
 async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Response:
     if not choices.request.stream:
         results = await jobs.results()
-        return await json_response(lambda: choices.response(results))
+        return await json_response(lambda: choices.response(results), response_size(results))
     if choices.request.counts_as_it_streams:
         choices.prompt_tokens = jobs.prompt_tokens
     return event_response(_events(jobs, choices, several=len(prompts) > 1))
@@ -92,7 +94,7 @@ async def _events(jobs: Jobs, choices: Choices, several: bool) -> AsyncIterator[
     async for prompt, update in jobs.events():
         if not isinstance(update, Progress):
             results.append(update)
-            yield await asyncio.to_thread(endings, prompt, update)
+            yield await formatted(partial(endings, prompt, update), response_size([update]))
         elif chunk := choices.progress(prompt, update):
             yield event(chunk)
     yield (

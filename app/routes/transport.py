@@ -15,6 +15,7 @@ from ..wire.body import parse_json
 
 DONE = b"data: [DONE]\n\n"
 _SMALL_BODY = 32 << 10  # read in about the time that a hop to a thread takes
+_SMALL_RESPONSE = 2048  # values, written in about that time
 
 
 async def _service(request: Request) -> Service:
@@ -58,10 +59,14 @@ class JsonRoute(APIRoute):
         return read_and_handle
 
 
-async def json_response(build: Callable[[], object]) -> Response:
-    """Builds off the loop, and skips FastAPI's encoder, which walks every value in Python."""
-    body = await asyncio.to_thread(lambda: to_json(build()))
-    return Response(body, media_type="application/json")
+async def formatted(write: Callable[[], bytes], size: int) -> bytes:
+    """`size` is about how many values there are to write. Many are written off the loop."""
+    return write() if size <= _SMALL_RESPONSE else await asyncio.to_thread(write)
+
+
+async def json_response(build: Callable[[], object], size: int) -> Response:
+    """Skips FastAPI's encoder, which walks every value in Python."""
+    return Response(await formatted(lambda: to_json(build()), size), media_type="application/json")
 
 
 def event_response(events: AsyncIterator[bytes]) -> Response:

@@ -69,6 +69,8 @@ class Body(BaseModel):
     )
     # Fields that Hornbeam lacks, each with the values that ask for nothing.
     neutral: ClassVar[Neutral] = {}
+    # Fields of another route, each with what to do instead.
+    misplaced: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def read(cls, data: object) -> Self:
@@ -87,7 +89,9 @@ class Body(BaseModel):
             if name in known or value is None or value in cls.neutral.get(name, ()):
                 continue
             problem = f"is not a known field. {nearest(name, known)}"
-            if name in cls.neutral:
+            if name in cls.misplaced:
+                problem = f"has no meaning on this route. {cls.misplaced[name]}"
+            elif name in cls.neutral:
                 problem = f"is not supported with the value {quote(value)}. Leave it out."
             raise PydanticCustomError("field", "{problem}", {"name": name, "problem": problem})
         return {name: value for name, value in data.items() if name in known and value is not None}

@@ -1,5 +1,6 @@
 """The request, response and events of `/generate`."""
 
+from collections.abc import Iterable
 from typing import Annotated, NotRequired
 from uuid import uuid4
 
@@ -84,6 +85,18 @@ def response_json(model: str, params: Params, result: Result) -> GenerateRespons
     return response
 
 
+def response_size(results: Iterable[Result]) -> int:
+    """About how many values a response to these holds."""
+    size = 0
+    for result in results:
+        size += _logprobs_size(result.prompt_logprobs)
+        size += sum(6 * (len(s.kept) + len(s.finished) + len(s.pruned)) for s in result.trace or ())
+        for output in result.outputs:
+            size += 5 + len(output.token_ids) + len(output.entries or ())
+            size += _logprobs_size(output.logprobs)
+    return size
+
+
 def progress_json(params: Params, progress: Progress) -> Json:
     data: Json = {"delta": progress.delta, "beams": progress.beams}
     if not params.uses_beams:
@@ -108,6 +121,10 @@ def _output(output: Output, numbered: bool) -> GenerateOutput:
     if output.entries is not None:
         data["entry"], data["entries"] = output.entry, output.entries
     return data
+
+
+def _logprobs_size(tokens: list[TokenLogprob] | None) -> int:
+    return 3 * len(tokens) * (1 + len(tokens[0].top)) if tokens else 0
 
 
 def _logprobs(tokens: list[TokenLogprob]) -> list[Logprob]:

@@ -1,0 +1,94 @@
+"""The request and response of `/rank`. `RankParams` checks the ranges."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from uuid import uuid4
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from ...engine.params import Prompt, RankParams
+from ...engine.results import End, Ranked, RankResult, RankUsage
+from .body import Json, Neutral, expects
+from .generate import GenerateRequest
+from .messages import ChatFields
+from .search import Integer, TokenIds
+
+_PARAMS = {field.name for field in fields(RankParams)}
+
+
+class RankRequest(ChatFields):
+    neutral: ClassVar[Neutral] = {"stream": (False,)}
+    misplaced: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(GenerateRequest.model_fields, "Leave it out, or use /generate."),
+        "beam_width": "The search is exact. Leave it out, and set n for the number of results.",
+        "max_tokens": "Entries are always scored whole. Leave it out; max_rows bounds the work.",
+        "renormalize": "Leave it out: each result's probability is its share among the entries.",
+        "logits_processors": "Send catalog or candidates, with the other arguments beside it.",
+        "entries": "Send the entries as candidates.",
+        "name": "Send the catalog's name as catalog.",
+    }
+
+    model: str | None = None
+    """If given, a name that the model is served under."""
+    prompt: Annotated[str | TokenIds, expects("text or a list of token ids")] | None = None
+    """Text, or token ids used exactly as given."""
+    catalog: Annotated[str, expects("a catalog's name; send entries as candidates")] | None = None
+    """The name of the catalog to rank."""
+    candidates: (
+        Annotated[list[Any] | Json, expects("a list of entries, or a mapping from id to entry")]
+        | None
+    ) = None
+    """Entries for this request alone, in place of a catalog."""
+    n: Integer | None = None
+    """Results returned, best first: by default 10 of a catalog, or all of the candidates."""
+    prefix: str | None = None
+    """Put before each text entry. By default, what the end of the prompt calls for."""
+    include: list[Any] | None = None
+    """Only these ids or entries."""
+    exclude: list[Any] = Field(default=[])
+    """Not these ids or entries."""
+    end: Literal["auto", "eos", "boundary", "none"] = RankParams.end
+    """What is scored after an entry: an end token, any closing token, or nothing."""
+    length_penalty: float = RankParams.length_penalty
+    """score = logprob / length ** length_penalty."""
+    max_rows: Integer | None = None
+    """The most logit rows to spend. Past it come the best results found, and a warning."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prompts."""
+
+    def translate(self) -> tuple[Prompt, RankParams]:
+        given = {name: value for name, value in self if name in _PARAMS}
+        return self.prompt_or_chat(self.prompt), RankParams(**given)
+
+
+class RankResponse(TypedDict):
+    id: str
+    model: str
+    results: list[Ranked]
+    proven: int
+    mass: tuple[float, float]
+    end: End
+    usage: RankUsage
+    warning: NotRequired[str]
+
+
+def ranking_json(model: str, result: RankResult) -> RankResponse:
+    response: RankResponse = {
+        "id": f"rank-{uuid4().hex}",
+        "model": model,
+        "results": result.results,
+        "proven": result.proven,
+        "mass": result.mass,
+        "end": result.end,
+        "usage": result.usage,
+    }
+    if result.warning is not None:
+        response["warning"] = result.warning
+    return response
+
+
+def ranking_size(result: RankResult) -> int:
+    """About how many values the response holds."""
+    return sum(5 + len(ranked.token_ids) for ranked in result.results)
