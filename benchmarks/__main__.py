@@ -13,7 +13,7 @@ from hornbeam.app.settings import DEFAULT_MODEL
 
 from .method import Run
 from .peers.process import PEERS, is_installed
-from .sections import constraints, drafts, host, recommenders, serving, speed, widths
+from .sections import constraints, drafts, host, rank, recommenders, serving, speed, widths
 from .server import DTYPE
 
 SECTIONS = {
@@ -27,6 +27,7 @@ SECTIONS = {
     "t5": speed.t5,
     "drafts": drafts.drafts,
     "recommenders": recommenders.recommenders,
+    "rank": rank.rank,
     "host": host.host,
 }
 CASES = {"workloads": speed.WORKLOADS, "recommenders": recommenders.CASES, "host": host.CASES}

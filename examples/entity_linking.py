@@ -4,7 +4,7 @@ import asyncio
 import csv
 from pathlib import Path
 
-from hornbeam.engine import Engine, Options, Params
+from hornbeam.engine import Engine, Options, RankParams
 
 MENTIONS = [
     ("Mercury", "Mercury orbits the Sun in 88 days."),
@@ -26,19 +26,12 @@ async def main() -> None:
     with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
         with Path(__file__).with_name("entities.csv").open(encoding="utf-8-sig") as file:
             engine.catalogs.put("entities", csv.DictReader(file))
-        params = Params(
-            beam_width=8,
-            n=2,
-            length_penalty=0,  # A score is then the log-probability of the whole entry.
-            ignore_eos=True,  # As in the prompt, a line break ends an entry.
-            stop_token_ids=engine.vocabulary.tokenizer.encode("\n"),
-            logits_processors=[{"name": "catalog", "args": {"name": "entities"}}],
-        )
+        params = RankParams(catalog="entities", n=2)
         for name, text in MENTIONS:
-            result = await engine.generate(f'{SHOTS}"{text}" Here, {name} is', params)
+            ranking = await engine.rank(f'{SHOTS}"{text}" Here, {name} is', params)
             print(text)
-            for rank, output in enumerate(result.outputs):
-                print(f"{output.score:9.2f}  {output.entry}", "(proven)" * (rank < result.proven))
+            for result in ranking.results:
+                print(f"{result.probability:9.1%}  {result.entry}")
 
 
 if __name__ == "__main__":

@@ -6,21 +6,17 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from model import HISTORY, save, score_every_item, train
+from model import HISTORY, save, score_every_prefix, train
 from shop import Shop
 
-from hornbeam.engine import Engine, Options, Params, Result
+from hornbeam.engine import Engine, Options, RankParams, RankResult
 
 TOP = 10
-WIDTHS = (10, 15, 20, 40, 80)
 
 
-async def recommend(engine: Engine, shop: Shop, seen: np.ndarray, width: int) -> Result:
-    catalog = {"name": "items", "end": "none", "exclude": seen.tolist()}
-    params = Params(
-        beam_width=width, n=TOP, logits_processors=[{"name": "catalog", "args": catalog}]
-    )
-    return await engine.generate(shop.tokens[seen].ravel().tolist(), params)
+async def recommend(engine: Engine, shop: Shop, seen: np.ndarray) -> RankResult:
+    params = RankParams(catalog="items", n=TOP, exclude=seen.tolist())
+    return await engine.rank(shop.tokens[seen].ravel().tolist(), params)
 
 
 def share_found(wanted: np.ndarray, found: np.ndarray) -> float:
@@ -38,22 +34,18 @@ async def main(steps: int, customers: int, folder: Path) -> None:
     print(f"Scoring all {len(shop.tokens):,} items for {customers} new customers...\n", flush=True)
     best = np.empty((customers, TOP), int)
     for customer, seen in enumerate(histories):
-        scores = score_every_item(model, shop, seen)
+        scores = score_every_prefix(model, shop, seen)[:, -1]
         scores[seen] = -np.inf
         best[customer] = np.argsort(-scores)[:TOP]
 
-    print(f"{'width':>10}  recall@{TOP}  proven  next item found")
     with Engine(str(folder), Options(dtype="float32", cache_tokens=65_536)) as engine:
-        items = enumerate(shop.tokens.tolist())
-        engine.catalogs.put("items", ({"id": item, "token_ids": ids} for item, ids in items))
-        for width in WIDTHS:
-            requests = (recommend(engine, shop, seen, width) for seen in histories)
-            results = await asyncio.gather(*requests)
-            found = np.array([[output.entry for output in result.outputs] for result in results])
-            proven = np.mean([result.proven for result in results]) / TOP
-            recall, hits = share_found(best, found), share_found(bought_next, found)
-            print(f"{width:>10}  {recall:9.1%}  {proven:6.1%}  {hits:15.1%}")
-    print(f"exhaustive  {share_found(bought_next, best):34.1%}")
+        engine.catalogs.put("items", dict(enumerate(shop.tokens.tolist())))
+        rankings = await asyncio.gather(*(recommend(engine, shop, seen) for seen in histories))
+    found = np.array([[result.entry for result in ranking.results] for ranking in rankings])
+    print(f"recall@{TOP}        {share_found(best, found):6.1%}")
+    print(f"proven           {np.mean([ranking.proven for ranking in rankings]) / TOP:6.1%}")
+    print(f"next item found  {share_found(bought_next, found):6.1%}")
+    print(f"rows a customer  {np.mean([ranking.usage.rows for ranking in rankings]):6.1f}")
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ def save(model: LlamaForCausalLM, folder: Path) -> None:
 
 
 @torch.no_grad()
-def score_every_item(model: LlamaForCausalLM, shop: Shop, seen: np.ndarray) -> np.ndarray:
-    """[items] log-probabilities, by transformers alone.
+def score_every_prefix(model: LlamaForCausalLM, shop: Shop, seen: np.ndarray) -> np.ndarray:
+    """[items, levels] log-probabilities of an item's tokens so far, by transformers alone.
 
     One sequence for each department holds the history, the department, and then all its shelves
     side by side: at one position, and hidden from each other.
@@ -58,5 +58,9 @@ def score_every_item(model: LlamaForCausalLM, shop: Shop, seen: np.ndarray) -> n
     logprobs = logits[:, len(history) - 1 :].log_softmax(-1)  # [departments, 2 + shelves, vocab]
 
     department, shelf, place = tokens.T
-    scores = logprobs[0, 0, department] + logprobs[department, 1, shelf]
-    return (scores + logprobs[department, 2 + shelf - CODES, place]).numpy()
+    steps = [
+        logprobs[0, 0, department],
+        logprobs[department, 1, shelf],
+        logprobs[department, 2 + shelf - CODES, place],
+    ]
+    return torch.stack(steps, dim=1).cumsum(1).numpy()
