@@ -57,7 +57,7 @@ class Service:
             raise UnknownModel(f"Unknown model {quote(asked)}. {nearest(asked, names)}", "model")
         return names[0]
 
-    # Catalogs change only through these two, so that replicas can pass a change on. Both block.
+    # Catalogs change only through these three, so that replicas can pass a change on. All block.
 
     def put_catalog(
         self,
@@ -67,6 +67,11 @@ class Service:
         skip_unspellable: bool = False,
     ) -> "CatalogInfo":
         return self.engine.catalogs.put(name, entries, prefixes, skip_unspellable=skip_unspellable)
+
+    def patch_catalog(
+        self, name: str, upsert: "Entries", delete: Sequence[object], skip_unspellable: bool = False
+    ) -> "CatalogInfo":
+        return self.engine.catalogs.patch(name, upsert, delete, skip_unspellable=skip_unspellable)
 
     def delete_catalog(self, name: str) -> None:
         self.engine.catalogs.delete(name)

@@ -67,7 +67,11 @@ class EngineSettings(BaseSettings):
     plugin: Pairs = Field(default=[])
     """A logits processor, as NAME=module:attr or NAME=file.py:attr."""
     catalog: Pairs = Field(default=[])
-    """A catalog, as NAME=FILE (.txt, .json, .jsonl, .csv, .tsv or .npy)."""
+    """A catalog, as NAME=FILE (.txt, .json, .jsonl, .csv, .tsv, .parquet or .npy)."""
+    catalog_dir: Annotated[str, Field(min_length=1)] | None = None
+    """A folder that keeps uploaded and patched catalogs across restarts."""
+    catalog_dir_read_only: bool = Options.catalog_dir_read_only
+    """Follow a --catalog-dir that another server writes."""
     skip_unspellable: bool = False
     """Load a catalog file without the entries that the vocabulary cannot spell."""
     chat_template: FilePath | None = None

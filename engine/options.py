@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Literal
 
 from .errors import LoadError
@@ -20,6 +21,8 @@ class Options:
     max_beam_width: int = 4096
     max_queue: int | None = None
     max_catalog_bytes: int = 4 << 30
+    catalog_dir: str | PathLike[str] | None = None
+    catalog_dir_read_only: bool = False
     max_logits_bytes: int = 1 << 30
     # Name to `module:attr`, `file.py:attr`, or the function or class itself.
     plugins: Mapping[str, object] = field(default_factory=dict)
@@ -45,6 +48,8 @@ class Options:
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and value < bound:
                 raise LoadError(f"--{name.replace('_', '-')} must be at least {bound}.")
+        if self.catalog_dir_read_only and self.catalog_dir is None:
+            raise LoadError("--catalog-dir-read-only needs --catalog-dir.")
         if self.speculate == "draft" and self.draft_model is None:
             raise LoadError("--speculate draft needs --draft-model.")
         if self.speculate != "draft" and self.draft_model is not None:

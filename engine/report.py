@@ -102,6 +102,7 @@ class Report:
             range(count) if params.uses_beams else hypotheses["group"].tolist(),
             logprobs,
             entries,
+            repeat(None),
         )
 
     def _entries(

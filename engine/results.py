@@ -6,6 +6,7 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 End = Literal["eos", "boundary", "none"]
 Entry = str | int | list[int] | list[str]
+Attributes = dict[str, str | int | float | bool | list[str]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Output:
     logprobs: list[TokenLogprob] | None = None
     # Under a catalog, every entry with these tokens; empty if the output was cut off.
     entries: list[Entry] | None = None
+    attributes: Attributes | None = None  # of `entry`, if the catalog has any
 
     @property
     def entry(self) -> Entry | None:
@@ -94,6 +96,7 @@ class Result:
     prompt_logprobs: list[TokenLogprob] | None = None  # from the second prompt token on
     warning: str | None = None
     trace: list[TraceStep] | None = None
+    catalog_version: int | None = None  # of the named catalog that the request ran on
 
 
 @dataclass(frozen=True)

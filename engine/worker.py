@@ -56,7 +56,11 @@ class Engine:
         core = self._core = loaded.result()
         self.info = core.model.info
         self.vocabulary = core.model.vocabulary
-        self.catalogs = Catalogs(self.vocabulary, self.options.max_catalog_bytes)
+        try:
+            self.catalogs = Catalogs.open(self.vocabulary, self.options)
+        except BaseException:
+            self._inbox.put(None)
+            raise
         self._intake = Intake(
             core.model, core.slots, core.draft_model, self.processors, self.catalogs, self.options
         )
@@ -120,6 +124,7 @@ class Engine:
         healthy = self._failure is None
         self._fail("The engine has been shut down.")
         self._inbox.put(None)
+        self.catalogs.close()
         if healthy:
             self._thread.join()
 

@@ -87,7 +87,12 @@ class Choices(ABC):
             best = sorted(outputs, key=lambda output: -output.score)[:n]
             outputs = [replace(output, index=rank) for rank, output in enumerate(best)]
         by_index = {prompt * n + output.index: output for output in outputs}
-        beside = {"proven": result.proven, "warning": result.warning, "trace": result.trace}
+        beside = {
+            "proven": result.proven,
+            "catalog_version": result.catalog_version,
+            "warning": result.warning,
+            "trace": result.trace,
+        }
         for index in range(prompt * n, (prompt + 1) * n):
             output, opens = by_index.get(index), index not in self._opened
             if output and opens:
@@ -100,6 +105,8 @@ class Choices(ABC):
             choice = self.spell(piece) | {"score": output.score if output else None}
             if output and output.entries is not None:
                 choice |= {"entry": output.entry, "entries": output.entries}
+            if output and output.attributes is not None:
+                choice["attributes"] = output.attributes
             yield choice | {key: value for key, value in beside.items() if value is not None}
             beside = {}
 

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from ...engine.params import Params, Prompt
 from ...engine.results import (
+    Attributes,
     Entry,
     FinishReason,
     Output,
@@ -54,6 +55,7 @@ class GenerateOutput(TypedDict):
     logprobs: NotRequired[list[Logprob]]
     entry: NotRequired[Entry | None]
     entries: NotRequired[list[Entry]]
+    attributes: NotRequired[Attributes]
 
 
 class GenerateResponse(TypedDict):
@@ -62,6 +64,7 @@ class GenerateResponse(TypedDict):
     outputs: list[GenerateOutput]
     proven: int | None
     usage: Usage
+    catalog_version: NotRequired[int]
     prompt_logprobs: NotRequired[list[Logprob]]
     warning: NotRequired[str]
     trace: NotRequired[list[TraceStep]]
@@ -76,6 +79,8 @@ def response_json(model: str, params: Params, result: Result) -> GenerateRespons
         "proven": result.proven,
         "usage": result.usage,
     }
+    if result.catalog_version is not None:
+        response["catalog_version"] = result.catalog_version
     if result.prompt_logprobs is not None:
         response["prompt_logprobs"] = _logprobs(result.prompt_logprobs)
     if result.warning is not None:
@@ -93,7 +98,7 @@ def response_size(results: Iterable[Result]) -> int:
         size += sum(6 * (len(s.kept) + len(s.finished) + len(s.pruned)) for s in result.trace or ())
         for output in result.outputs:
             size += 5 + len(output.token_ids) + len(output.entries or ())
-            size += _logprobs_size(output.logprobs)
+            size += _logprobs_size(output.logprobs) + 2 * len(output.attributes or ())
     return size
 
 
@@ -120,6 +125,8 @@ def _output(output: Output, numbered: bool) -> GenerateOutput:
         data["logprobs"] = _logprobs(output.logprobs)
     if output.entries is not None:
         data["entry"], data["entries"] = output.entry, output.entries
+    if output.attributes is not None:
+        data["attributes"] = output.attributes
     return data
 
 

@@ -4,10 +4,12 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from ..errors import InvalidRequest, UnknownCatalog, nearest, quote
+from ..errors import InvalidRequest, LoadError, Unavailable, UnknownCatalog, nearest, quote
 from ..kernels.host import give_back_memory
 from ..model.vocabulary import Prefix, Vocabulary
+from ..options import Options
 from .catalog import Catalog
 from .entries import Entries
 
@@ -34,6 +36,17 @@ class Catalogs:
         self._vocabulary, self._max_bytes = vocabulary, max_bytes
         self._catalogs: dict[str, Catalog] = {}
         self._changing = threading.Lock()
+        self._is_closed = False
+
+    @classmethod
+    def open(cls, vocabulary: Vocabulary, options: Options) -> Self:
+        if options.catalog_dir is not None:
+            raise LoadError("--catalog-dir is not available yet.")
+        return cls(vocabulary, options.max_catalog_bytes)
+
+    def close(self) -> None:
+        """Refuses further changes."""
+        self._is_closed = True
 
     def put(
         self,
@@ -54,12 +67,24 @@ class Catalogs:
         if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
             spellings.append(Prefix(" ", before_markers=False))
         with self._changing:
+            if self._is_closed:
+                raise Unavailable("The engine has been shut down.")
             others = sum(old.nbytes for key, old in self._catalogs.items() if key != name)
             room = self._max_bytes - others
             catalog = Catalog(entries, spellings, self._vocabulary, room, skip_unspellable)
             self._catalogs = {**self._catalogs, name: catalog}
         give_back_memory()
         return _describe(name, catalog)
+
+    def patch(
+        self,
+        name: str,
+        upsert: Entries = (),
+        delete: Sequence[object] = (),
+        *,
+        skip_unspellable: bool = False,
+    ) -> CatalogInfo:
+        raise InvalidRequest("Patches are not available yet.")
 
     def build(self, entries: Entries, prefix: Prefix, skip_unspellable: bool) -> Catalog:
         """A catalog for one request."""
