@@ -2,12 +2,10 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from threading import Lock
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from ..arrays import Ints
 from ..errors import InvalidRequest, quote
@@ -64,8 +62,7 @@ class Vocabulary:
         self._marked = Markers(marked)
         self.markers = Markers({n: t for n, t in marked.items() if t not in self._control})
 
-        self._showing: LRUCache[tuple[frozenset[int], ...], Pieces] = LRUCache(_CACHED_PIECES)
-        self._showing_lock = Lock()
+        self._showing = lru_cache(_CACHED_PIECES)(self._pieces_showing)
         self.pieces = self._pieces_without(self.special)  # as in an output's text, by default
         self._plain = Pieces(self.pieces)
         self.marked_pieces = Pieces(self._pieces_without(self._control))  # as in a request's text
@@ -105,11 +102,7 @@ class Vocabulary:
         """The pieces of a text that keeps the special tokens `shown`, but for those `hidden`."""
         if not shown:
             return self._plain
-        key = shown, shown.intersection(hidden)
-        with self._showing_lock:
-            if key not in self._showing:
-                self._showing[key] = Pieces(self._pieces_without(self.special - shown | key[1]))
-            return self._showing[key]
+        return self._showing(shown, shown.intersection(hidden))
 
     def special_within(self, texts: Iterable[str]) -> frozenset[int]:
         """The special tokens whose names stand in `texts`."""
@@ -215,6 +208,9 @@ class Vocabulary:
             bare = self.spell_all([texts[n] for n in lost], begin_output=prefix.isspace())
             for number, tokens in zip(lost, bare, strict=True):
                 spelled[number] = tokens and head + tokens
+
+    def _pieces_showing(self, shown: frozenset[int], hidden: frozenset[int]) -> Pieces:
+        return Pieces(self._pieces_without(self.special - shown | hidden))
 
     def _pieces_without(self, hidden: frozenset[int]) -> list[bytes]:
         pieces = self._spellings.copy()

@@ -33,19 +33,25 @@ def ranked(printed):
     return re.findall(r"^ +-\d+\.\d+  (.*?) ?(?:\(proven\))?$", printed, re.MULTILINE)
 
 
-def test_the_recommender_reaches_exhaustive_scoring_as_the_beam_widens(run):
+def best(printed):
+    """The first entry under each heading."""
+    return re.findall(r"^\S.*\n +[\d.]+%  (.*)$", printed, re.MULTILINE)
+
+
+def test_the_recommender_equals_exhaustive_scoring(run):
     _, printed = run("recommender", "--steps", "150", "--customers", "10")
-    rows = re.findall(r"^ +\d+ +([\d.]+)% +([\d.]+)%", printed, re.MULTILINE)
-    recall, proven = ([float(value) for value in column] for column in zip(*rows, strict=True))
-    assert recall[0] < recall[-1] == 100
-    assert all(share <= found for share, found in zip(proven, recall, strict=True))
+    assert re.search(r"recall@10 +100.0%\nproven +100.0%", printed)
 
 
 @pytest.mark.hub
 def test_entity_linking_tells_namesakes_apart(run):
-    _, printed = run("entity_linking.py")
-    best = ranked(printed)[::2]
-    assert best[:4] == ["mercury/planet", "mercury/singer", "java/island", "java/language"]
+    links = best(run("entity_linking.py")[1])
+    assert links[:4] == ["mercury/planet", "mercury/singer", "java/island", "java/language"]
+
+
+@pytest.mark.hub
+def test_classification_sorts_headlines(run):
+    assert best(run("classification.py")[1])[:4] == ["sport", "business", "science", "politics"]
 
 
 @pytest.mark.hub

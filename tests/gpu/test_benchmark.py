@@ -18,7 +18,7 @@ def test_the_benchmark_prints_every_workload_and_writes_a_profile(device, tmp_pa
 
 
 def test_the_benchmark_and_the_engine_import_on_a_bare_host():
-    absent = ("fastapi", "starlette", "uvicorn", "numba", "llguidance", "cachetools")
+    absent = ("fastapi", "starlette", "uvicorn", "pydantic", "llguidance", "cachetools", "pyarrow")
     script = f"import sys; sys.modules |= dict.fromkeys({absent}); import benchmarks.gpu"
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)

@@ -35,7 +35,7 @@ def recite(rig):
         params = {"max_tokens": len(tokens), "logits_processors": ["script"]}
         return engine.generate(PROMPT, prediction=prediction, **params), engine.stats.forward_passes
 
-    tokens = rig().vocabulary.encode_output(TEXT)
+    tokens = rig().vocabulary.encode_output(TEXT, "prediction")
     return recite
 
 
