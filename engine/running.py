@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .arrays import Array, Ints
+from .arrays import Array, Bools, Ints
 from .cache.nodes import Nodes
 from .cache.slots import Slots
 from .cache.tree import release_branches
@@ -22,10 +22,17 @@ class Running:
         # Of those, the ones that a step has to call: for their prompt, or for Python they bring.
         self.in_context: dict[int, Request] = {}  # by seat
         self._with_python = 0
+        # Those in a pass that is launched and not committed. They can neither leave nor be
+        # scheduled again.
+        self.in_flight: Bools = np.zeros(capacity, np.bool_)  # by seat
         self._free_seats = list(reversed(range(capacity)))
 
     def __len__(self) -> int:
         return len(self.seats)
+
+    @property
+    def is_full(self) -> bool:
+        return not self._free_seats
 
     def forest(self, new_nodes: int = 0) -> Forest:
         """With room for so many more nodes. It is valid until the next call."""
@@ -41,8 +48,8 @@ class Running:
         return list(zip(places.tolist(), self.requests[seats[places]], strict=True))
 
     def over(self) -> list[Request]:
-        counts = self.states["beam_count"][self.seats].tolist()
-        return [request for request, count in zip(self.in_order, counts, strict=True) if not count]
+        stays = (self.states["beam_count"][self.seats] | self.in_flight[self.seats]).tolist()
+        return [request for request, each in zip(self.in_order, stays, strict=True) if not each]
 
     def enter(self, request: Request) -> None:
         seat = request.seat = self._free_seats.pop()

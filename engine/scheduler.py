@@ -3,10 +3,11 @@
 from collections import deque
 from dataclasses import dataclass
 
-from .arrays import Array
+from .arrays import Array, Ints
 from .cache.grants import demand, grant
 from .cache.slots import Slots
 from .drafts.speculation import Room
+from .errors import Unavailable
 from .request import Request, Update
 from .results import Stats
 from .running import Running
@@ -42,6 +43,9 @@ class Scheduler:
         self._waiting.append(request)
 
     def remove(self, request: Request) -> None:
+        if request.seat is not None and self.running.in_flight[request.seat]:
+            request.fail(Unavailable("The request was cancelled."))  # It retires after its pass.
+            return
         if request.seat is not None:
             self.running.leave(request)
         elif request in self._waiting:
@@ -58,21 +62,22 @@ class Scheduler:
         assert not (self.idle and self._slots.used), "An idle engine holds no slots."
 
     def schedule(self) -> Schedule:
-        running = self.running
-        for request in running.in_context.values():
-            request.reuse()
-        if self._waiting:
-            self._admit()
+        """The next pass, when none is in flight and no request is left to retire."""
+        self._fill_seats()
         self._make_room()
-        self._measure()
+        return self._grant(self.running.seats)
 
-        number = self.stats.forward_passes + 1
-        segments, total = grant(running.states, running.seats, self._budget, number)
-        room = Room()
-        if len(segments) and (spare := min(self._budget, self._slots.available) - total) > 0:
-            cheap = max(0, min(spare, self._cheap_rows - total))
-            room = Room(spare // len(segments), cheap // len(segments))
-        return Schedule(segments, room)
+    def schedule_ahead(self, least_tokens: int) -> Schedule | None:
+        """A pass of the requests that are not in flight, if they have so many tokens to compute.
+
+        It preempts nobody: the slots that are missing may be about to come free.
+        """
+        self._fill_seats()
+        running = self.running
+        seats = running.seats[~running.in_flight[running.seats]]
+        if least_tokens <= demand(running.states, seats, 0)[0] <= self._slots.available:
+            return self._grant(seats)
+        return None
 
     def retire(self) -> list[tuple[Request, Update]]:
         """Lets go of the requests that are over; returns the news of all that have any."""
@@ -96,9 +101,25 @@ class Scheduler:
                 self._preempt(request)
         self._slots.forget_prefixes()
 
+    def _fill_seats(self) -> None:
+        for request in self.running.in_context.values():
+            request.reuse()
+        if self._waiting:
+            self._admit()
+
+    def _grant(self, seats: Ints) -> Schedule:
+        self._measure()
+        number = self.stats.forward_passes + 1
+        segments, total = grant(self.running.states, seats, self._budget, number)
+        room = Room()
+        if len(segments) and (spare := min(self._budget, self._slots.available) - total) > 0:
+            cheap = max(0, min(spare, self._cheap_rows - total))
+            room = Room(spare // len(segments), cheap // len(segments))
+        return Schedule(segments, room)
+
     def _admit(self) -> None:
         _, load, promised = demand(self.running.states, self.running.seats, self._most_load)
-        while self._waiting and load < _LOAD * self._most_load:
+        while self._waiting and load < _LOAD * self._most_load and not self.running.is_full:
             request = self._waiting[0]
             request.reuse()
             state = request.state.record

@@ -72,8 +72,11 @@ def _results(
     yield "swiglu", kernels.projection(Weights(weight, activation="swiglu"))(x)
     yield "residual", kernels.projection(Weights(weight))(x, draw(tokens, 192))
     logits = torch.empty(tokens, 192, device=device)
-    kernels.head(Weights(weight, draw(192), norm))(x, logits)
-    yield "head", logits
+    head, columns = kernels.head(Weights(weight, draw(192), norm)), np.arange(3, 192, 5)
+    head(x, logits)
+    yield "head", logits.clone()
+    head(-x, logits, columns)
+    yield "sparse head", logits[:, 3::5]
 
 
 def check_select(select: Select, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Which device, dtype and kernels run. The fast ones are imported only when they are chosen."""
 
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import torch
@@ -10,6 +11,23 @@ from . import reference
 from .check import check_select
 from .host import cpu_quota
 from .interface import Kernels, Select
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a device is best fed."""
+
+    batch_tokens: int  # the most in a pass
+    cheap_tokens: int  # Up to about this many, a pass takes as long as reading the weights does.
+    passes_ahead: int  # that are launched while the host is busy with other work
+
+
+_CPU_PACE, _GPU_PACE = Pace(2048, 32, 0), Pace(8192, 256, 2)
+
+
+def choose_pace(device: torch.device, options: Options) -> Pace:
+    pace = _CPU_PACE if device.type == "cpu" else _GPU_PACE
+    return replace(pace, batch_tokens=options.max_batch_tokens or pace.batch_tokens)
 
 
 def choose_device(name: str) -> torch.device:
@@ -26,7 +44,20 @@ def choose_device(name: str) -> torch.device:
         raise LoadError(f"--device {name}: torch finds {torch.cuda.device_count()} CUDA devices.")
     device = torch.device("cuda", int(number or 0))
     torch.cuda.set_device(device)
+    # This thread gets a stream of its own. The default one has the pointer 0, from which a plugin's
+    # `ExternalStream` would make another stream.
+    if torch.cuda.current_stream() == torch.cuda.default_stream():
+        torch.cuda.set_stream(torch.cuda.Stream())
     return device
+
+
+def device_error(device: torch.device) -> RuntimeError | None:
+    """After a failed assertion or an illegal address in a kernel, every call of CUDA fails."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as error:
+        return error
+    return None
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -199,6 +199,7 @@ class SelectionTable:
     """Rows of logits, in groups whose candidates compete with each other. All on the host.
 
     A row's legal tokens are a list, a bitmask, or the whole vocabulary if it has neither.
+    Either all the rows of a group have lists, or none does.
     """
 
     rows: Ints  # [n] the row of the logits

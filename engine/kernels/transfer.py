@@ -32,22 +32,38 @@ def upload_into(buffer: Tensor, array: Array) -> None:
     buffer[: len(staged)].copy_(staged, non_blocking=True)
 
 
+class Download:
+    """One copy, queued behind the work that makes `tensors`. Later work does not delay it."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._host = tensors, None
+        if tensors and (device := tensors[0].device).type != "cpu":
+            packed = _pack(tensors)
+            self._host = torch.empty(len(packed), dtype=torch.uint8, pin_memory=packed.is_cuda)
+            self._host.copy_(packed, non_blocking=True)
+            self._arrived = torch.get_device_module(device).Event()
+            self._arrived.record()
+
+    def wait(self) -> list[Array]:
+        if self._host is None:
+            return [tensor.numpy() for tensor in self._tensors]
+        self._arrived.synchronize()
+        return [tensor.numpy() for tensor in _unpack(self._host, self._tensors)]
+
+
 def download(tensors: Sequence[Tensor]) -> list[Array]:
-    """One copy, and the step's one wait for the device."""
-    if tensors and tensors[0].device.type != "cpu":
-        tensors = _fetch(tensors)
-    return [tensor.numpy() for tensor in tensors]
+    return Download(tensors).wait()
 
 
-def _fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _pack(tensors: Sequence[Tensor]) -> Tensor:
     flat = [t.contiguous().as_strided([t.numel()], [1]).view(torch.uint8) for t in tensors]
-    packed = torch.cat(flat)
-    host = torch.empty(len(packed), dtype=torch.uint8, pin_memory=packed.is_cuda).copy_(packed)
-    parts = host.split_with_sizes([len(part) for part in flat])
+    return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+
+def _unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = packed.split_with_sizes([tensor.nbytes for tensor in like])
     # The results outlive the step, and must not keep pinned memory with them.
-    return [
-        part.clone().view(t.dtype).view(t.shape) for part, t in zip(parts, tensors, strict=True)
-    ]
+    return [part.clone().view(t.dtype).view(t.shape) for part, t in zip(parts, like, strict=True)]
 
 
 def _starts(parts: Sequence[Array | Tensor]) -> list[int]:

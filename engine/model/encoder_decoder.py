@@ -12,7 +12,7 @@ from ..arrays import Ints, offsets
 from ..kernels.interface import Head, Inputs, Kernels, Project, Projection, Sight, StoreKV
 from .batch import EMPTY, Batch, Source, to_device
 from .layers import TransformerLayer, decoder_ops
-from .runner import CacheShape
+from .runner import CacheShape, Stage
 
 
 @dataclass(frozen=True)
@@ -44,37 +44,47 @@ class EncoderDecoder:
             ops += [Project(projection), StoreKV(number, is_cross=True)]
         self._run_encoder = kernels.program(ops)
         self._run_decoder = kernels.program(decoder_ops(decoder.layers))
-        self._scratch = torch.empty(0)  # Kept between passes, since fresh pages are slow.
+        self._scratch = torch.empty(0)  # Kept on a CPU, where fresh pages are slow.
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        for stage in self.stages(batch):
+            hidden = stage.run(cache, *to_device(stage.batches, self._kernels, self._device))
+        return hidden
+
+    def stages(self, batch: Batch) -> list[Stage]:
         source = batch.source
         assert source, "An encoder-decoder's batch needs a source."
         sight = all_visible(batch.sight.token_bounds, source.slots, source.bounds)
-        batches = [batch, Batch(EMPTY, EMPTY, EMPTY, sight)]
-        if len(source.tokens):
-            batches.append(_encoder_batch(source))
-        inputs, cross, *new = to_device(batches, self._kernels, self._device)
-        if new:
-            self._encode(new[0], cache)
+        decoder = Stage(self._decode, [batch, Batch(EMPTY, EMPTY, EMPTY, sight)])
+        if not len(source.tokens):
+            return [decoder]
+        return [Stage(self._encode, [_encoder_batch(source)]), decoder]
+
+    def _encode(self, cache: Sequence[Tensor], inputs: Inputs) -> Tensor:
+        tokens = len(inputs.tokens)
+        shape = 2, self._encoder.heads, tokens, self._encoder.head_dim
+        scratch = self._scratch
+        if len(scratch) < (size := math.prod(shape)):
+            scratch = cache[0].new_empty(size)
+            if scratch.is_cpu:  # A graph would go on writing to one that a larger has replaced.
+                self._scratch = scratch
+        x = self._encoder.embed(inputs.tokens, inputs.positions)
+        numbers = torch.arange(tokens, dtype=torch.int32, device=self._device)
+        in_scratch = replace(inputs, slots=numbers)
+        return self._run_encoder(x, [*cache, scratch[:size].view(shape)], in_scratch, inputs)
+
+    def _decode(self, cache: Sequence[Tensor], inputs: Inputs, cross: Inputs) -> Tensor:
         x = self._decoder.embed(inputs.tokens, inputs.positions)
         return self._run_decoder(x, cache, inputs, cross)
 
-    def _encode(self, inputs: Inputs, cache: Sequence[Tensor]) -> None:
-        shape = 2, self._encoder.heads, len(inputs.tokens), self._encoder.head_dim
-        if len(self._scratch) < (size := math.prod(shape)):
-            self._scratch = cache[0].new_empty(size)
-        x = self._encoder.embed(inputs.tokens, inputs.positions)
-        in_scratch = replace(inputs, slots=inputs.keep)
-        self._run_encoder(x, [*cache, self._scratch[:size].view(shape)], in_scratch, inputs)
-
 
 def _encoder_batch(source: Source) -> Batch:
-    """Every token is kept, and its number is its slot in the encoder's own scratch cache."""
+    """A token's number is its slot in the encoder's own scratch cache."""
     lengths = np.diff(source.bounds)
     bounds = offsets(lengths[source.is_new]).astype(np.int32)
     numbers = np.arange(len(source.tokens), dtype=np.int32)
     slots = source.slots[source.is_new.repeat(lengths)]
-    return Batch(source.tokens, slots, numbers, all_visible(bounds, numbers, bounds))
+    return Batch(source.tokens, slots, EMPTY, all_visible(bounds, numbers, bounds))
 
 
 def all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> Sight[Ints]:

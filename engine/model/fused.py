@@ -11,7 +11,7 @@ from ..kernels.interface import Inputs, Kernels, Norm, Rotary, Scoring
 from .batch import Batch, to_device
 from .decoder import sliding_windows, weights_of
 from .layers import AttentionBlock, FeedForward, TransformerLayer, decoder_ops
-from .runner import CacheShape
+from .runner import CacheShape, Stage
 
 
 def can_fuse(config: Any) -> bool:
@@ -41,9 +41,12 @@ class FusedDecoder:
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         (inputs,) = to_device([batch], self._kernels, self._device)
-        return self.run(inputs, cache)
+        return self._run(cache, inputs)
 
-    def run(self, inputs: Inputs, cache: Sequence[Tensor]) -> Tensor:
+    def stages(self, batch: Batch) -> list[Stage]:
+        return [Stage(self._run, [batch])]
+
+    def _run(self, cache: Sequence[Tensor], inputs: Inputs) -> Tensor:
         x = self._embedding.index_select(0, inputs.tokens).to(self._kernels.activations)
         return self._program(x, cache, inputs)
 

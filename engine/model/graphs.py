@@ -12,13 +12,13 @@ from torch import Tensor
 from ..arrays import Ints
 from ..kernels.interface import Inputs, Kernels, Sight
 from ..kernels.transfer import ALIGNMENT, upload_into
-from .batch import EMPTY, Batch
-from .fused import FusedDecoder
+from .batch import Batch, to_device
+from .runner import Stage, StagedRunner
+from .spans import Span, batch_of
 
 _MOST_TOKENS = 2048  # beyond this, the launches take less time than the work
 _BUFFER = 1 << 22  # int32s
 _COLUMNS = 9  # all of a batch's arrays but the two lists of slots
-_NO_TOKENS = Batch(EMPTY, EMPTY, EMPTY, Sight(*[EMPTY] * 8))
 _Buffer = TypeVar("_Buffer", Tensor, Ints)
 _Pass = Callable[[], Tensor]
 
@@ -29,54 +29,79 @@ def bucket(tokens: int) -> int:
     return -(-tokens // step) * step
 
 
-class GraphedDecoder:
-    """Prompt chunks, beams and drafts share the graphs, since only a pass's size is fixed.
+class Graphed:
+    """Prompt chunks, beams and drafts share the graphs, since only a stage's size is fixed.
 
     Padding tokens belong to no segment. They attend to nothing, write to the cache's spare slot,
     and their rows, which may hold anything, are never read. On a CPU nothing is captured.
     """
 
     def __init__(
-        self, decoder: FusedDecoder, kernels: Kernels, cache: Sequence[Tensor], most_tokens: int
+        self, runner: StagedRunner, kernels: Kernels, cache: Sequence[Tensor], most_tokens: int
     ) -> None:
-        self.head, self.cache_shape = decoder.head, decoder.cache_shape
-        self._decoder, self._kernels, self._cache = decoder, kernels, cache
+        self.head, self.cache_shape = runner.head, runner.cache_shape
+        self._runner, self._kernels, self._cache = runner, kernels, cache
         self._spare_slot = cache[0].shape[2] - 1
         self._buffer = cache[0].new_zeros(_BUFFER, dtype=torch.int32)
         self._host: Ints = np.empty(0, np.int32)  # what the buffer holds
+        self._graphs: dict[tuple[Callable[..., Tensor], int], _Pass] = {}
+
+        token, slot = np.zeros(1, np.int32), np.full(1, self._spare_slot)
+        sample = batch_of([Span(slot, token, rows=1, source_slots=slot, source_tokens=token)])
         sizes = {bucket(tokens + 1) for tokens in range(min(most_tokens, _MOST_TOKENS))}
-        self._passes: dict[int, _Pass] = {}
         capture = _recorder(self._buffer.device)
         for size in sorted(sizes, reverse=True):  # The smaller ones fit the first one's memory.
-            self._load(_NO_TOKENS, size)
-            self._passes[size] = capture(partial(self._run, size))
+            for stage in runner.stages(sample):
+                self._load(stage.batches, size)
+                run = partial(self._run, stage.run, len(stage.batches), size)
+                self._graphs[stage.run, size] = capture(run)
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        size = bucket(max(len(batch.tokens), len(batch.keep), len(batch.sight.token_bounds) - 1))
-        length = _COLUMNS * _stride(size) + len(batch.sight.shared) + len(batch.sight.private)
-        if size not in self._passes or length > _BUFFER or cache is not self._cache:
-            return self._decoder.forward(batch, cache)
-        self._load(batch, size)
-        # The next replay of any graph may overwrite this one's output.
-        return self._passes[size]()[: len(batch.keep)].clone()
+        if cache is not self._cache:
+            return self._runner.forward(batch, cache)
+        for stage in self._runner.stages(batch):
+            hidden = self._replay(stage)
+        return hidden[: len(batch.keep)]
 
-    def _load(self, batch: Batch, size: int) -> None:
-        *columns, shared, private = batch.arrays()
-        table = np.zeros((_COLUMNS, _stride(size)), np.int32)
-        for row, column in zip(table, columns, strict=True):
-            row[: len(column)] = column
-        _, slots, _, _, _, _, private_start, token_bounds, _ = table
-        slots[len(batch.slots) :] = self._spare_slot
-        token_bounds[len(batch.sight.token_bounds) :] = len(batch.tokens)
-        private_start += len(shared)  # The two lists lie end to end, so only what is used is sent.
-        self._host = np.concatenate([table.ravel(), shared, private])
+    def _replay(self, stage: Stage) -> Tensor:
+        """A stage that no graph can hold runs unpadded."""
+        batches = stage.batches
+        size = bucket(max(len(batches[0].tokens), len(batches[0].sight.token_bounds) - 1))
+        slots = sum(len(batch.sight.shared) + len(batch.sight.private) for batch in batches)
+        graph = self._graphs.get((stage.run, size))
+        if graph is None or len(batches) * _COLUMNS * _stride(size) + slots > _BUFFER:
+            return stage.run(self._cache, *to_device(batches, self._kernels, self._buffer.device))
+        self._load(batches, size)
+        return graph()
+
+    def _load(self, batches: Sequence[Batch], size: int) -> None:
+        """A table of columns for each batch. All the lists of slots follow, end to end, so that
+        only what is used is sent.
+        """
+        tables, start = np.zeros((len(batches), _COLUMNS, _stride(size)), np.int32), 0
+        lists: list[Ints] = []
+        for table, batch in zip(tables, batches, strict=True):
+            *columns, shared, private = batch.arrays()
+            for row, column in zip(table, columns, strict=True):
+                row[: len(column)] = column
+            _, slots, _, _, _, _, private_start, token_bounds, shared_bounds = table
+            slots[len(batch.slots) :] = self._spare_slot
+            token_bounds[len(batch.sight.token_bounds) :] = len(batch.sight.positions)
+            shared_bounds += start
+            private_start += start + len(shared)
+            lists += [shared, private]
+            start += len(shared) + len(private)
+        self._host = np.concatenate([tables.ravel(), *lists])
         upload_into(self._buffer, self._host)
 
-    def _run(self, size: int) -> Tensor:
-        tokens, slots, keep, *rest = _views(self._buffer, size)
-        sight = Sight(*rest)
-        attend = self._kernels.attention(Sight(*_views(self._host, size)[3:]), sight)
-        return self._decoder.run(Inputs(tokens, slots, keep, sight.positions, attend), self._cache)
+    def _run(self, run: Callable[..., Tensor], batches: int, size: int) -> Tensor:
+        inputs = []
+        for number in range(batches):
+            tokens, slots, keep, *rest = _views(self._buffer, number, batches, size)
+            host, sight = Sight(*_views(self._host, number, batches, size)[3:]), Sight(*rest)
+            attend = self._kernels.attention(host, sight)
+            inputs.append(Inputs(tokens, slots, keep, sight.positions, attend))
+        return run(self._cache, *inputs)
 
 
 def _stride(size: int) -> int:
@@ -84,11 +109,12 @@ def _stride(size: int) -> int:
     return size + ALIGNMENT // 4
 
 
-def _views(buffer: _Buffer, size: int) -> list[_Buffer]:
-    """In the order of `Batch.arrays`."""
+def _views(buffer: _Buffer, number: int, batches: int, size: int) -> list[_Buffer]:
+    """One batch's arrays, in the order of `Batch.arrays`."""
     stride, lengths = _stride(size), [size] * (_COLUMNS - 2) + [size + 1] * 2
-    columns = [buffer[row * stride :][:length] for row, length in enumerate(lengths)]
-    return columns + [buffer[_COLUMNS * stride :]] * 2
+    rows = enumerate(lengths, number * _COLUMNS)
+    columns = [buffer[row * stride :][:length] for row, length in rows]
+    return columns + [buffer[batches * _COLUMNS * stride :]] * 2
 
 
 def _recorder(device: torch.device) -> Callable[[_Pass], _Pass]:

@@ -4,6 +4,7 @@ import gc
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import LoadError
@@ -15,11 +16,13 @@ from ..options import Options
 from . import bart, check, t5
 from .checkpoint import read_checkpoint
 from .decoder import Decoder
+from .encoder_decoder import EncoderDecoder
 from .fused import FusedDecoder, can_fuse
-from .graphs import GraphedDecoder
+from .graphs import Graphed
 from .loaded import Model, ModelInfo, allocate_cache
-from .memory import default_cache_tokens, piece_rows
+from .memory import default_cache_tokens, most_tokens, piece_rows
 from .runner import Runner
+from .spans import Span, batch_of
 from .support import context_length
 from .vocabulary import Vocabulary
 
@@ -89,8 +92,10 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
         *(name, info.device, info.dtype, context, cache_tokens),
     )
     model = Model(info, vocabulary, runner, cache_tokens, rows)
-    if triton and options.enable_cuda_graphs:
-        _add_graphs(model, kernels, options)
+    if triton:
+        _compile_sparse_head(model)
+        if options.enable_cuda_graphs:
+            _add_graphs(model, kernels, options)
     return model
 
 
@@ -111,13 +116,19 @@ def _warn_of_other_end_token(tokenizer: Any, info: ModelInfo) -> None:
     )
 
 
+def _compile_sparse_head(model: Model) -> None:
+    one = np.zeros(1, np.int32)
+    source = one[: model.info.is_encoder_decoder]
+    span = Span(one, one, rows=1, source_slots=source + 1, source_tokens=source)
+    model.project(model.forward(batch_of([span])), columns=one)
+
+
 def _add_graphs(model: Model, kernels: Kernels, options: Options) -> None:
     # transformers' own modules may wait for the device, which no graph can hold.
-    if not isinstance(model.runner, FusedDecoder):
-        log.info("No CUDA graphs: they cover the Llama, Mistral and Qwen families")
+    if not isinstance(model.runner, FusedDecoder | EncoderDecoder):
+        log.info("No CUDA graphs: they cover Llama, Mistral, Qwen and the encoder-decoders")
         return
-    most = max(options.max_batch_tokens, options.max_beam_width)
-    model.runner = GraphedDecoder(model.runner, kernels, model.cache, most)
+    model.runner = Graphed(model.runner, kernels, model.cache, most_tokens(model.info, options))
 
 
 def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> Runner:

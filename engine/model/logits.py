@@ -12,14 +12,19 @@ class Logits:
     """What it hands out is float32, and valid until it is next asked."""
 
     def __init__(self, model: Model, hidden: Tensor, with_drafts: bool = False) -> None:
-        self._model, self._hidden, self.piece_rows = model, hidden, model.piece_rows
-        self._count = hidden.shape[0]
+        self._model, self.piece_rows, self._count = model, model.piece_rows, hidden.shape[0]
+        # The rows of drafts may be read after another pass has overwritten `hidden`.
+        self._hidden = hidden.clone() if with_drafts else hidden
         # Drafts are read a few rows at a time, and the head's weights should be read once.
         fits = with_drafts and self._count <= model.piece_rows
         self._all = model.project(hidden) if fits else None
 
     def __len__(self) -> int:
         return self._count
+
+    def evict(self) -> None:
+        """For when another pass shares the model's buffer: rows are then computed as needed."""
+        self._all = None
 
     def take(
         self,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..errors import LoadError
+from ..kernels.devices import choose_pace
 from ..kernels.host import free_memory
 from ..options import Options
 from .loaded import ModelInfo, allocate_cache
@@ -17,7 +18,9 @@ _CPU_SHARE = 0.25  # of free memory; the rest is for catalogs, logits and other 
 _CUDA_SHARE = 0.9  # of what a step leaves; the rest is for fragmentation and kernels' code
 _CPU_PIECE_BYTES = 128 << 20
 _CUDA_PIECE_SHARE = 1 / 64  # of the card
-_LOGIT_COPIES = 8  # the logits, and what processors and a sampler's sort make of them
+# The logits, and what processors and a sampler's sort make of them, take up to 8 times their size.
+# Selection keeps an int64 for each logit, and as much again while it narrows them.
+_LOGIT_COPIES = 8 + 4
 
 
 def piece_rows(info: ModelInfo, options: Options) -> int:
@@ -25,6 +28,12 @@ def piece_rows(info: ModelInfo, options: Options) -> int:
     if info.device != "cpu":
         most = int(torch.cuda.mem_get_info(info.device)[1] * _CUDA_PIECE_SHARE)
     return max(1, min(min(most, options.max_logits_bytes) // (4 * info.vocab_size), 4096))
+
+
+def most_tokens(info: ModelInfo, options: Options) -> int:
+    """In one pass. A request's beams are never split, however many they are."""
+    pace = choose_pace(torch.device(info.device), options)
+    return max(pace.batch_tokens, options.max_beam_width)
 
 
 def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> int:
@@ -54,7 +63,7 @@ def _cuda_room(runner: Runner, info: ModelInfo, options: Options) -> int:
 
 def _largest_pass(runner: Runner, info: ModelInfo, options: Options) -> int:
     """Runs as many tokens as a step may hold, all of them scored; returns the bytes it took."""
-    tokens = max(options.max_batch_tokens, options.max_beam_width)
+    tokens = most_tokens(info, options)
     spans = []
     for slots in np.split(np.arange(tokens), range(info.context, tokens, info.context)):
         prompt, source = np.zeros_like(slots), slice(None if info.is_encoder_decoder else 0)

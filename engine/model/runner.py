@@ -1,6 +1,6 @@
 """What the engine needs from a network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,5 +26,19 @@ class Runner(Protocol):
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         """Stores the batch's keys and values; returns the head's input for each logit row.
 
-        `cache` has a [2, kv_heads, slots, head_dim] tensor for each layer.
+        `cache` has a [2, kv_heads, slots, head_dim] tensor for each layer. The next call may
+        overwrite the result.
         """
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a forward pass that never waits for the device, and so can be a CUDA graph."""
+
+    run: Callable[..., Tensor]  # of the cache, and the `Inputs` of each batch
+    batches: Sequence[Batch]
+
+
+class StagedRunner(Runner, Protocol):
+    def stages(self, batch: Batch) -> list[Stage]:
+        """`forward` in parts, of which the last gives its result."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..arrays import Array, Bools, Floats, Ints
 from ..compiled import NONE
 from ..kernels.interface import Select, SelectionTable
-from ..kernels.transfer import download, upload
+from ..kernels.transfer import Download, upload
 from ..model.logits import Logits
 from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, SPARSE, Forest
 from .boundary import Boundaries, Closing
@@ -89,10 +89,12 @@ class _Readings:
     probe_values: list[Tensor] = field(default_factory=list)
     probe_logprobs: list[Tensor] = field(default_factory=list)
 
-    def fetch(self) -> list[Array]:
+    def download(self) -> Download:
+        return Download([tensor for kind in vars(self).values() for tensor in kind])
+
+    def receive(self, download: Download) -> list[Array]:
         """Each field's tensors, joined, in the order of the fields."""
-        kinds = vars(self).values()
-        arrays = iter(download([tensor for kind in kinds for tensor in kind]))
+        kinds, arrays = vars(self).values(), iter(download.wait())
         return [_joined(list(islice(arrays, len(kind)))) if kind else _EMPTY for kind in kinds]
 
 
@@ -137,10 +139,12 @@ class Selection:
             piece = _Piece(slice(start, stop), bounds, counts[first_run:stop_run], are_consecutive)
             self._launch_piece(piece, logits, select, run_plugins)
             start, first_run = stop, stop_run
+        self._download = self._readings.download()
 
     def collect(self) -> Findings:
         table, rows, groups = self._table, self._table.rows, self._table.groups
-        keys, logprobs, top_tokens, top_logprobs, narrowed, best, *probed = self._readings.fetch()
+        readings = self._readings.receive(self._download)
+        keys, logprobs, top_tokens, top_logprobs, narrowed, best, *probed = readings
         runs = self._run_bounds, self._run_rows
         candidates = read_candidates(groups, *runs, keys, logprobs, self._vocab)
         if len(narrowed):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -12,9 +13,11 @@ from torch.nn import functional
 from ...arrays import Ints
 from ..eager import run_eagerly
 from ..interface import Attend, Head, Norm, Op, Program, Projection, Rotary, Sight, Weights
+from ..transfer import upload
 from .attention import TreeAttention
 
 _GATES = 1024  # to a program
+_HEAD_TILE = 32  # rows, and columns
 
 
 class TritonKernels:
@@ -73,8 +76,14 @@ def _project(weights: Weights, x: Tensor, residual: Tensor | None = None) -> Ten
 
 
 def _head(weights: Weights, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
-    """Computes every column: picking some would cost the step another upload."""
     x = _normed(x, weights.norm)
+    if columns is not None:
+        (listed,) = upload([columns.astype(np.int32)], x.device)
+        _head_columns[(triton.cdiv(len(x), _HEAD_TILE), triton.cdiv(len(columns), _HEAD_TILE))](
+            x.contiguous(), weights.weight.contiguous(), weights.bias, listed, out, out.stride(0),
+            len(x), len(columns), x.shape[1], _HEAD_TILE,
+        )  # fmt: skip
+        return
     if x.is_cuda and x.dtype != out.dtype:  # cuBLAS hands over its float32 sums unrounded.
         torch.mm(x, weights.weight.T, out_dtype=out.dtype, out=out)
     else:
@@ -101,6 +110,26 @@ def _rms_norm(
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     tl.store(out + row * WIDTH + column, x * gain, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["stride", "rows", "count"])
+def _head_columns(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, out: tl.tensor,
+    stride: tl.tensor, rows: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Only the listed columns of `x @ weight.T + bias`, each written to its own place."""
+    row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    at = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    column = tl.load(columns + at, at < count, 0).to(tl.int64)
+    logits = tl.zeros([TILE, TILE], tl.float32)
+    for first in range(0, WIDTH, 64):
+        along = first + tl.arange(0, 64)[None, :]
+        left = tl.load(x + row * WIDTH + along, (row < rows) & (along < WIDTH), 0.0)
+        right = tl.load(weight + column[:, None] * WIDTH + along, along < WIDTH, 0.0)
+        logits = tl.dot(left, tl.trans(right), logits, input_precision="ieee")
+    if bias is not None:
+        logits += tl.load(bias + column).to(tl.float32)[None, :]
+    tl.store(out + row * stride + column[None, :], logits, (row < rows) & (at < count)[None, :])
 
 
 @triton.jit

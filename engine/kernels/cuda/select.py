@@ -1,10 +1,13 @@
-"""The beam-search kernel on a GPU. It reads the logits once, and ranks blocks before tokens.
+"""The beam-search kernel on a GPU: three launches for rows with lists, and five for the others.
 
-A group's best `count` candidates lie in the `count` blocks whose own best rank highest. Blocks are
-runs of consecutive indices, so a block's key needs only its best sum and its first index.
+Each row is scored once, and gives a key for each token of its list, or else for each block of its
+tokens. A group's best `count` tokens lie in the `count` blocks whose own best rank highest, so only
+those blocks are opened. A block is a run of indices, so its key is its best sum and first index.
+
+The best keys of a group are found in two launches. Each slice of them keeps its own best, and each
+key that is kept counts those above it, which gives its place.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,160 +15,225 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
-from ...arrays import Ints, expand
+from ...arrays import Array, Ints, expand, offsets
 from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable
 from ..transfer import upload
 
 _BLOCK = 128  # tokens
-_SCANNED = 32  # blocks to a program
-_OPENED = 8
-_RANKED = 512
-_NOTHING, _LEGAL = tl.constexpr(Normalize.NOTHING.value), tl.constexpr(Normalize.LEGAL.value)
+_SCANNED = 32  # blocks that a program reads at once
+_SLICE = 8192  # keys, unless that would make a group keep more than _MOST_KEPT
+_MOST_KEPT = 8192  # placing them takes the square of their number
+_PLACED = 32  # keys to a program
+_TILE = 1024  # keys that a program reads at once
+
+_NOTHING, _ALL, _LEGAL = (tl.constexpr(kind.value) for kind in Normalize)
+_NO_KEY = tl.constexpr(NO_CANDIDATE)
+_NOT_OPENED = -1  # in place of a group's first row: its keys are those of tokens
 
 
 @dataclass(frozen=True)
-class _Bucket:
-    """Groups of a like size, padded to one rectangle of block keys so that they share a top-k."""
+class _Round:
+    """The tasks that find some groups' best keys: a row of int64 for each program."""
 
-    groups: Ints
-    count: int
-    start: int  # in the keys of all buckets
-    width: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.groups) * self.width
+    slices: Ints  # start, stop, how many to keep, and where they go
+    places: Ints  # its group's kept start and stop, its first key, the count, the target, first row
+    stop: int  # of the scratch memory that is taken so far
 
 
 def select(logits: Tensor, table: SelectionTable) -> Selected:
-    size, vocab = len(table.rows), logits.shape[1]
-    blocks, scans = triton.cdiv(vocab, _BLOCK), triton.cdiv(vocab, _BLOCK * _SCANNED)
-    buckets = _buckets(table, blocks)
-    ranks, places, order = _layout(table, buckets, blocks)
-    # Lists are uploaded as they are, and become further masks on the device.
-    is_listed, (owners, tokens) = table.list_starts >= 0, table.listed()
-    owned = np.where(is_listed, len(table.masks) + is_listed.cumsum() - 1, table.mask_rows)
-    words = owned[owners] * table.masks.shape[1] + (tokens >> 5)
-    integers = [table.rows, table.normalize, owned, words, ranks, places, order]
-    integers += [table.group_bounds[bucket.groups] for bucket in buckets]
-    arrays = [table.sums, table.masks.view(np.int32), np.int32(1) << (tokens & 31)]
-    sums, masks, bits, rows, normalize, mask_rows, bit_words, *rest = upload(
-        [*arrays, *(array.astype(np.int64) for array in integers)], logits.device
+    vocab, is_listed = logits.shape[1], table.list_starts >= 0
+    sizes = np.where(is_listed, table.list_stops - table.list_starts, triton.cdiv(vocab, _BLOCK))
+    key_bounds, result_bounds = offsets(sizes), offsets(table.counts)
+    rounds = _plan(table, key_bounds[table.group_bounds], result_bounds[:-1])
+
+    ranks = expand(np.zeros_like(table.counts), np.diff(table.group_bounds))[1]
+    columns = [table.rows, table.mask_rows, table.normalize, table.list_starts, sizes, ranks]
+    arrays: list[Array] = [table.sums, table.masks.view(np.int32), table.lists]
+    arrays += [np.stack([*columns, key_bounds[:-1]], axis=1, dtype=np.int64)]
+    arrays += [tasks for each in rounds for tasks in (each.slices, each.places)]
+    sums, masks, lists, rows, *tasks = upload(arrays, logits.device)
+
+    keys = logits.new_empty(rounds[-1].stop, dtype=torch.int64)
+    results = logits.new_empty(int(result_bounds[-1]), dtype=torch.int64)
+    totals = logits.new_empty(len(rows))
+    source = (logits, logits.stride(0), vocab, rows, masks, sums, totals)
+    _score_rows[(len(rows),)](*source, lists, keys, _BLOCK, _SCANNED, _TILE, num_warps=8)
+    for slices, places in zip(tasks[::2], tasks[1::2], strict=True):
+        _keep_best[(len(slices),)](keys, slices, 4 * _TILE, num_warps=8)
+        _place[(len(places),)](*source, keys, places, results, _BLOCK, _PLACED, _TILE // 4)
+    return Selected(results, totals)
+
+
+def _plan(table: SelectionTable, bounds: Ints, result_starts: Ints) -> list[_Round]:
+    """`bounds` are those of each group's keys. Groups that have blocks take a second round."""
+    first_rows, counts, sizes = table.group_bounds[:-1], table.counts, np.diff(bounds)
+    has_blocks = table.list_starts[first_rows] < 0
+    # No more blocks are opened than there are, so their keys take at most twice the logits' memory.
+    blocks = np.minimum(counts, sizes) * has_blocks
+    opened = bounds[-1] + _BLOCK * offsets(blocks)
+    first = _round(
+        bounds[:-1],
+        sizes,
+        np.where(has_blocks, blocks, counts),
+        np.where(has_blocks, opened[:-1], result_starts),
+        np.where(has_blocks, first_rows, _NOT_OPENED),
+        int(opened[-1]),
     )
-    row_ranks, row_places, wanted, *firsts = rest
-    if listed := int(is_listed.sum()):
-        masks = functional.pad(masks, (0, 0, 0, listed))
-        masks.view(-1).index_add_(0, bit_words, bits)  # A row's tokens differ, so adding sets bits.
-
-    source = (logits, logits.stride(0), vocab, rows, masks, mask_rows)
-    tops, parts = logits.new_empty(size, blocks), logits.new_empty(size, scans)
-    _scan[(size, scans)](*source, normalize, tops, parts, _BLOCK, _SCANNED)
-    totals = logits.new_empty(size)
-    keys = torch.full((buckets[-1].stop,), NO_CANDIDATE, device=logits.device)
-    _rank_blocks[(size, triton.cdiv(blocks, _RANKED))](
-        tops, parts, scans, vocab, normalize, sums, row_ranks, row_places, totals, keys,
-        _BLOCK, _RANKED, max(128, triton.next_power_of_2(scans)),
-    )  # fmt: skip
-
-    winners = []
-    for bucket, first in zip(buckets, firsts, strict=True):
-        best = (
-            keys[bucket.start : bucket.stop].view(-1, bucket.width).topk(bucket.count, sorted=False)
-        )
-        candidates = keys.new_empty(len(first), bucket.count * _BLOCK)
-        _open_blocks[(triton.cdiv(len(first) * bucket.count, _OPENED),)](
-            *source, totals, sums, first, best.values, len(first), bucket.count, candidates,
-            _BLOCK, _OPENED,
-        )  # fmt: skip
-        winners.append(candidates.topk(bucket.count).values.flatten())
-    return Selected(torch.cat(winners).index_select(0, wanted), totals)
+    if not len(again := np.flatnonzero(has_blocks)):
+        return [first]
+    tokens = opened[again], _BLOCK * blocks[again], counts[again], result_starts[again]
+    return [first, _round(*tokens, np.full(len(again), _NOT_OPENED), first.stop)]
 
 
-def _buckets(table: SelectionTable, blocks: int) -> list[_Bucket]:
-    heights = np.diff(table.group_bounds)
-    alike = defaultdict(list)  # to within a factor of four
-    for group, sizes in enumerate(zip(heights.tolist(), table.counts.tolist(), strict=True)):
-        alike[tuple(size.bit_length() // 2 for size in sizes)].append(group)
-    buckets: list[_Bucket] = []
-    for groups in map(np.array, alike.values()):
-        count = int(table.counts[groups].max())
-        width = max(int(heights[groups].max()) * blocks, count)
-        buckets.append(_Bucket(groups, count, buckets[-1].stop if buckets else 0, width))
-    return buckets
+def _round(
+    starts: Ints, sizes: Ints, counts: Ints, targets: Ints, first_rows: Ints, free: int
+) -> _Round:
+    """Each argument has a value for each group. The scratch memory is unused from `free` on."""
+    cuts = np.maximum(1, np.minimum(-(-sizes // _SLICE), _MOST_KEPT // counts))
+    length = -(-sizes // cuts)
+    kept = np.minimum(counts, length)
+    kept_bounds = free + offsets(cuts * kept)
+    group, cut = expand(np.zeros_like(cuts), cuts)
+    start = starts[group] + cut * length[group]
+    stop = np.minimum(start + length[group], (starts + sizes)[group])
+    slices = [start, stop, kept[group], kept_bounds[group] + cut * kept[group]]
+
+    group, part = expand(np.zeros_like(cuts), -(-np.maximum(cuts * kept, counts) // _PLACED))
+    places = [kept_bounds[group], kept_bounds[group + 1], part * _PLACED]
+    places += [counts[group], targets[group], first_rows[group]]
+    tasks = (np.stack(columns, axis=1, dtype=np.int64) for columns in (slices, places))
+    return _Round(next(tasks), next(tasks), int(kept_bounds[-1]))
 
 
-def _layout(table: SelectionTable, buckets: list[_Bucket], blocks: int) -> tuple[Ints, Ints, Ints]:
-    """Each row's rank in its group, where its block keys go, and where each result comes from."""
-    starts, results = np.empty((2, len(table.counts)), np.int64)
-    done = 0
-    for bucket in buckets:
-        starts[bucket.groups] = bucket.start + np.arange(len(bucket.groups)) * bucket.width
-        results[bucket.groups] = done + np.arange(len(bucket.groups)) * bucket.count
-        done += len(bucket.groups) * bucket.count
-    groups, ranks = expand(np.zeros_like(starts), np.diff(table.group_bounds))
-    return ranks, starts[groups] + ranks * blocks, expand(results, results + table.counts)[1]
+# The columns of `rows`.
+_LOGITS, _MASK, _NORMALIZE, _LIST, _SIZE, _RANK, _KEYS, _COLUMNS = map(tl.constexpr, range(8))
 
 
 @triton.jit
-def _scan(
+def _score_rows(
     logits: tl.tensor, stride: tl.tensor, vocab: tl.tensor, rows: tl.tensor, masks: tl.tensor,
-    mask_rows: tl.tensor, normalize: tl.tensor, tops: tl.tensor, parts: tl.tensor,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    sums: tl.tensor, totals: tl.tensor, lists: tl.tensor, keys: tl.tensor,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each block's best legal logit, and these blocks' part of the row's log-sum-exp."""
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
-    token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    x = tl.load(logits + tl.load(rows + row) * stride + token, token < vocab, float("-inf"))
-    masked, mask_row = x, tl.load(mask_rows + row)
-    if mask_row >= 0:
-        masked = _mask(x, masks, mask_row, token, token < vocab, vocab)
-    top = tl.max(tl.where(masked == masked, masked, float("-inf")), 1)
-    tl.store(tops + row * tl.cdiv(vocab, BLOCK) + block, top, block * BLOCK < vocab)
-    part = _log_sum_exp(tl.where(tl.load(normalize + row) == _LEGAL, masked, x))
-    tl.store(parts + row * tl.num_programs(1) + tl.program_id(1), part)
+    """One row's log-sum-exp, and the keys of its listed tokens or its blocks."""
+    number = tl.program_id(0).to(tl.int64)
+    row = rows + number * _COLUMNS
+    normalize, mask_row = tl.load(row + _NORMALIZE), tl.load(row + _MASK)
+    list_start, size = tl.load(row + _LIST), tl.load(row + _SIZE)
+    values, own = logits + tl.load(row + _LOGITS) * stride, keys + tl.load(row + _KEYS)
+    is_listed = list_start >= 0
+
+    # A listed row reads its other logits only to normalize over them.
+    scanned = tl.where(is_listed & (normalize != _ALL), 0, tl.cdiv(vocab, BLOCK))
+    top, mass = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
+    for first in range(0, scanned, BLOCKS):
+        block = first + tl.arange(0, BLOCKS)
+        token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        x = tl.load(values + token, token < vocab, float("-inf"))
+        masked = x
+        if mask_row >= 0:
+            masked = _mask(x, masks, mask_row, token, token < vocab, vocab)
+        if list_start < 0:  # The block's best logit waits in the place of its key.
+            best = tl.max(tl.where(masked == masked, masked, float("-inf")), 1)
+            tl.store(own + block, best.to(tl.int32, bitcast=True).to(tl.int64), block < size)
+        top, mass = _add_mass(top, mass, tl.where(normalize == _LEGAL, masked, x))
+    for first in range(0, tl.where(is_listed & (normalize == _LEGAL), size, 0), TILE):
+        at = first + tl.arange(0, TILE)
+        listed = tl.load(lists + list_start + at, at < size, 0)
+        top, mass = _add_mass(top, mass, tl.load(values + listed, at < size, float("-inf")))
+    total = tl.where(normalize == _NOTHING, 0.0, _finite(top) + tl.log(mass))
+    tl.store(totals + number, total)
+
+    beam_sum, first_index = tl.load(sums + number), tl.load(row + _RANK) * vocab
+    for first in range(0, size, TILE):
+        tl.debug_barrier()  # Other warps have stored the best logits.
+        at = first + tl.arange(0, TILE)
+        if is_listed:
+            index = tl.load(lists + list_start + at, at < size, 0).to(tl.int64)
+            logit = tl.load(values + index, at < size, 0.0)
+        else:
+            index = at.to(tl.int64) * BLOCK
+            logit = tl.load(own + at, at < size, 0).to(tl.int32).to(tl.float32, bitcast=True)
+        tl.debug_barrier()  # All have read them before any overwrites.
+        tl.store(own + at, _key(logit - total + beam_sum, first_index + index), at < size)
 
 
-@triton.jit(do_not_specialize=["scans", "vocab"])
-def _rank_blocks(
-    tops: tl.tensor, parts: tl.tensor, scans: tl.tensor, vocab: tl.tensor, normalize: tl.tensor,
-    sums: tl.tensor, ranks: tl.tensor, places: tl.tensor, totals: tl.tensor, keys: tl.tensor,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, SCANS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each row's log-sum-exp, and each block's key."""
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
-    scan = tl.arange(0, SCANS)
-    total = _log_sum_exp(tl.load(parts + row * scans + scan, scan < scans, float("-inf")))
-    total = tl.where(tl.load(normalize + row) == _NOTHING, 0.0, total)
-    tl.store(totals + row, total, tl.program_id(1) == 0)
-    inside = block * BLOCK < vocab
-    top = tl.load(tops + row * tl.cdiv(vocab, BLOCK) + block, inside, 0.0)
-    key = _key(top - total + tl.load(sums + row), tl.load(ranks + row) * vocab + block * BLOCK)
-    tl.store(keys + tl.load(places + row) + block, key, inside)
+@triton.jit
+def _keep_best(keys: tl.tensor, slices: tl.tensor, TILE: tl.constexpr) -> None:
+    """Copies one slice's best keys in no order, and pads them to their count."""
+    task = slices + tl.program_id(0).to(tl.int64) * 4
+    start, stop, count = tl.load(task), tl.load(task + 1), tl.load(task + 2)
+    kept, along = keys + tl.load(task + 3), tl.arange(0, TILE)
+
+    low, high = tl.full([], ~_NO_KEY, tl.int64), tl.full([], _NO_KEY, tl.int64)
+    above = tl.zeros([], tl.int64)  # how many keys are above `low`
+    for first in range(start, stop, TILE):
+        key = tl.load(keys + first + along, first + along < stop, _NO_KEY)
+        low = tl.minimum(low, tl.min(tl.where(key > _NO_KEY, key - 1, low)))
+        high = tl.maximum(high, tl.max(key))
+        above += tl.sum((key > _NO_KEY).to(tl.int32))
+    # Bisects for a threshold with exactly `count` keys above it. There is one, as all keys differ.
+    while (above > count) & (low + 1 < high):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        hits = tl.zeros([TILE], tl.int32)
+        for first in range(start, stop, TILE):
+            key = tl.load(keys + first + along, first + along < stop, _NO_KEY)
+            hits += (key > middle).to(tl.int32)
+        found = tl.sum(hits).to(tl.int64)
+        low, high = tl.where(found >= count, middle, low), tl.where(found >= count, high, middle)
+        above = tl.where(found >= count, found, above)
+
+    written = tl.zeros([], tl.int64)
+    for first in range(start, stop, TILE):
+        key = tl.load(keys + first + along, first + along < stop, _NO_KEY)
+        stays = (key > low).to(tl.int32)
+        place = written + tl.cumsum(stays, 0) - 1
+        tl.store(kept + place, key, (stays != 0) & (place < count))
+        written += tl.sum(stays)
+    for first in range(written, count, TILE):
+        tl.store(kept + first + along, tl.full([TILE], _NO_KEY, tl.int64), first + along < count)
 
 
-@triton.jit(do_not_specialize=["groups", "count"])
-def _open_blocks(
+@triton.jit
+def _place(
     logits: tl.tensor, stride: tl.tensor, vocab: tl.tensor, rows: tl.tensor, masks: tl.tensor,
-    mask_rows: tl.tensor, totals: tl.tensor, sums: tl.tensor, firsts: tl.tensor, keys: tl.tensor,
-    groups: tl.tensor, count: tl.tensor, candidates: tl.tensor,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    sums: tl.tensor, totals: tl.tensor, keys: tl.tensor, places: tl.tensor, results: tl.tensor,
+    BLOCK: tl.constexpr, PLACED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The key of every token in the blocks whose `keys` [groups, count] are given."""
-    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    live, within = block < groups * count, tl.arange(0, BLOCK)[None, :]
-    first = ~tl.load(keys + block, live, 0) & 0xFFFFFFFF
-    real = first != 0xFFFFFFFF  # not padding
-    row = tl.load(firsts + block // count, real, 0) + first // vocab
-    token = first % vocab + within
-    inside = real & (token < vocab)
-    x = tl.load(logits + tl.load(rows + row, real, 0) * stride + token, inside, float("-inf"))
-    mask_row = tl.load(mask_rows + row, real, -1)
-    x = _mask(x, masks, mask_row, token, inside & (mask_row >= 0), vocab)
-    scores = x - tl.load(totals + row, real, 0.0) + tl.load(sums + row, real, 0.0)
-    key = _key(scores, tl.where(inside, first + within, 0xFFFFFFFF))
-    tl.store(candidates + block * BLOCK + within, key, live)
+    """Puts some kept keys in their places: tokens among the results, and blocks opened."""
+    task = places + tl.program_id(0).to(tl.int64) * 6
+    start, stop, count = tl.load(task), tl.load(task + 1), tl.load(task + 3)
+    target, first_row = tl.load(task + 4), tl.load(task + 5)
+    at = tl.load(task + 2) + tl.arange(0, PLACED)
+    own = tl.load(keys + start + at, start + at < stop, _NO_KEY)
+
+    beaten, real = tl.zeros([PLACED, TILE], tl.int32), tl.zeros([TILE], tl.int32)
+    for first in range(start, stop, TILE):
+        along = first + tl.arange(0, TILE)
+        key = tl.load(keys + along, along < stop, _NO_KEY)
+        beaten += (key[None, :] > own[:, None]).to(tl.int32)
+        real += (key > _NO_KEY).to(tl.int32)
+    place = tl.sum(beaten, 1).to(tl.int64)
+    wins = (own > _NO_KEY) & (place < count)
+    pads = (at >= tl.sum(real)) & (at < count)  # the places that no key takes
+
+    if first_row < 0:
+        tl.store(results + target + place, own, wins)
+        tl.store(results + target + at, tl.full([PLACED], _NO_KEY, tl.int64), pads)
+    else:
+        index, within = (~own & 0xFFFFFFFF)[:, None], tl.arange(0, BLOCK)[None, :]
+        number, token, opens = first_row + index // vocab, index % vocab + within, wins[:, None]
+        inside, row = opens & (token < vocab), rows + number * _COLUMNS
+        values = logits + tl.load(row + _LOGITS, opens, 0) * stride
+        mask_row = tl.load(row + _MASK, opens, -1)
+        x = tl.load(values + token, inside, float("-inf"))
+        x = _mask(x, masks, mask_row, token, inside & (mask_row >= 0), vocab)
+        scores = x - tl.load(totals + number, opens, 0.0) + tl.load(sums + number, opens, 0.0)
+        blocks = keys + target + within
+        tl.store(blocks + place[:, None] * BLOCK, _key(scores, index + within), opens)
+        none = tl.full([PLACED, BLOCK], _NO_KEY, tl.int64)
+        tl.store(blocks + at[:, None] * BLOCK, none, pads[:, None])
 
 
 @triton.jit
@@ -178,14 +246,22 @@ def _mask(
 
 
 @triton.jit
-def _log_sum_exp(x: tl.tensor) -> tl.tensor:
-    top = tl.max(x)
-    top = tl.where(top == float("-inf"), 0.0, top)
-    return top + tl.log(tl.sum(tl.exp(x - top)))
+def _add_mass(top: tl.tensor, mass: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A running log-sum-exp: the greatest value so far, and the sum of exp(value - greatest)."""
+    higher = tl.maximum(top, tl.max(x))
+    shift = _finite(higher)
+    return higher, mass * tl.exp(top - shift) + tl.sum(tl.exp(x - shift))
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    """What to subtract before `exp`. Subtracting -inf would give NaN."""
+    return tl.where(top == float("-inf"), 0.0, top)
 
 
 @triton.jit
 def _key(score: tl.tensor, index: tl.tensor) -> tl.tensor:
-    score = tl.where(score == score, tl.minimum(score, 3.4028234663852886e38), float("-inf"))
-    bits = score.to(tl.int32, bitcast=True)
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32 | (~index & 0xFFFFFFFF)
+    """An impossible candidate, or a NaN, gets no key."""
+    bits = tl.minimum(score, 3.4028234663852886e38).to(tl.int32, bitcast=True)
+    key = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32 | (~index & 0xFFFFFFFF)
+    return tl.where(score > float("-inf"), key, _NO_KEY)

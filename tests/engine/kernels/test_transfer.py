@@ -29,4 +29,5 @@ def test_arrays_of_any_dtype_and_layout_travel_up_together_and_stay_aligned():
 def test_tensors_of_any_dtype_and_layout_travel_down_together():
     grid = torch.arange(12).view(3, 4)
     tensors = [*transfer.upload(ARRAYS, CPU), grid[:, 1], grid[2:, 3], grid.T, grid[1, 1]]
-    assert_same(transfer._fetch(tensors), [tensor.numpy() for tensor in tensors])
+    arrived = transfer._unpack(transfer._pack(tensors), tensors)
+    assert_same(arrived, [tensor.numpy() for tensor in tensors])

@@ -11,7 +11,7 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 from hornbeam.engine.cache.slots import Slots
 from hornbeam.engine.kernels import reference
 from hornbeam.engine.kernels.cuda.layers import TritonKernels
-from hornbeam.engine.kernels.cuda.select import select
+from hornbeam.engine.kernels.cuda.select import _plan, select
 from hornbeam.engine.kernels.interface import (
     Norm,
     Normalize,
@@ -23,7 +23,7 @@ from hornbeam.engine.kernels.interface import (
     decode_keys,
 )
 from hornbeam.engine.kernels.transfer import download, upload
-from hornbeam.engine.model.encoder_decoder import _all_visible
+from hornbeam.engine.model.encoder_decoder import all_visible
 from hornbeam.engine.model.spans import Span, batch_of
 
 # The interpreter computes with NumPy, which warns of every infinity.
@@ -124,7 +124,7 @@ def test_attention_caps_scores_then_adds_the_position_bias():
 
 
 def test_an_encoder_sees_keys_ahead_of_the_query():
-    sight = _all_visible(
+    sight = all_visible(
         np.int32([0, 7, 10]), np.r_[0:7, 100:170].astype(np.int32), np.int32([0, 7, 77])
     )
     assert_attends(sight, Scoring(0.25, bias=draw(2, 9)))
@@ -180,6 +180,19 @@ def test_logits_are_not_rounded_to_the_weights_dtype(dtype):
     assert_close(logits, (x.double() @ weights.weight.double().T + weights.bias).float())
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_sparse_head_computes_the_listed_columns_alone(dtype):
+    x, weights = (
+        draw(35, 70, dtype=dtype),
+        Weights(draw(99, 70, dtype=dtype), draw(99, dtype=dtype)),
+    )
+    logits, columns = torch.full((35, 99), torch.nan, device=DEVICE), np.arange(0, 99, 2)
+    both(dtype)[0].head(weights)(x, logits, columns)
+    expected = (x.double() @ weights.weight.double().T + weights.bias).float()
+    assert_close(logits[:, ::2], expected[:, ::2])
+    assert logits[:, 1::2].isnan().all()
+
+
 def table_of(logits, groups, legal=None, normalize=Normalize.ALL):
     """`groups` are (rows, count). The first rows have the masks in `legal` [masks, vocab]."""
     heights, counts = np.array(groups).T
@@ -224,12 +237,33 @@ def test_selection_serves_groups_of_every_size_at_once(vocab):
 def test_lists_of_legal_tokens_mix_with_masks():
     logits, legal = draw(6, 300) * 4, np.random.default_rng(1).random((2, 300)) < 0.3
     table = replace(
-        table_of(logits, [(3, 400), (3, 9)], legal, list(Normalize)),
+        table_of(logits, [(2, 400), (4, 12)], legal, list(Normalize)),
         list_starts=np.array([-1, -1, 0, 2, 2, 5]),
         list_stops=np.array([-1, -1, 3, 5, 5, 5]),
         lists=np.array([299, 31, 0, 63, 32], np.int32),
     )
     assert assert_selects(logits, table) == legal.sum() + 9
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("spread", [0, 4], ids=["tied", "apart"])
+def test_a_group_of_many_keys_is_cut_into_slices(listed, spread, monkeypatch):
+    monkeypatch.setattr("hornbeam.engine.kernels.cuda.select._SLICE", 7)
+    logits = draw(9, 700) * spread
+    table = table_of(logits, [(7, 5), (2, 40)], normalize=Normalize.NOTHING)
+    table = replace(table, sums=np.zeros(9, np.float32))
+    if listed:
+        tokens, starts = np.random.default_rng(0).permutation(700), np.arange(9) * 11
+        table = replace(
+            table, list_starts=starts, list_stops=starts + 11, lists=tokens.astype(np.int32)
+        )
+    assert assert_selects(logits, table) == (27 if listed else 45)
+
+
+def test_selection_takes_memory_by_its_logits_however_many_candidates_are_wanted():
+    table = table_of(draw(3, 4096), [(3, 1_000_000)])
+    scratch = _plan(table, np.array([0, 3 * 32]), np.array([0]))[-1].stop
+    assert scratch < 2.1 * 3 * 4096  # keys: every token's, opened and then kept
 
 
 def test_selection_covers_a_vocabulary_of_many_programs():

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.triton
 SHARED_MEMORY = {"80": 99 << 10, "90": 113 << 10}
 KERNELS = {
     *("_attend_shared", "_attend_private", "_rotate_and_store", "_rms_norm", "_swiglu"),
-    *("_scan", "_rank_blocks", "_open_blocks"),
+    *("_head_columns", "_score_rows", "_keep_best", "_place"),
 }
 
 
@@ -82,6 +82,8 @@ def launch_qwen(tokens):
     kernels.rotate_and_store(empty(tokens, 32, 128), sight.positions, sight.shared, cache, rotary)
     weights = Weights(empty(32, 2048), norm=Norm(empty(2048), 1e-6), activation="swiglu")
     kernels.projection(weights)(empty(tokens, 2048))
+    head = kernels.head(Weights(empty(48, 2048)))
+    head(empty(tokens, 2048), torch.empty(tokens, 48), np.arange(tokens))
     rows, masks = np.arange(tokens), np.zeros((tokens - 1, 4748), np.uint32)
     bounds, counts = np.arange(tokens + 1), np.full(tokens, tokens)
     lists = np.full(tokens, -1), np.full(tokens, -1), np.empty(0, np.int32)

@@ -27,7 +27,7 @@ def room(folder, free, monkeypatch):
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 77 + max(passes))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, 1 << 40))
     ten_rows = replace(OPTIONS, max_logits_bytes=10 * 4 * model.info.vocab_size)
-    return memory._cuda_room(model.runner, model.info, ten_rows) + 8 * ten_rows.max_logits_bytes
+    return memory._cuda_room(model.runner, model.info, ten_rows) + 12 * ten_rows.max_logits_bytes
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "t5"])

@@ -9,9 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from hornbeam.engine.kernels.reference import ReferenceKernels
 from hornbeam.engine.model import graphs
+from hornbeam.engine.model.batch import to_device
 from hornbeam.engine.model.fused import FusedDecoder
-from hornbeam.engine.model.graphs import GraphedDecoder, bucket
+from hornbeam.engine.model.graphs import Graphed, bucket
 from hornbeam.engine.model.spans import Span, batch_of
+from tests.engine.oracles import assert_same_answer
+from tests.engine.rig import Rig
 
 SLOTS = 300
 
@@ -48,14 +51,14 @@ def compare(decoder, most_tokens, monkeypatch):
         [torch.full((2, 2, SLOTS + 1, 16), math.nan, dtype=torch.float64) for _ in range(2)]
         for _ in range(2)
     )
-    graphed = GraphedDecoder(decoder, ReferenceKernels(torch.float64), padded, most_tokens)
+    graphed = Graphed(decoder, ReferenceKernels(torch.float64), padded, most_tokens)
     forward, unpadded = decoder.forward, []
 
-    def record(batch, cache):
-        unpadded.append(len(batch.tokens))
-        return forward(batch, cache)
+    def record(batches, *rest):
+        unpadded.append(len(batches[0].tokens))
+        return to_device(batches, *rest)
 
-    monkeypatch.setattr(decoder, "forward", record)
+    monkeypatch.setattr(graphs, "to_device", record)
     for batch in map(batch_of, passes()):
         torch.testing.assert_close(graphed.forward(batch, padded), forward(batch, plain))
         for ours, theirs in zip(padded, plain, strict=True):  # Padding touches only the last slot.
@@ -74,6 +77,20 @@ def test_a_pass_larger_than_every_bucket_runs_unpadded(decoder, monkeypatch):
 def test_a_pass_whose_slots_overflow_the_buffer_runs_unpadded(decoder, monkeypatch):
     monkeypatch.setattr(graphs, "_BUFFER", 9 * 36 + 64)
     assert compare(decoder, 32, monkeypatch) == [26]
+
+
+@pytest.mark.parametrize("architecture", ["t5", "flan_t5", "bart"])
+def test_both_stages_of_an_encoder_decoder_are_padded(tiny, architecture):
+    plain, padded = Rig(tiny(architecture)), Rig(tiny(architecture))
+    model = padded.core.model
+    model.runner = Graphed(model.runner, ReferenceKernels(torch.float64), model.cache, 32)
+    # The longest prompt is too long for any graph of the encoder.
+    for lengths in (5, 16), (3,), (40, 2):
+        requests = [(range(9, 9 + n), {"beam_width": 3, "max_tokens": 2 + n % 5}) for n in lengths]
+        for results in zip(
+            padded.generate_all(requests), plain.generate_all(requests), strict=True
+        ):
+            assert_same_answer(*results)
 
 
 def test_buckets_are_few_and_waste_little():
