@@ -55,7 +55,7 @@ def build(args: Mapping[str, Any]) -> Any:
     replica = serve.deployment(
         serve.ingress()(Replica),
         # Ray's default of 5 would cap the batch. With this, the engine's queue fills first.
-        max_ongoing_requests=2 * (settings.max_queue + settings.max_batch_tokens),
+        max_ongoing_requests=2 * (settings.max_queue + (settings.max_batch_tokens or 8192)),
         graceful_shutdown_timeout_s=settings.drain_timeout,
         logging_config=_QUIET,
     )

@@ -56,8 +56,8 @@ class EngineSettings(BaseSettings):
     """Quantize the weights as they load."""
     cache_tokens: int | None = Options.cache_tokens
     """Size of the key/value cache; by default, from free memory."""
-    max_batch_tokens: int = Options.max_batch_tokens
-    """Tokens in one forward pass; longer prompts go in chunks."""
+    max_batch_tokens: int | None = Options.max_batch_tokens
+    """Tokens in one forward pass; by default 2,048 on a CPU and 8,192 on a GPU."""
     max_beam_width: int = Options.max_beam_width
     """The widest beam that a request may ask for."""
     max_catalog_bytes: int = Options.max_catalog_bytes

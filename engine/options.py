@@ -17,7 +17,7 @@ class Options:
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto"
     quantize: Literal["int8"] | None = None
     cache_tokens: int | None = None
-    max_batch_tokens: int = 2048
+    max_batch_tokens: int | None = None  # by the device
     max_beam_width: int = 4096
     max_queue: int | None = None
     max_catalog_bytes: int = 4 << 30

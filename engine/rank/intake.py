@@ -9,6 +9,7 @@ from ..catalog.query import Query, Scope
 from ..catalog.store import Catalogs
 from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, NoLegalOutput
+from ..kernels.devices import choose_pace
 from ..model.batch import EMPTY
 from ..model.loaded import Model
 from ..model.place import Place, find_place
@@ -25,7 +26,8 @@ from .report import RankReport
 class RankIntake:
     def __init__(self, model: Model, slots: Slots, catalogs: Catalogs, options: Options) -> None:
         self._info, self._vocabulary = model.info, model.vocabulary
-        self._slots, self._catalogs, self._options = slots, catalogs, options
+        self._slots, self._catalogs = slots, catalogs
+        self._rows_in_a_pass = max(1, choose_pace(model.device, options).batch_tokens // 2)
         self._prompts = PromptReader(model, slots.capacity)
 
     def is_ready_for(self, params: RankParams) -> bool:
@@ -53,7 +55,7 @@ class RankIntake:
         self._check_fit(prompt, path, len(history), slots)
         enough = limits.RANK_ROWS + min(count, scope.catalog.size) * path
         rows = params.max_rows or min(enough, limits.MAX_ROWS)
-        budget = Budget(rows, max(1, self._options.max_batch_tokens // 2), slots)
+        budget = Budget(rows, self._rows_in_a_pass, slots)
 
         warm_up()
         ranking = Ranking(scope.view(end != "none"), scope.aliases(), count, budget)
