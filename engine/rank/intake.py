@@ -26,7 +26,7 @@ from .report import RankReport
 class RankIntake:
     def __init__(self, model: Model, slots: Slots, catalogs: Catalogs, options: Options) -> None:
         self._info, self._vocabulary = model.info, model.vocabulary
-        self._slots, self._catalogs = slots, catalogs
+        self._slots, self._catalogs, self._options = slots, catalogs, options
         self._rows_in_a_pass = max(1, choose_pace(model.device, options).batch_tokens // 2)
         self._prompts = PromptReader(model, slots.capacity)
 
