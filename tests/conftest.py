@@ -39,6 +39,12 @@ def pytest_configure(config):
         Options.__init__.__kwdefaults__["enable_beam_search_kernel"] = False
 
 
+def pytest_collection_modifyitems(config, items):
+    """A second device changes torch for good, so its tests run only alone: `-m second_device`."""
+    if config.option.markexpr != "second_device":
+        items[:] = [item for item in items if not item.get_closest_marker("second_device")]
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `kernel` runs with the beam-search kernel and without it."""
     if "kernel" in metafunc.fixturenames:

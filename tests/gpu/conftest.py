@@ -26,8 +26,8 @@ def start(tiny, monkeypatch):
     """`start(device, architecture, **options)` loads an engine as a server does, graphs and all."""
     monkeypatch.setattr("tests.engine.rig._model", load_model)
 
-    def start(device, architecture="qwen3", **options):
+    def start(device, architecture="qwen3", config=(), **options):
         defaults = {"device": device, "dtype": "float32", "max_beam_width": 256}
-        return Rig(tiny(architecture), **defaults | {"max_batch_tokens": 256} | options)
+        return Rig(tiny(architecture, **dict(config)), **defaults | {"max_batch_tokens": 256} | options)
 
     return start

@@ -117,11 +117,41 @@ def test_graphs_equal_eager_passes_in_any_order_of_sizes(device, start, dtype, t
             trunk, tips = np.arange(length), np.arange(width)
             prompt = Span(trunk, np.array(LONG[:length]), rows=1)
             beams = Span(trunk, tips=tips, branches=list(length + tips[:, None]), rows=width)
-            states += [model.forward(batch_of([span])) for span in (prompt, beams)]
+            states += [model.forward(batch_of([span])).clone() for span in (prompt, beams)]
         return torch.cat(states).float()
 
     replayed, eager = hidden_states(True), hidden_states(False)
     assert ((replayed - eager).norm(dim=1) / eager.norm(dim=1)).mean() < tolerance
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_bfloat16_beams_after_a_long_prompt_have_the_scores_of_float32(device, start, tiny, head_dim):
+    """The beam holds the whole catalog, so near-ties can change no beam, only their order."""
+    config = {"head_dim": head_dim, "max_position_embeddings": 1024, "initializer_range": 0.1}
+    prompt = np.random.default_rng(2).integers(3, 320, 1000).tolist()
+    entries = torch.tensor(np.indices([4, 4, 2]).reshape(3, -1).T + 40)
+    catalog = processor("catalog", entries=entries.tolist(), end="none")
+    engine = start(device, config=config, dtype="bfloat16")
+    outputs = engine.generate(prompt, beam_width=32, logits_processors=[catalog]).outputs
+
+    network = AutoModelForCausalLM.from_pretrained(tiny("qwen3", **config))
+    texts = torch.cat([torch.tensor(prompt).expand(32, -1), entries], 1)
+    with torch.no_grad():
+        logits = network(texts[::2], logits_to_keep=4).logits[:, :-1].repeat_interleave(2, 0)
+    sums = logits.log_softmax(2).gather(2, entries[:, :, None]).sum((1, 2))
+    assert sums.std() > 0.5  # So a beam with another's score would show.
+    expected = dict(zip(map(tuple, entries.tolist()), sums.tolist(), strict=True))
+    found = {tuple(output.token_ids): output.cumulative_logprob for output in outputs}
+    assert found == pytest.approx(expected, abs=0.1)
+
+
+def test_a_ranking_equals_the_reference(device, start):
+    ids = np.unique(np.random.default_rng(3).integers(40, 48, (300, 4)), axis=0).tolist()
+    plain = start("cpu", enable_model_kernels=False, enable_beam_search_kernel=False)
+    ours, theirs = (rig.rank(LONG, candidates=ids, n=5) for rig in (start(device), plain))
+    assert [r.entry for r in ours.results] == [r.entry for r in theirs.results]
+    scores = [result.score for result in theirs.results]
+    assert [result.score for result in ours.results] == pytest.approx(scores, abs=1e-3)
 
 
 def test_a_plugin_gets_the_stream_that_its_logits_are_on(device, start):
@@ -133,20 +163,23 @@ def test_a_plugin_gets_the_stream_that_its_logits_are_on(device, start):
     engine = start(device, plugins={"record": record})
     engine.generate([5], max_tokens=1, logits_processors=["record"])
     assert seen == [(device, torch.cuda.current_stream().cuda_stream if device == "cuda" else None)]
+    assert seen[0][1] != 0  # From 0, `ExternalStream` would make another stream.
 
 
-def test_a_step_waits_for_the_device_once(cuda, start):
-    engine = start(cuda)
+def test_a_step_waits_for_nothing_but_its_one_download(cuda, start, monkeypatch):
+    engine, waits, wait = start(cuda), [], torch.cuda.Event.synchronize
     for prompt, params in REQUESTS[0], REQUESTS[2], REQUESTS[4]:
         engine.add(prompt[:20], **params)
     engine.step()
-    with pytest.warns(UserWarning, match="synchronizing CUDA operation") as warnings:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            engine.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing CUDA operation" in str(w.message) for w in warnings) == 1
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
+    torch.cuda.set_sync_debug_mode("error")  # at any wait for a whole stream
+    try:
+        engine.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
+    assert not any(request.error for request in engine.core.scheduler.running.in_order)
+    assert engine.stats.requests_running == 3
 
 
 def test_slots_beyond_two_to_the_31_elements_are_reached(cuda, start):

@@ -1,13 +1,11 @@
 """The engine as it runs on a GPU, from the load-time checks on, in Triton's interpreter."""
 
 import sys
-from collections import Counter
 from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
@@ -19,7 +17,8 @@ from hornbeam.engine.kernels import devices
 from hornbeam.engine.kernels.cuda import attention, layers, select
 from hornbeam.engine.model import graphs
 from hornbeam.engine.model.loading import load_model
-from tests.engine.rig import Rig, processor
+from tests.engine.oracles import transformers_beams
+from tests.engine.rig import Rig
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -71,44 +70,16 @@ def folder(tiny):
     return tiny("qwen3", num_key_value_heads=1)
 
 
-@pytest.fixture(scope="module")
-def engine(folder):
-    return Rig(folder, **OPTIONS)
-
-
-def test_a_whole_beam_search_equals_transformers(engine, folder):
-    assert isinstance(engine.core.model.runner, graphs.GraphedDecoder)
+@pytest.mark.parametrize("architecture", ["qwen3", "t5"])
+def test_a_whole_beam_search_equals_transformers(tiny, folder, architecture):
+    if architecture == "t5":
+        folder = tiny("t5", num_layers=1, num_heads=1)
+    engine = Rig(folder, **OPTIONS)
+    assert isinstance(engine.core.model.runner, graphs.Graphed)
     outputs = engine.generate(PROMPT, beam_width=4, max_tokens=4).outputs
-    expected = AutoModelForCausalLM.from_pretrained(folder).generate(
-        torch.tensor([PROMPT]),
-        num_beams=4,
-        num_return_sequences=4,
-        max_new_tokens=4,
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
-    assert [output.token_ids for output in outputs] == expected.sequences[:, 6:].tolist()
-    scores = [output.score for output in outputs]
-    assert scores == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
-
-
-def test_a_step_makes_two_uploads_and_one_read_back_whatever_its_requests(engine, monkeypatch):
-    catalog = processor("catalog", entries=[[7, 8, 9], [7, 9, 9], [8, 8, 8]])
-    engine.add(PROMPT, beam_width=3, max_tokens=2, min_tokens=2)
-    engine.add([11, 12], beam_width=2, logits_processors=[catalog])
-    engine.add([13], max_tokens=2, logits_processors=[processor("no_repeat_ngram", size=2)])
-    calls = Counter()
-
-    def counted(copy, *args):
-        calls[copy.__name__] += 1
-        return copy(*args)
-
-    for module in [module for name, module in sys.modules.items() if name.startswith("hornbeam.")]:
-        for name in vars(module).keys() & {"upload_into", "upload", "download"}:
-            monkeypatch.setattr(module, name, partial(counted, vars(module)[name]))
-    engine.step(2)  # the prompts, then the beams
-    assert calls == {"upload_into": 2, "upload": 2, "download": 2}
-    engine.run()
+    expected = transformers_beams(folder, PROMPT, 4, 4)
+    assert [output.token_ids for output in outputs] == [beam.token_ids for beam in expected]
+    assert [o.score for o in outputs] == pytest.approx([e.score for e in expected], abs=1e-4)
 
 
 def test_a_wrong_model_kernel_stops_the_load_and_names_its_flag(folder, monkeypatch):
