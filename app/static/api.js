@@ -19,7 +19,12 @@ async function send(path, key, options = {}) {
   throw new Refusal(body?.error ?? { message: `The server answered ${response.status}.` });
 }
 
-export const get = async (path, key) => (await send(path, key)).json();
+export const get = async (path, key, signal) => (await send(path, key, { signal })).json();
+
+export async function rank(request, key, signal) {
+  const body = JSON.stringify(request);
+  return (await send("rank", key, { method: "POST", body, signal })).json();
+}
 
 /** Streams a request: hands each event to `onProgress`, and returns the response. */
 export async function generate(request, key, signal, onProgress) {

@@ -15,11 +15,20 @@ export function svg(tag, attributes = {}, ...children) {
   return element;
 }
 
+export const span = (className, ...children) => html("span", { className }, ...children);
+
+/** Tells the form of a change that was not typed, such as a part that came or went. */
+export const edited = (element) => element.dispatchEvent(new Event("input", { bubbles: true }));
+
+/** A click handler that passes over the second click of a double click. */
+export const once = (action) => (event) => (event.detail > 1 ? event.preventDefault() : action?.());
+
 /** A button that removes the `.item` around it. */
 export function removeButton(ariaLabel, focusNext) {
   const onclick = ({ target }) => {
     target.closest(".item").remove();
     focusNext.focus();
+    edited(focusNext);
   };
   return html("button", { type: "button", className: "remove", ariaLabel, onclick }, "×");
 }

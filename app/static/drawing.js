@@ -7,8 +7,9 @@ const ROOMY_ROWS = 24; // Up to here, rows leave room for the lit path's log-pro
 const MARKS = { " ": "·", "\n": "↵", "\t": "⇥", "\r": "␍" };
 const ruler = document.createElement("canvas").getContext("2d");
 
-/** A token with its white space made visible. */
-export const visible = (token) => token.replace(/[ \n\t\r]/g, (mark) => MARKS[mark]);
+/** A node's text, with its white space made visible, and "…" for an unfinished character. */
+export const visible = ({ text, pending }) =>
+  text.replace(/[ \n\t\r]/g, (mark) => MARKS[mark]) + (pending.length ? "…" : "");
 
 export function draw(columns, font) {
   ruler.font = font;
@@ -36,9 +37,9 @@ export function draw(columns, font) {
   return svg("svg", { ...size, ...roles, class: spacing }, steps, edges, boxes);
 }
 
-function label({ kind, token, reason }) {
-  if (kind === "root") return token;
-  return reason === "end_token" ? "end" : visible(token);
+function label(node) {
+  if (node.kind === "root") return node.text;
+  return node.reason === "end_token" ? "end" : visible(node);
 }
 
 const standing = (node) => `${node.kind} ${node.rank < Infinity ? "returned" : ""}`;

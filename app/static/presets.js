@@ -14,6 +14,10 @@ export const PRESETS = {
       end: "none",
     }),
   },
+  "Rank labels": {
+    prompt: "Review: I loved it.\nSentiment:",
+    candidates: ["positive", "negative", "neutral", "mixed"],
+  },
   "Match a regex": {
     prompt: "Apollo 11 landed on the Moon on",
     beam_width: 4,

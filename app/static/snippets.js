@@ -12,6 +12,9 @@ export function asCurl(url, request, hasKey) {
 }
 
 export function asPython(url, request, hasKey) {
+  const [list, item, number, text] = url.endsWith("/rank")
+    ? ["results", "result", "probability", "entry"]
+    : ["outputs", "output", "score", "text"];
   const header = `    headers={"Authorization": "Bearer " + os.environ["HORNBEAM_API_KEY"]},\n`;
   return `${hasKey ? "import os\n\n" : ""}import httpx
 
@@ -22,8 +25,8 @@ ${hasKey ? header : ""}    json=${literal(request, "    ")},
 )
 if response.is_error:
     raise SystemExit(response.text)
-for output in response.json()["outputs"]:
-    print(output["score"], repr(output["text"]))
+for ${item} in response.json()["${list}"]:
+    print(${item}["${number}"], repr(${item}["${text}"]))
 `;
 }
 

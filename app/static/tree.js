@@ -6,6 +6,10 @@ import { layOut } from "./layout.js";
 import { growTree, pathTo } from "./trace.js";
 
 const MANY_NODES = 200; // A larger tree opens with only the outputs' paths.
+const INTRODUCTION = `The search will be drawn here. Each column is a step and each box a token; a
+  thicker line leads to a likelier token. Choose an output to light its path, and point at a token
+  to see its log-probability and what became of it.`;
+const CLEARANCE = 24; // pixels beside a node that has been scrolled into view
 const DETAILS = {
   outputs: (node) => node.rank < Infinity,
   beams: (node) => node.kind !== "pruned",
@@ -38,10 +42,11 @@ let tree, columns, lit, current;
 detail.onchange = () => tree && redraw();
 fit.onchange = () => canvas.classList.toggle("fit", fit.checked);
 
-export function clearTree(message = "") {
+/** Says why there is no tree. */
+export function clearTree(message = INTRODUCTION) {
   tree = undefined;
-  canvas.replaceChildren();
-  caption.textContent = message;
+  canvas.replaceChildren(html("p", {}, message));
+  caption.textContent = "";
 }
 
 export function showTree(response, promptLabel) {
@@ -57,9 +62,12 @@ export function lightOutput(rank) {
   light(tree.ends[rank]);
   // Only the panel scrolls: on a narrow screen, the page must stay at the list of outputs.
   const [box, frame] = [lit.box, canvas].map((element) => element.getBoundingClientRect());
-  if (box.top < frame.top || box.bottom > frame.bottom) {
-    canvas.scrollBy(0, box.top - frame.top - frame.height / 2);
-  }
+  const isBeside = box.left < frame.left || box.right > frame.right;
+  const isAboveOrBelow = box.top < frame.top || box.bottom > frame.bottom;
+  canvas.scrollBy(
+    isBeside ? box.right + CLEARANCE - frame.right : 0, // The path lies to the left of its end.
+    isAboveOrBelow ? box.top - frame.top - frame.height / 2 : 0,
+  );
 }
 
 function redraw() {
@@ -107,11 +115,13 @@ function move(event) {
   node.box.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
-function describe({ kind, token, id, logprob, cumulative_logprob: sum, score, reason }) {
+function describe(node) {
+  const { kind, token, pending, id, logprob, cumulative_logprob: sum, score, reason } = node;
   if (kind === "root") return caption.replaceChildren("The prompt, which every beam shares.");
   const figure = (name, value) => html("span", {}, `${name} `, html("b", {}, value));
   caption.replaceChildren(
-    html("code", { title: `Token ${id}` }, visible(token)),
+    html("code", { title: `Token ${id}: ${token}` }, visible(node)),
+    pending.length ? html("span", {}, "part of a character") : "",
     figure("log-probability", decimal(logprob, 3)),
     figure("sum", decimal(sum, 3)),
     score == null ? "" : figure("score", decimal(score, 3)),

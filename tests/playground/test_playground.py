@@ -1,74 +1,26 @@
-import ast
 import json
-import os
 import re
-import subprocess
-import sys
 from itertools import combinations
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.playground.pages import (
+    add_processor,
+    ask,
+    fill,
+    fill_other,
+    finish,
+    lit_text,
+    press,
+    run,
+    run_copied,
+    texts,
+)
 from tests.server import serve
 
 AWKWARD = """it's "quoted", $HOME `pwd` \\n \\ !! é 🌳\n'; true"""
 CITIES = ["Paris", "Parma", "New York", "New York City"]
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def fill(page, prompt="Once", width=4, tokens=5, other=""):
-    page.get_by_label("Prompt text").fill(prompt)
-    page.get_by_label("Beam width").fill(str(width))
-    page.get_by_label("Max tokens").fill(str(tokens))
-    if other:
-        page.get_by_text("Other fields", exact=True).click()
-        page.get_by_label("Other fields").fill(other)
-
-
-def add_processor(page, name, **args):
-    page.get_by_label("Processor to add").select_option(name)
-    press(page, "Add")
-    for argument, text in args.items():
-        page.get_by_role("group", name=name).get_by_label(argument).fill(text)
-
-
-def finish(page):
-    expect(page.get_by_role("status")).to_have_text(re.compile("tokens in|Failed"))
-    assert page.locator("#error").text_content() == ""
-
-
-def run(page):
-    press(page, "Run")
-    finish(page)
-
-
-def texts(page):
-    return page.locator(".output .text").all_text_contents()
-
-
-def lit_text(page):
-    tokens = page.locator(".node.lit:not(.root, .end) .token").all_text_contents()
-    return "".join(tokens).replace("·", " ")
-
-
-def ask(server, **body):
-    return server.http.post("/generate", json=body).raise_for_status().json()
-
-
-def run_copied(page, language, env=None):
-    press(page, f"Copy {language}")
-    expect(page.get_by_role("dialog")).to_contain_text("Copied")
-    code = page.evaluate("navigator.clipboard.readText()")
-    press(page, "Close")
-    command = ["sh" if language == "curl" else sys.executable, "-c", code]
-    printed = subprocess.check_output(command, text=True, env=os.environ | (env or {}))
-    if language == "curl":
-        return code, [(out["score"], out["text"]) for out in json.loads(printed)["outputs"]]
-    lines = (line.split(" ", 1) for line in printed.splitlines())
-    return code, [(float(score), ast.literal_eval(text)) for score, text in lines]
 
 
 def test_a_constrained_request_is_ranked_and_each_output_lights_its_path(page, server):
@@ -131,7 +83,7 @@ def test_a_request_too_large_for_a_trace_runs_without_a_tree_and_says_why(page):
     add_processor(page, "catalog", entries="\n".join(CITIES))
     run(page)
     assert len(texts(page)) == 4
-    expect(page.locator("#node")).to_contain_text(re.compile("without a tree.*103200 nodes"))
+    expect(page.locator("#canvas")).to_contain_text(re.compile("without a tree.*103200 nodes"))
 
 
 def test_beams_show_while_the_search_runs_and_stop_frees_the_server(page, server):
@@ -141,6 +93,10 @@ def test_beams_show_while_the_search_runs_and_stop_frees_the_server(page, server
     expect(page.locator(".output.live")).to_have_count(4)
     press(page, "Stop")
     expect(page.get_by_role("status")).to_have_text("Stopped")
+    expect(page.locator("#verdict")).to_have_text("These beams were left unfinished.")
+    expect(page.locator("#canvas")).to_contain_text("stopped")
+    expect(page.get_by_role("button", name="Stop")).to_be_focused()
+    assert (len(texts(page)), page.locator(".output.live").count()) == (4, 0)
     server.wait_for(lambda: server.metric("hornbeam_requests_running") == 0)
 
 
@@ -240,18 +196,25 @@ def test_every_example_runs_and_fits_a_phone(page):
     buttons = page.locator("#presets button").all()
     assert buttons
     for button in buttons:
-        with page.expect_request("**/generate"):
+        with page.expect_request(re.compile("/(generate|rank)$")) as sent:
             button.click()
         finish(page)
-        assert page.locator(".node.lit").count() > 1
+        drawn = "meter" if sent.value.url.endswith("rank") else ".node.lit"
+        assert page.locator(drawn).count() > 1
+        expect(page.locator(".output").first).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_the_key_field_opens_a_closed_server_and_stays_out_of_copied_code(blank_page, model):
     page, key = blank_page, "open-sesame"
     with serve(model, "--api-key", key, "--cache-tokens", "1024", wait=False) as server:
+        page.set_viewport_size({"width": 360, "height": 600})
         page.goto(server.url)
-        expect(page.get_by_role("alert")).to_contain_text("API key")
+        for _ in range(2):  # as the page opens, and after Run
+            expect(page.get_by_role("alert")).to_contain_text("API key")
+            expect(page.get_by_label("API key")).to_be_focused()
+            expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+            press(page, "Run")
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type(key + "\n")
         # The page waits by itself for a model that is still loading.
@@ -261,3 +224,193 @@ def test_the_key_field_opens_a_closed_server_and_stays_out_of_copied_code(blank_
             code, outputs = run_copied(page, language, {"HORNBEAM_API_KEY": key})
             assert key not in code
             assert [text for _, text in outputs] == texts(page)
+
+        page.reload()
+        run(page)
+        other_tab = page.context.new_page()
+        other_tab.goto(server.url)
+        expect(other_tab.get_by_role("alert")).to_contain_text("API key")
+        assert key not in json.dumps(page.context.storage_state())
+
+
+# Rank mode
+
+
+def rank(page, labels, prompt="Review:"):
+    page.get_by_role("radio", name="Rank").check()
+    page.get_by_label("Prompt text").fill(prompt)
+    page.get_by_label("Labels").fill(labels)
+    run(page)
+
+
+def test_rank_mode_shows_a_bar_for_each_labels_probability(page, server):
+    labels = ["a", "b", "[c]", "<i>d</i>"]
+    rank(page, " a \n\nb\n[c]\n<i>d</i>\n")
+    results = ask(server, "/rank", prompt="Review:", candidates=labels)["results"]
+    probabilities = [result["probability"] for result in results]
+    assert texts(page) == [result["entry"] for result in results]
+    bars = page.locator("meter").evaluate_all("all => all.map(bar => bar.value)")
+    assert bars == pytest.approx(probabilities)
+    assert page.locator(".output .score").first.text_content() == f"{probabilities[0]:.1%}"
+    assert page.locator("#columns span").all_text_contents() == ["Label", "Probability"]
+    expect(page.get_by_label("Beam width")).to_be_hidden()
+    for language in ("curl", "Python"):
+        _, copied = run_copied(page, language)
+        assert copied == list(zip(map(pytest.approx, probabilities), texts(page), strict=True))
+
+    page.get_by_role("radio", name="Generate").check()
+    run(page)
+    assert page.locator("#columns span").all_text_contents() == ["Output", "Score"]
+
+
+def test_rank_mode_asks_for_labels(page):
+    page.get_by_role("radio", name="Rank").check()
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("one to a line")
+
+
+# What was typed is kept
+
+
+def type_a_request(page):
+    fill(page, prompt=AWKWARD, width=3, other='{"half": ')
+    add_processor(page, "json_schema", schema='{"type": ')
+
+
+def typed(page):
+    fields = page.locator("#request :is(textarea, input:not([type=radio]), :checked)")
+    return fields.evaluate_all("all => all.map(field => field.value)")
+
+
+def test_a_reload_keeps_the_request_as_it_was_typed(page):
+    type_a_request(page)
+    page.get_by_label("Chat").check()
+    page.get_by_label("Message", exact=True).fill("Hello")
+    before = typed(page)
+    assert {AWKWARD, '{"half": ', '{"type": ', "chat", "Hello"} < set(before)
+    page.reload()
+    assert typed(page) == before
+    press(page, "Remove json_schema")
+    other_tab = page.context.new_page()
+    other_tab.goto(page.url)
+    assert typed(other_tab) == typed(page) != before
+
+
+def test_a_stored_request_that_is_damaged_gives_way_to_the_first_example(page):
+    example = typed(page)
+    page.evaluate("sessionStorage.setItem('hornbeam.drafts', '{\"form\": 1}')")
+    page.reload()
+    assert typed(page) == example
+
+
+def test_examples_leave_a_way_back(page):
+    back = page.get_by_role("button", name="Back to your request")
+    press(page, "Match a regex")
+    expect(back).to_be_hidden()  # Only an example was replaced.
+    type_a_request(page)
+    mine = typed(page)
+    press(page, "Rank labels")
+    press(page, "Pick from a catalog")
+    page.reload()
+    assert typed(page) != mine
+    back.click()
+    assert typed(page) == mine
+    expect(back).to_be_hidden()
+
+
+def test_an_example_chosen_while_the_model_loads_overwrites_nothing_later(blank_page, server):
+    page, loading = blank_page, {"error": {"code": "unavailable", "message": "Loading."}}
+    page.route("**/processors", lambda route: route.fulfill(status=503, json=loading))
+    page.goto(server.url)
+    fill(page, prompt="Before")
+    press(page, "Pick from a catalog")
+    expect(page.get_by_role("status")).to_contain_text("Waiting for the model")
+    page.get_by_label("Prompt text").fill("Meanwhile")
+    page.unroute("**/processors")
+    finish(page)
+    assert len(texts(page)) == 4
+    expect(page.get_by_role("group", name="catalog")).to_contain_text("Every output is an entry")
+    for prompt in ("Meanwhile", "Before", "Meanwhile"):
+        expect(page.get_by_label("Prompt text")).to_have_value(prompt)
+        press(page, "Back to your request")
+
+
+# The controls and the status tell the truth
+
+
+def test_choosing_an_output_again_lights_its_path_and_scrolls_to_it(page):
+    page.set_viewport_size({"width": 1000, "height": 900})
+    fill(page, tokens="")
+    endings = [f"{city} {'q' * 30}" for city in CITIES]
+    add_processor(page, "catalog", entries="\n".join(endings))
+    run(page)
+    third, end = page.locator(".output").nth(2), page.locator(".node.current")
+    third.click()
+    page.locator(".node:not(.lit) rect").first.click()
+    assert lit_text(page) != texts(page)[2]
+    assert page.locator("#canvas").evaluate("canvas => canvas.scrollLeft") == 0
+    third.click()
+    assert lit_text(page) == texts(page)[2]
+    expect(end).to_be_in_viewport(ratio=1)
+    assert page.locator("#canvas").evaluate("canvas => canvas.scrollLeft") > 0
+
+
+def test_a_double_click_on_the_right_of_run_is_one_run(page):
+    fill(page, tokens=20, other='{"ignore_eos": true}')
+    add_processor(page, "slow")
+    sent, button = [], page.get_by_role("button", name="Run")
+    page.on("request", lambda request: sent.append(request.url))
+    box = button.bounding_box()
+    button.dblclick(position={"x": box["width"] - 5, "y": 10}, delay=30)
+    assert button.bounding_box() == box
+    finish(page)
+    assert [url.rpartition("/")[2] for url in sent] == ["generate"]
+
+
+def test_answers_that_max_tokens_cut_off_get_a_hint_and_a_way_out(page):
+    schema = {"const": {"query": "qqqq"}}
+    add_processor(page, "json_schema", schema=json.dumps(schema))
+    run(page)
+    expect(page.locator("#verdict")).to_contain_text("cut off at 8 tokens")
+    press(page, "Try 64")
+    finish(page)
+    assert json.loads(texts(page)[0]) == schema["const"]
+    expect(page.get_by_role("button", name="Run")).to_be_focused()
+
+
+@pytest.mark.parametrize(("label", "text"), [("Other fields", "{n"), ("Beam width", "0")])
+def test_a_request_that_cannot_be_read_shows_no_old_outputs_and_keeps_the_focus(page, label, text):
+    fill_other(page, "{}")
+    run(page)
+    page.get_by_label(label).fill(text)
+    page.keyboard.press("Control+Enter")
+    expect(page.get_by_role("alert")).to_contain_text(label)
+    expect(page.get_by_role("status")).to_have_text("Not sent")
+    expect(page.get_by_label(label)).to_be_focused()
+    assert (texts(page), page.locator(".node").count()) == ([], 0)
+
+
+def test_a_character_of_several_tokens_is_shown_where_it_ends(page):
+    fill(page, tokens="")
+    add_processor(page, "catalog", entries="长城🌳\n长江")
+    run(page)
+    assert lit_text(page).replace("…", "") == texts(page)[0]
+    assert lit_text(page).startswith(" ……长……")  # The tiny vocabulary has a token for each byte.
+    assert "\\x" not in page.locator("#search").text_content()
+
+
+def test_on_plain_http_the_code_is_selected_for_copying_by_hand(blank_page, server):
+    page, origin = blank_page, "http://playground.test"
+
+    def from_the_server(route):
+        answer = server.http.get(route.request.url.removeprefix(origin))
+        route.fulfill(body=answer.content, content_type=answer.headers["content-type"])
+
+    page.route("**", from_the_server)
+    page.goto(origin)
+    assert page.evaluate("navigator.clipboard") is None
+    press(page, "Copy curl")
+    expect(page.get_by_role("dialog")).to_contain_text("Press Ctrl+C")
+    selected = page.evaluate("getSelection().toString()")
+    assert selected == page.locator("dialog pre").text_content()
+    assert selected.startswith(f"curl '{origin}/generate'")
