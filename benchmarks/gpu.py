@@ -1,58 +1,75 @@
 """The GPU workloads, on the engine alone: `python -m benchmarks.gpu`. Needs no network.
 
-Weights are random, in the shape of Qwen3-1.7B. A time runs from token ids to finished results.
+Weights are random. A time runs from token ids to finished results, under a catalog.
 """
 
 import argparse
+import asyncio
+import gc
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, PretrainedConfig, Qwen3Config
 
-from hornbeam.engine import HornbeamError, Options, Params
-from hornbeam.engine.catalog.store import Catalogs
-from hornbeam.engine.core import Core
-from hornbeam.engine.intake import Intake
-from hornbeam.engine.kernels.devices import choose_device
-from hornbeam.engine.model.decoder import weights_of
-from hornbeam.engine.model.loading import prepare_model
-from hornbeam.engine.processors.registry import Registry
-from hornbeam.engine.report import Report
+from hornbeam.engine import Engine, HornbeamError, Options, Params, RankParams
 
-from .models import make_tokenizer
+from .models import random_ids, save_random_model
+from .sections import recommenders
+from .sections.constraints import processor
+from .table import Row, Table
 
 
 @dataclass(frozen=True)
 class Workload:
-    requests: int
+    requests: int  # sent at once
     prompt: int
     width: int
     tokens: int
+    # A ranking gets the rows that the width would spend. Random weights leave it nothing to prune.
+    is_ranking: bool = False
 
     def __str__(self) -> str:
-        return f"{self.requests} x {self.prompt} x {self.width} x {self.tokens}"
+        sizes = f"{self.requests} x {self.prompt} x {self.width} x {self.tokens}"
+        return sizes + " as /rank" * self.is_ranking
 
 
-WORKLOADS = [Workload(1, 1000, 256, 3), Workload(1, 5000, 256, 3), Workload(32, 2465, 50, 5)]
-QWEN3_1_7B = {
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40_960,
-    "tie_word_embeddings": True,
-}
-TINY_WORKLOADS = [Workload(1, 20, 8, 3), Workload(3, 30, 2, 2)]
-TINY = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+@dataclass(frozen=True)
+class Suite:
+    config: PretrainedConfig
+    entries: int
+    first_code: int
+    workloads: Sequence[Workload]
+
+
+_QWEN3_1_7B = Qwen3Config(
+    vocab_size=151_936,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=40_960,
+    tie_word_embeddings=True,
+    eos_token_id=0,
+    pad_token_id=0,
+    dtype="bfloat16",
+)
+_HEADLINE, _CUSTOMER = Workload(1, 1000, 256, 3), Workload(1, 80, 20, 4)
+_LARGE = [_HEADLINE, replace(_HEADLINE, is_ranking=True), replace(_HEADLINE, prompt=5000)]
+_LARGE += [replace(_HEADLINE, requests=64), Workload(32, 2465, 50, 5)]
+_SMALL = [_CUSTOMER, Workload(1024, 80, 20, 4), Workload(1024, 80, 100, 4)]
+_SMALL += [Workload(1024, 80, 20, 4, is_ranking=True)]
+SUITES = {"qwen3-1.7b": Suite(_QWEN3_1_7B, 1_000_000, 150_000, _LARGE)}
+SUITES |= {name: Suite(config, 12_000, 4, _SMALL) for name, config in recommenders.MODELS.items()}
+_TRIAL = [Workload(1, 20, 8, 3), Workload(3, 30, 4, 4, is_ranking=True)]
+TRIAL = {"tiny": replace(SUITES["tiny"], entries=500, workloads=_TRIAL)}
 SWITCHES = ("enable_cuda_graphs", "enable_model_kernels", "enable_beam_search_kernel")
 
 _random = np.random.default_rng(0)
@@ -63,14 +80,56 @@ def prompts(workload: Workload, vocab: int) -> list[list[int]]:
     return _random.integers(1, vocab, (workload.requests, workload.prompt)).tolist()
 
 
-def median_ms(run: Callable[[], object], device: torch.device, rounds: int) -> float:
-    times = []
-    for _ in range(1 + rounds):  # The first warms up.
+def median_ms(run: Callable[[], float], rounds: int) -> float:
+    """`run` returns its seconds. The first one warms up."""
+    return 1000 * statistics.median([run() for _ in range(1 + rounds)][1:])
+
+
+def time_engine(engine: Engine, loop: asyncio.Runner, workload: Workload) -> float:
+    catalog, given = f"levels-{workload.tokens}", prompts(workload, engine.info.vocab_size)
+    if workload.is_ranking:
+        rows = 1 + workload.width * (workload.tokens - 1)
+        count = min(10, workload.width)
+        ask = partial(engine.rank, params=RankParams(catalog=catalog, n=count, max_rows=rows))
+    else:
+        count, fields = workload.width, processor("catalog", name=catalog, end="none")
+        ask = partial(engine.generate, params=Params(beam_width=count, **fields))
+
+    async def ask_all() -> float:
         start = time.perf_counter()
-        run()
-        torch.get_device_module(device).synchronize()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[1:])
+        results = await asyncio.gather(*map(ask, given))
+        seconds = time.perf_counter() - start
+        found = {len(r.results if workload.is_ranking else r.outputs) for r in results}
+        if found != {count}:
+            raise RuntimeError(f"{workload} asked for {count} results, and got {found}.")
+        return seconds
+
+    return loop.run(ask_all())
+
+
+def hornbeam_rows(name: str, folder: str, suite: Suite, args: argparse.Namespace) -> list[Row]:
+    switches = {switch: getattr(args, switch) for switch in SWITCHES}
+    options, rows = Options(device=args.device, dtype="bfloat16", **switches), []
+    with Engine(folder, options) as engine, asyncio.Runner() as loop:
+        for levels in {workload.tokens for workload in suite.workloads}:
+            ids = random_ids(suite.entries, levels, suite.first_code)
+            engine.catalogs.put(f"levels-{levels}", ids.tolist())
+        for workload in suite.workloads:
+            ms = median_ms(partial(time_engine, engine, loop, workload), args.rounds)
+            row = {"Workload": str(workload), "ms": ms, "Requests/s": 1000 * workload.requests / ms}
+            rows.append(row)
+        if args.profile and name == args.models[0]:
+            with torch.profiler.profile(with_stack=True) as profile:
+                time_engine(engine, loop, suite.workloads[0])
+            profile.export_chrome_trace(args.profile)
+    return rows
+
+
+def time_on(device: torch.device, work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
 
 
 def floor_ms(network: Any, workload: Workload, rounds: int) -> float:
@@ -79,7 +138,7 @@ def floor_ms(network: Any, workload: Workload, rounds: int) -> float:
     for layer in network.model.layers:
         a, mlp = layer.self_attn, layer.mlp
         groups = [a.q_proj, a.k_proj, a.v_proj], [a.o_proj], [mlp.gate_proj, mlp.up_proj]
-        weights += [weights_of(*group).weight for group in (*groups, [mlp.down_proj])]
+        weights += [torch.cat([p.weight for p in group]) for group in (*groups, [mlp.down_proj])]
     head, beams = network.lm_head.weight, workload.requests * workload.width
     products = [(workload.requests * workload.prompt, weight) for weight in weights]
     products += [(workload.requests, head)]
@@ -92,11 +151,11 @@ def floor_ms(network: Any, workload: Workload, rounds: int) -> float:
         for x, weight in pairs:
             torch.mm(x, weight)
 
-    return median_ms(multiply, network.device, rounds)
+    return median_ms(partial(time_on, network.device, multiply), rounds)
 
 
-def transformers_ms(network: Any, workload: Workload) -> float | None:
-    """One request's time for each, since every beam copies the prompt. None is out of memory."""
+def transformers_ms(network: Any, workload: Workload, rounds: int) -> float:
+    """With no catalog, and one request's time for each, since every beam copies the prompt."""
 
     def generate() -> None:
         ids = torch.tensor(prompts(workload, network.config.vocab_size)[:1], device=network.device)
@@ -109,39 +168,29 @@ def transformers_ms(network: Any, workload: Workload) -> float | None:
             max_new_tokens=workload.tokens,
         )
 
-    try:
-        return workload.requests * median_ms(generate, network.device, rounds=3)
-    except torch.OutOfMemoryError:
-        return None
+    return workload.requests * median_ms(partial(time_on, network.device, generate), min(rounds, 3))
 
 
-def serve(core: Core, intake: Intake, workload: Workload) -> None:
-    params = Params(
-        beam_width=workload.width, min_tokens=workload.tokens, max_tokens=workload.tokens
-    )
-    requests = [intake.prepare(p, params) for p in prompts(workload, core.model.info.vocab_size)]
-    for request in requests:
-        core.scheduler.add(request)
-    while not core.scheduler.idle:
-        core.step()
-    for request in requests:
-        if request.error:
-            raise request.error
-        assert len(Report(request, core.model.vocabulary).result().outputs) == workload.width
-
-
-def start_engine(network: Any, options: Options) -> Callable[[Workload], None]:
-    network.set_attn_implementation("eager")
-    model = prepare_model("random", network, make_tokenizer(network.config.vocab_size), options)
-    core, catalogs = Core(model, options), Catalogs(model.vocabulary, options.max_catalog_bytes)
-    return partial(serve, core, Intake(model, core.slots, None, Registry({}), catalogs, options))
+@torch.no_grad()
+def peer_rows(folder: str, suite: Suite, args: argparse.Namespace) -> list[Row]:
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(args.device)
+    rows = []
+    for workload in (each for each in suite.workloads if not each.is_ranking):
+        rows.append(row := {"Workload": str(workload)})
+        for column, measure in ("Floor, ms", floor_ms), ("transformers, ms", transformers_ms):
+            try:
+                row[column] = measure(network, workload, args.rounds)
+            except torch.OutOfMemoryError:
+                row[column] = "out of memory"
+    return rows
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--tiny", action="store_true", help="a toy model, to try this program")
+    parser.add_argument("--models", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, to try this program")
     parser.add_argument("--profile", metavar="FILE", help="write a trace of the first workload")
     for switch in SWITCHES:
         flag = "--" + switch.replace("_", "-")
@@ -149,34 +198,29 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device; --device cpu --tiny tries the program without")
+    if args.tiny:
+        args.models = list(TRIAL)
     return args
 
 
-@torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    device, workloads = choose_device(args.device), TINY_WORKLOADS if args.tiny else WORKLOADS
-    config = Qwen3Config(**QWEN3_1_7B | (TINY if args.tiny else {}), eos_token_id=0, pad_token_id=0)
-    torch.manual_seed(0)
-    with device:
-        network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    # The engine comes last, because it takes the network apart and the card's memory for itself.
-    floors = [floor_ms(network, workload, args.rounds) for workload in workloads]
-    peers = [transformers_ms(network, workload) for workload in workloads]
-    run = start_engine(network, Options(**{switch: getattr(args, switch) for switch in SWITCHES}))
-
-    card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"{card}, torch {torch.__version__}, bfloat16, median of {args.rounds}\n")
-    print("| Workload | Hornbeam, ms | Requests/s | Floor, ms | transformers, ms |")
-    print("|---|---|---|---|---|")
-    for workload, floor, peer in zip(workloads, floors, peers, strict=True):
-        ours = median_ms(partial(run, workload), device, args.rounds)
-        rate, theirs = 1000 * workload.requests / ours, f"{peer:.0f}" if peer else "out of memory"
-        print(f"| {workload} | {ours:.1f} | {rate:.1f} | {floor:.1f} | {theirs} |", flush=True)
-    if args.profile:
-        with torch.profiler.profile(with_stack=True) as profile:
-            run(workloads[0])
-        profile.export_chrome_trace(args.profile)
+    suites = {name: (TRIAL if args.tiny else SUITES)[name] for name in args.models}
+    card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    print(f"{card}, torch {torch.__version__}, bfloat16, median of {args.rounds}")
+    folders = {name: save_random_model(name, suite.config) for name, suite in suites.items()}
+    # All of Hornbeam's figures are printed first, so that no failure of a peer can lose them.
+    for name, suite in suites.items():
+        method = f"Requests x prompt x width x new tokens, among {suite.entries:,} ids."
+        rows = hornbeam_rows(name, folders[name], suite, args)
+        print(Table(f"Hornbeam: {name}", method, rows).markdown(), flush=True)
+        gc.collect()  # The next engine measures the card's free memory.
+    for name, suite in suites.items():
+        if not suite.config.is_encoder_decoder:
+            rows = peer_rows(folders[name], suite, args)
+            print(Table(f"Peers: {name}", "With no catalog.", rows).markdown(), flush=True)
 
 
 if __name__ == "__main__":

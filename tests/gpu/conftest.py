@@ -28,6 +28,8 @@ def start(tiny, monkeypatch):
 
     def start(device, architecture="qwen3", config=(), **options):
         defaults = {"device": device, "dtype": "float32", "max_beam_width": 256}
-        return Rig(tiny(architecture, **dict(config)), **defaults | {"max_batch_tokens": 256} | options)
+        return Rig(
+            tiny(architecture, **dict(config)), **defaults | {"max_batch_tokens": 256} | options
+        )
 
     return start

@@ -125,7 +125,9 @@ def test_graphs_equal_eager_passes_in_any_order_of_sizes(device, start, dtype, t
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_bfloat16_beams_after_a_long_prompt_have_the_scores_of_float32(device, start, tiny, head_dim):
+def test_bfloat16_beams_after_a_long_prompt_have_the_scores_of_float32(
+    device, start, tiny, head_dim
+):
     """The beam holds the whole catalog, so near-ties can change no beam, only their order."""
     config = {"head_dim": head_dim, "max_position_embeddings": 1024, "initializer_range": 0.1}
     prompt = np.random.default_rng(2).integers(3, 320, 1000).tolist()

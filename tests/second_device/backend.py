@@ -1,8 +1,8 @@
 """A device that is not the CPU, on any machine: torch's `privateuse1` backend, in Python.
 
 Its tensors wrap real values. Like a GPU's, they cannot be mixed with the host's or read by NumPy,
-and every transfer, launch and wait is counted. Registering it changes torch for good, so the tests that
-use it run in a process of their own.
+and every transfer, launch and wait is counted. Registering it changes torch for good, so the tests
+that use it run in a process of their own.
 """
 
 from collections import Counter

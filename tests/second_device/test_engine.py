@@ -113,7 +113,9 @@ def test_rankings_equal_scoring_every_entry(start, tiny, end):
     ranking = rig.rank(STEM, candidates=entries, n=3, end=end)
     truth, _ = true_ranking(tiny(), STEM, entries, end, 0.0)
     assert [result.entry for result in ranking.results] == [best.entry for best in truth[:3]]
-    assert [r.score for r in ranking.results] == pytest.approx([t.score for t in truth[:3]], abs=1e-4)
+    assert [r.score for r in ranking.results] == pytest.approx(
+        [t.score for t in truth[:3]], abs=1e-4
+    )
     assert (ranking.proven, ranking.usage.passes > 1) == (3, True)
     assert_same_answer(rig.result(beside), Rig(tiny()).generate(BEAMS[0], **BEAMS[1]))
 
