@@ -1,83 +1,222 @@
-"""`hornbeam batch`: a file of requests to a file of responses, in order."""
+"""`hornbeam batch`: a file of requests or of plain text to a file of answers, in order."""
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic_core import to_json
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from ..engine.errors import HornbeamError, InvalidRequest, LoadError, quote
-from .errors import UnknownModel, error_json
-from .files import read_rows
+from ..engine.blocking import for_each
+from ..engine.errors import HornbeamError, InvalidRequest, LoadError
+from ..engine.params import Params
+from ..engine.results import RankResult, Result
+from .batch_files import Answer, Output, Tally
+from .defaults import Defaults, Kind, read_object
+from .errors import error_json
+from .files import read_lines
+from .flags import flag_of
 from .loading import load_engine
 from .settings import EngineSettings
-from .wire.body import parse_line
+from .terminal import counted, note, progress_bar
+from .wire.body import Json
 from .wire.generate import GenerateRequest, response_json
+from .wire.rank import RankRequest, ranking_json
 
 if TYPE_CHECKING:
     from ..engine.worker import Engine
 
-Answer = tuple[bytes, bool]  # a line of the output, and whether it is an error
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_OPENS_AN_OBJECT = re.compile(r'\{\s*"')
 
 
-def run_batch(settings: EngineSettings, source: Path, target: Path, concurrency: int) -> None:
-    # All that can fail early does so before the model loads, and before OUT is emptied.
-    rows = list(read_rows(source))
-    if target.exists() and target.samefile(source):
-        raise LoadError(f"{target} is the input. Write the responses to another file.")
-    console = Console(stderr=True)
-    try:
-        target.open("ab").close()
-        with load_engine(settings) as engine, target.open("wb") as file:
-            answers = _answer_all(engine, settings.model, rows, concurrency)
-            errors = asyncio.run(_write(answers, len(rows), file, console))
-    except OSError as error:
-        raise LoadError(f"Cannot write {target}: {error.strerror}.") from error
-    console.print(f"{len(rows) - errors} answered, {errors} failed.")
+class Line(NamedTuple):
+    number: int
+    text: str
 
 
-async def _write(
-    answers: AsyncIterator[Answer], total: int, file: BinaryIO, console: Console
-) -> int:
-    errors = 0
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
-        task = bar.add_task("Generating", total=total)
-        async for line, failed in answers:
-            file.write(line + b"\n")
-            file.flush()  # An interrupted batch keeps what it finished.
-            errors += failed
+class Batch:
+    """All that can fail early does so before the model loads, and before OUT is emptied."""
+
+    def __init__(
+        self, settings: EngineSettings, source: Path, target: Path, defaults: Defaults
+    ) -> None:
+        self._settings, self._source, self._target = settings, source, target
+        lines = [Line(number, text.strip()) for number, text in enumerate(read_lines(source), 1)]
+        if target.exists() and target.samefile(source):
+            raise LoadError(f"{target} is the input. Write the responses to another file.")
+        self._reads_text = _is_text(source, lines, defaults)
+        self._writes_text = self._reads_text and target.suffix.lower() not in _JSON_SUFFIXES
+        self._lines = [line for line in lines if line.text or self._writes_text]
+        if self._reads_text and "logits_processors" not in defaults.fields:
+            defaults = defaults.ranking_only_catalog(settings)
+        self._defaults = defaults
+        self._has_failed = False
+        self._check_flags()
+
+    def run(self, concurrency: int, resume: bool) -> Tally:
+        output = Output(self._target, self._digests())
+        try:
+            self._target.open("ab").close()
+            if resume:
+                output.recover(self._read_back)
+            with load_engine(self._settings) as engine, output.writing():
+                asyncio.run(self._answer_all(engine, output, concurrency))
+        except OSError as error:
+            raise LoadError(f"Cannot write {self._target}: {error.strerror}.") from error
+        note(_summary(output.tally))
+        return output.tally
+
+    def _check_flags(self) -> None:
+        defaults, fields = self._defaults, self._defaults.fields
+        if fields:
+            defaults.check_used(set(self._kinds()))
+        if not self._reads_text:
+            return
+        # Every line makes the same request, so one shows whether the flags fit together.
+        if defaults.kind_of({}) is RankRequest:
+            defaults.request(RankRequest, {"prompt": "a"}, self._settings.model).translate()
+        elif self._settings.catalog and "logits_processors" not in fields:
+            raise LoadError("Choose one of the catalogs with --rank NAME.")
+        else:
+            defaults.request(GenerateRequest, {"prompt": "a"}, self._settings.model).translate()
+        for name, harmless in ("n", 1), ("logprobs", None), ("prompt_logprobs", None), ("trace", 0):
+            if self._writes_text and fields.get(name, harmless) != harmless:
+                raise LoadError(
+                    f"{flag_of(name)} needs an OUT that ends in .jsonl: a line of text holds only "
+                    "the best output."
+                )
+
+    def _kinds(self) -> Iterator[Kind]:
+        for line in self._lines:
+            with suppress(InvalidRequest):  # It will get its error in its turn.
+                yield self._defaults.kind_of(self._fields(line))
+
+    def _fields(self, line: Line) -> Json:
+        return (
+            {"id": line.number, "prompt": line.text} if self._reads_text else read_object(line.text)
+        )
+
+    def _digests(self) -> list[str]:
+        settings = self._settings
+        shared = to_json([settings.model, settings.adapter, settings.catalog, self._defaults])
+        prefix = blake2b(shared).digest()
+        return [
+            blake2b(prefix + text.encode(), digest_size=8).hexdigest() for _, text in self._lines
+        ]
+
+    async def _answer_all(self, engine: "Engine", output: Output, concurrency: int) -> None:
+        async def answer(index: int) -> None:
+            output.add(index, await self._answer(engine, self._lines[index]))
             bar.advance(task)
-    return errors
 
+        missing, total = output.missing(), len(self._lines)
+        try:
+            with progress_bar() as bar:
+                task = bar.add_task("Answering", total=total, completed=total - len(missing))
+                await for_each(missing, answer, concurrency)
+        except asyncio.CancelledError:
+            note("Interrupted. The same command with --resume goes on from here.")
+            raise
 
-async def _answer_all(
-    engine: "Engine", model: str, rows: Iterable[tuple[int, str]], concurrency: int
-) -> AsyncIterator[Answer]:
-    """Finished answers queue behind a slow one, so that the engine stays full meanwhile."""
-    room = asyncio.Semaphore(concurrency)
-    tasks: deque[asyncio.Task[Answer]] = deque()
-    for number, row in rows:
-        await room.acquire()
-        tasks.append(asyncio.create_task(_answer(engine, model, number, row)))
-        tasks[-1].add_done_callback(lambda _: room.release())
-        while tasks[0].done():
-            yield tasks.popleft().result()
-    while tasks:
-        yield await tasks.popleft()
+    async def _answer(self, engine: "Engine", line: Line) -> Answer:
+        if not line.text:
+            return Answer("", is_blank=True)
+        model, named = self._settings.model, {}
+        try:
+            fields = self._fields(line)
+            named = {"id": fields.pop("id")} if "id" in fields else {}
+            if self._defaults.kind_of(fields) is RankRequest:
+                ranking = await self._rank(engine, fields)
+                if self._writes_text:
+                    return self._as_text(line, _best_entry(ranking), ranking.warning)
+                return Answer(to_json({**ranking_json(model, ranking), **named}).decode())
+            params, result = await self._generate(engine, fields)
+        except HornbeamError as error:
+            return self._failure(line, error, named)
+        is_cut = [output.finish_reason == "length" for output in result.outputs]
+        if self._writes_text:
+            answer = self._as_text(line, result.outputs[0].text, result.warning)
+            return replace(answer, cut_off=int(is_cut[0]))
+        response = {**response_json(model, params, result), **named}
+        return Answer(to_json(response).decode(), cut_off=sum(is_cut))
 
+    async def _rank(self, engine: "Engine", fields: Json) -> RankResult:
+        request = self._defaults.request(RankRequest, fields, self._settings.model)
+        prompt, params = request.translate()
+        return await engine.rank(prompt, replace(params, n=1) if self._writes_text else params)
 
-async def _answer(engine: "Engine", model: str, number: int, row: str) -> Answer:
-    try:
-        request = GenerateRequest.read(parse_line(row))
+    async def _generate(self, engine: "Engine", fields: Json) -> tuple[Params, Result]:
+        request = self._defaults.request(GenerateRequest, fields, self._settings.model)
         if request.stream:
             raise InvalidRequest("stream has no meaning in a batch. Leave it out.", "stream")
-        if request.model not in (None, model):
-            raise UnknownModel(f"This batch runs {model}, not {quote(request.model)}.", "model")
         prompt, params = request.translate()
-        return to_json(response_json(model, params, await engine.generate(prompt, params))), False
-    except HornbeamError as error:
-        return to_json(error_json(error) | {"line": number}), True
+        if self._reads_text:  # A translation takes as many tokens as it needs.
+            params = replace(params, default_max_tokens=None)
+        return params, await engine.generate(prompt, params)
+
+    def _as_text(self, line: Line, text: str, warning: str | None) -> Answer:
+        if warning:
+            self._report(line, warning)
+        parts = text.strip().splitlines()
+        return Answer(" ".join(filter(None, parts)), is_joined=len(parts) > 1)
+
+    def _failure(self, line: Line, error: HornbeamError, named: Json) -> Answer:
+        """Plain text has no place for errors, so all are reported. Of JSON's, only the first is."""
+        if self._writes_text or not self._has_failed:
+            is_prose = not (self._reads_text or line.text.startswith(("{", "[")))
+            self._report(line, error.message + " For plain text, add --template '{}'." * is_prose)
+        self._has_failed = True
+        if self._writes_text:
+            return Answer("", failed=True)
+        response = named | error_json(error) | {"line": line.number}
+        return Answer(to_json(response).decode(), failed=True)
+
+    def _report(self, line: Line, message: str) -> None:
+        note(f"{self._source}, line {line.number}: {message}")
+
+    def _read_back(self, index: int, text: str) -> Answer | None:
+        """What can be told of an earlier run's answer from OUT alone."""
+        line = self._lines[index]
+        if self._writes_text and not line.text:
+            return None if text else Answer("", is_blank=True)
+        if self._writes_text:
+            return Answer(text, failed=not text)
+        try:
+            response = read_object(text)
+        except InvalidRequest:
+            return None
+        with suppress(InvalidRequest):
+            if self._fields(line).get("id") not in (None, response.get("id")):
+                return None
+        if response.keys().isdisjoint(("outputs", "results", "error")):
+            return None
+        cut_off = text.count('"finish_reason":"length"')  # Within a string, quotes are escaped.
+        return Answer(text, failed="error" in response, cut_off=cut_off)
+
+
+def _is_text(source: Path, lines: list[Line], defaults: Defaults) -> bool:
+    suffix = source.suffix.lower()
+    if defaults.template is not None:
+        return suffix not in _JSON_SUFFIXES
+    return suffix == ".txt" and not any(_OPENS_AN_OBJECT.match(line.text) for line in lines)
+
+
+def _best_entry(ranking: RankResult) -> str:
+    if not ranking.results:  # Its warning says why.
+        return ""
+    entry = ranking.results[0].entry
+    return entry if isinstance(entry, str) else to_json(entry).decode()
+
+
+def _summary(tally: Tally) -> str:
+    sentences = [f"{tally.answered} answered, {tally.failed} failed."]
+    if tally.cut_off:
+        sentences.append(f"{counted(tally.cut_off, 'output')} cut off at max_tokens.")
+    if tally.joined:
+        sentences.append(f"Line breaks became spaces in {counted(tally.joined, 'output')}.")
+    return " ".join(sentences)

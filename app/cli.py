@@ -12,19 +12,24 @@ import typer
 from pydantic_core import to_jsonable_python
 from rich.console import Console
 
+from ..engine import limits
+from ..engine.blocking import CONCURRENCY
 from ..engine.errors import HornbeamError
-from .batch import run_batch
-from .flags import flags_of, given, read_settings
+from .batch import Batch
+from .defaults import Defaults, prompt_fields
+from .evaluation.cases import read_cases
+from .evaluation.plot import check_plot, draw
+from .evaluation.searches import evaluate, read_widths
+from .flags import flag_of, flags_of, read_settings, request_fields
 from .loading import load_engine
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
-from .terminal import outputs_table, ranking_table
-from .wire.body import Json, parse_json
+from .terminal import evaluation_table, note, outputs_table, printable, ranking_table
 from .wire.generate import GenerateRequest, response_json
 from .wire.messages import ChatFields
 from .wire.rank import RankRequest, ranking_json
 
 cli = typer.Typer(
-    help="Beam search under constraints.",
+    help="Exact ranking of catalogs, and beam search under constraints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -33,8 +38,12 @@ cli = typer.Typer(
 _MODEL_HELP = "A Hub name or a local folder."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 Prompt = Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")]
-AsChat = Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")]
-_ENTRIES_HELP = "Repeat it for each, or give all as one JSON list."
+AsChat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")]
+Template = Annotated[
+    str | None, typer.Option(help="Put each prompt in place of the {} in TEXT.", metavar="TEXT")
+]
+Concurrency = Annotated[int, typer.Option(min=1, max=1 << 16, help="Requests open at once.")]
+_NOT_FLAGS = ["prompt", "stream", *ChatFields.model_fields]
 
 
 @cli.command()
@@ -54,7 +63,7 @@ def serve(
 
 @cli.command()
 @flags_of(EngineSettings)
-@flags_of(GenerateRequest, without=["stream", *ChatFields.model_fields])
+@flags_of(GenerateRequest, without=_NOT_FLAGS)
 def generate(
     model: Model,
     prompt: Prompt,
@@ -63,11 +72,11 @@ def generate(
     **flags: Any,
 ) -> None:
     """Run one request without a server, and print the ranked outputs."""
-    fields = {name: _field(name, value) for name, value in given(GenerateRequest, flags).items()}
-    request, params = GenerateRequest.read(fields | _prompt(prompt, chat)).translate()
+    fields = request_fields(GenerateRequest, flags)
+    request, params = GenerateRequest.read(fields | prompt_fields(prompt, chat)).translate()
     for name in ("logprobs", "prompt_logprobs", "trace"):
         if name in fields and not as_json:
-            raise HornbeamError(f"--{name.replace('_', '-')} needs --json: the table lacks it.")
+            raise HornbeamError(f"{flag_of(name)} needs --json: the table lacks it.")
     with load_engine(read_settings(EngineSettings, model=model, **flags)) as engine:
         result = asyncio.run(engine.generate(request, params))
     if as_json:
@@ -78,35 +87,24 @@ def generate(
 
 @cli.command()
 @flags_of(EngineSettings)
-@flags_of(RankRequest, without=ChatFields.model_fields)
+@flags_of(RankRequest, without=_NOT_FLAGS)
 def rank(
     model: Model,
     prompt: Prompt,
-    candidates: Annotated[
-        list[str] | None, typer.Option(help=f"An entry to rank. {_ENTRIES_HELP}", metavar="TEXT")
-    ] = None,
     catalog: Annotated[
         str | None, typer.Option(help="The catalog to rank.", metavar="NAME=FILE")
-    ] = None,
-    include: Annotated[
-        list[str] | None, typer.Option(help=f"An id to keep. {_ENTRIES_HELP}", metavar="ID")
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option(help=f"An id to leave out. {_ENTRIES_HELP}", metavar="ID")
     ] = None,
     chat: AsChat = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print /rank's JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Rank candidates or a catalog without a server, and print the best entries."""
-    if (catalog is None) == (not candidates):
+    fields = request_fields(RankRequest, flags)
+    if (catalog is None) == ("candidates" not in fields):
         raise HornbeamError("Give either --catalog NAME=FILE, or --candidates for each entry.")
-    fields = {name: _field(name, value) for name, value in given(RankRequest, flags).items()}
-    lists = {"candidates": candidates, "include": include, "exclude": exclude}
-    fields |= {name: _entries(name, values) for name, values in lists.items() if values}
     if catalog is not None:
         fields["catalog"], flags["catalog"] = catalog.partition("=")[0], [catalog]
-    request, params = RankRequest.read(fields | _prompt(prompt, chat)).translate()
+    request, params = RankRequest.read(fields | prompt_fields(prompt, chat)).translate()
     with load_engine(read_settings(EngineSettings, model=model, **flags)) as engine:
         result = asyncio.run(engine.rank(request, params))
     if as_json:
@@ -117,15 +115,78 @@ def rank(
 
 @cli.command()
 @flags_of(EngineSettings)
+@flags_of(RankRequest, without=["catalog", *_NOT_FLAGS])
+@flags_of(GenerateRequest, without=_NOT_FLAGS)
 def batch(
     model: Model,
-    source: Annotated[Path, typer.Argument(help="JSON Lines of requests.", metavar="IN")],
-    target: Annotated[Path, typer.Argument(help="Where the responses go.", metavar="OUT")],
-    concurrency: Annotated[int, typer.Option(min=1, help="Requests open at once.")] = 256,
+    source: Annotated[
+        Path, typer.Argument(help="JSON Lines of requests, or plain text.", metavar="IN")
+    ],
+    target: Annotated[Path, typer.Argument(help="Where the answers go.", metavar="OUT")],
+    template: Template = None,
+    chat: AsChat = False,
+    rank: Annotated[
+        str | None, typer.Option(help="Rank this --catalog for every line.", metavar="NAME")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on after an interruption.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if any line fails.")] = False,
+    concurrency: Concurrency = CONCURRENCY,
     **flags: Any,
 ) -> None:
-    """Answer a file of /generate requests, line for line. A bad one gets an error line."""
-    run_batch(read_settings(EngineSettings, model=model, **flags), source, target, concurrency)
+    """Answer a file line for line. The flags of a request are defaults for every line."""
+    fields = request_fields(GenerateRequest, flags) | request_fields(RankRequest, flags)
+    defaults = Defaults(fields | ({} if rank is None else {"catalog": rank}), template, chat)
+    settings = read_settings(EngineSettings, model=model, **flags)
+    tally = Batch(settings, source, target, defaults).run(concurrency, resume)
+    if tally.failed and (strict or not tally.answered):
+        raise typer.Exit(1)
+
+
+@cli.command("eval")
+@flags_of(EngineSettings)
+@flags_of(RankRequest, without=["catalog", "n", *_NOT_FLAGS])
+def evaluate_cases(
+    model: Model,
+    source: Annotated[
+        Path, typer.Argument(help="JSON Lines of /rank requests with `expected`.", metavar="CASES")
+    ],
+    widths: Annotated[
+        list[str] | None, typer.Option(help="Beam widths to compare, as 10,20,50.", metavar="LIST")
+    ] = None,
+    k: Annotated[
+        int, typer.Option("--k", min=1, max=limits.RANK_RESULTS, help="The length of each list.")
+    ] = 10,
+    template: Template = None,
+    chat: AsChat = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.", metavar="FILE")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 if any case has a problem.")
+    ] = False,
+    concurrency: Concurrency = CONCURRENCY,
+    **flags: Any,
+) -> None:
+    """Measure recall, NDCG and MRR at k, for the exact search and for each beam width."""
+    settings = read_settings(EngineSettings, model=model, **flags)
+    defaults = Defaults(request_fields(RankRequest, flags), template, chat)
+    beam_widths = read_widths(widths or [], settings.max_beam_width)
+    cases = read_cases(source, defaults.ranking_only_catalog(settings), settings.model, k)
+    if plot:
+        check_plot(plot)
+    with load_engine(settings) as engine:
+        evaluation = asyncio.run(evaluate(engine, cases, beam_widths, k, concurrency))
+    for problem in evaluation.problems:
+        note(f"{source}, line {problem.line}: {problem.message}")
+    if as_json:
+        print(json.dumps(to_jsonable_python(evaluation)))
+    else:
+        Console().print(evaluation_table(evaluation))
+    if plot:
+        draw(evaluation, plot)
+    if not any(case.is_scored for case in cases) or (strict and evaluation.problems):
+        raise typer.Exit(1)
 
 
 def main() -> None:
@@ -136,29 +197,4 @@ def main() -> None:
     try:
         cli()
     except HornbeamError as error:
-        sys.exit(f"hornbeam: {_printable(' '.join(error.message.split()))}")
-
-
-def _prompt(text: str, as_chat: bool) -> Json:
-    return {"messages": [{"role": "user", "content": text}]} if as_chat else {"prompt": text}
-
-
-def _entries(name: str, values: list[str]) -> object:
-    """Each value is text, such as 007 or true, unless a single one holds them all as JSON."""
-    is_json = len(values) == 1 and values[0].startswith(("[", "{"))
-    return parse_json(values[0], f"--{name}") if is_json else values
-
-
-def _field(name: str, value: object) -> object:
-    """A flag's value is JSON, unless it is free text or a bare word."""
-    if name in ("stop", "prediction", "prefix", "cache_salt") or isinstance(value, bool):
-        return value
-    if isinstance(value, list):
-        return [_field(name, item) for item in value]
-    text = str(value)
-    is_word = text[:1].isalpha() and text not in ("true", "false")
-    return text if is_word else parse_json(text, f"--{name.replace('_', '-')}")
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        sys.exit(f"hornbeam: {printable(error.message)}")

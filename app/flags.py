@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
@@ -10,10 +11,12 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
 from ..engine.errors import LoadError
-from .wire.body import explain
+from .wire.body import Json, explain, parse_json
 
 Command = TypeVar("Command", bound=Callable[..., None])
 S = TypeVar("S", bound=BaseSettings)
+
+_ENTRY_LISTS = ("candidates", "include", "exclude")
 
 
 def flags_of(model: type[BaseModel], without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -37,6 +40,16 @@ def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in flags.items() if k in model.model_fields and v not in (None, [])}
 
 
+def request_fields(model: type[BaseModel], flags: Mapping[str, Any]) -> Json:
+    """The same as a request's JSON. --catalog is left out: that flag loads a file."""
+    texts = given(model, {**flags, "catalog": None})
+    return {name: _value(name, model.model_fields[name], text) for name, text in texts.items()}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def read_settings(kind: type[S], **flags: Any) -> S:
     """A flag wins over its variable, and that over the default."""
     try:
@@ -44,15 +57,36 @@ def read_settings(kind: type[S], **flags: Any) -> S:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         name = str(error["loc"][0])
-        source = f"--{name.replace('_', '-')} (HORNBEAM_{name.upper()})"
+        source = f"{flag_of(name)} (HORNBEAM_{name.upper()})"
         raise LoadError(explain({**error, "loc": [source]}).message) from invalid
+
+
+def _value(name: str, field: FieldInfo, text: bool | str | list[str]) -> object:
+    """A flag's value is JSON, unless it is free text or a bare word."""
+    if isinstance(text, bool) or name == "stop" or _is_free_text(field):
+        return text
+    if isinstance(text, str):
+        is_word = text[:1].isalpha() and text not in ("true", "false")
+        return text if is_word else parse_json(text, flag_of(name))
+    # A repeatable flag, whose one value may be the whole list. Entries such as 007 stay text.
+    lists_entries = name in _ENTRY_LISTS
+    if len(text) == 1 and text[0].startswith(("[", "{") if lists_entries else "["):
+        return parse_json(text[0], flag_of(name))
+    return text if lists_entries else [_value(name, field, item) for item in text]
+
+
+def _is_free_text(field: FieldInfo) -> bool:
+    members = get_args(field.annotation)
+    bare = (get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in members)
+    return list(bare) == [str, NoneType]
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, for pydantic to convert; a flag that is not given is None."""
-    repeats = field.default == []
+    repeats = field.default == [] or name in _ENTRY_LISTS
     kind: Any = bool if field.annotation is bool else list[str] if repeats else str
     notes = [str(field.description), *["Repeatable."] * repeats]
+    notes += ["One JSON list may give them all."] * (name in _ENTRY_LISTS)
     if field.default not in (None, [], {}):
         notes.append(f"[default: {str(field.default).lower()}]")
     option = typer.Option(help=" ".join(notes), metavar=_metavar(field), show_default=False)

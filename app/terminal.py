@@ -1,11 +1,35 @@
-"""Results as tables for a terminal. Every cell is a `Text`, which is never read as markup."""
+"""Tables, notes and progress for a terminal. Users' text is never read as markup."""
 
 from collections.abc import Iterable
 
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 from rich.text import Text
 
 from ..engine.results import RankResult, Result
+from .evaluation.metrics import Evaluation
+
+STDERR = Console(stderr=True)
+
+
+def note(message: str) -> None:
+    """One line on standard error, above any progress bar."""
+    STDERR.print(Text(printable(message)), soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """One line, with no control characters."""
+    line = " ".join(text.split())
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+
+
+def progress_bar() -> Progress:
+    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=STDERR)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def outputs_table(result: Result) -> Table:
@@ -29,6 +53,20 @@ def ranking_table(result: RankResult) -> Table:
     for rank, ranked in enumerate(result.results, 1):
         numbers = (f"{value:.4f}" for value in (ranked.probability, ranked.score, ranked.logprob))
         table.add_row(*map(Text, [str(rank), *numbers, repr(ranked.entry), repr(ranked.text)]))
+    return table
+
+
+def evaluation_table(evaluation: Evaluation) -> Table:
+    at_k = (f"{name}@{evaluation.k}" for name in ("recall", "ndcg", "mrr"))
+    columns = _numbers("width", *at_k, "agreement", "proven", "rows", "seconds")
+    caption = f"{counted(evaluation.cases, 'case')}."
+    if faulty := len({problem.line for problem in evaluation.problems}):
+        caption += f" Problems in {faulty:,}: what could not be found counts as missed."
+    table = Table(*columns, caption=Text(caption), caption_justify="left", box=None)
+    for search in evaluation.searches:
+        shares = search.recall, search.ndcg, search.mrr, search.agreement, search.proven
+        cells = [str(search.width or "exact"), *(f"{share:.4f}" for share in shares)]
+        table.add_row(*cells, f"{search.rows:.1f}", f"{search.seconds:.2f}")
     return table
 
 

@@ -5,25 +5,16 @@ import sys
 
 import pytest
 
-from hornbeam.app import cli
 from hornbeam.app.flags import read_settings
 from hornbeam.app.settings import Settings
+from tests.app.commands import ENGINE, hornbeam
 from tests.server import HORNBEAM
 
-ENGINE = ["--dtype", "float64", "--cache-tokens", "1024"]
 
-
-@pytest.fixture
-def run(monkeypatch, capsys):
+def run(*arguments):
     """The command's output, or the one line with which it failed."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hornbeam", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code or capsys.readouterr().out
-
-    return run
+    done = hornbeam(*arguments)
+    return done.err[done.err.index("hornbeam: ") :] if done.status else done.out
 
 
 def token_ids(response):
@@ -45,7 +36,7 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_generate_equals_the_route(run, model, generate):
+def test_generate_equals_the_route(model, generate):
     ngram = {"name": "no_repeat_ngram", "args": {"size": 1}}
     flags = ["--beam-width", "[2, 3]", "--max-tokens", "5", "--early-stopping", "never"]
     flags += ["--stop", "1", "--logits-processors", json.dumps(ngram), "--ignore-eos"]
@@ -55,59 +46,17 @@ def test_generate_equals_the_route(run, model, generate):
     assert token_ids(printed) == token_ids(expected)
 
 
-def test_table_shows_text_as_text(run, model):
+def test_table_shows_text_as_text(model):
     catalog = {"name": "catalog", "args": {"entries": [{"id": 1, "text": "[bold]\x1b[2J"}]}}
     table = run("generate", model, "a", "--logits-processors", json.dumps(catalog), *ENGINE)
     assert r"[bold]\x1b[2J" in table
     assert "\x1b" not in table
 
 
-def test_batch_answers_in_order_with_error_lines(run, model, generate, tmp_path):
-    long, short = (
-        {"prompt": "a", "beam_width": 2, "max_tokens": 30},
-        {"prompt": "b", "max_tokens": 1},
-    )
-    lines = [json.dumps(long), "", "{oops", '{"prompt": "a", "stream": true}', json.dumps(short)]
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("\r\n".join(lines), encoding="utf-8-sig")
-    run("batch", model, source, target, "--concurrency", "2", *ENGINE)
-    first, broken, streamed, last = map(json.loads, target.read_text().rstrip().split("\n"))
-    assert token_ids(first) == token_ids(generate(**long))
-    assert token_ids(last) == token_ids(generate(**short))
-    assert (broken["line"], streamed["line"], streamed["error"]["param"]) == (3, 4, "stream")
-
-
-def test_interrupted_batch_keeps_its_finished_lines(model, plugin_flags, gate, tmp_path):
-    lines = [
-        {"prompt": "a"},
-        {"prompt": "b"},
-        {"prompt": "c", "logits_processors": [gate.processor]},
-    ]
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("\n".join(map(json.dumps, lines)))
-    flags = ["--concurrency", "1", *ENGINE, *plugin_flags]
-    with subprocess.Popen([HORNBEAM, "batch", model, source, target, *flags]) as process:
-        try:
-            gate.wait_until_held()
-        finally:
-            process.kill()
-    assert [len(json.loads(line)["outputs"]) for line in target.read_bytes().splitlines()] == [1, 1]
-
-
 @pytest.mark.parametrize(("text", "words"), [("a\n{% if %}", "line 2"), ("\n", "is empty")])
-def test_bad_chat_template_stops_the_start(run, model, tmp_path, text, words):
+def test_bad_chat_template_stops_the_start(model, tmp_path, text, words):
     (template := tmp_path / "chat.jinja").write_text(text)
     assert words in run("generate", model, "a", "--chat-template", template, *ENGINE)
-
-
-def test_batch_loses_no_file(run, model, tmp_path):
-    source, link, target = tmp_path / "in.jsonl", tmp_path / "link.jsonl", tmp_path / "out.jsonl"
-    source.write_text('{"prompt": "a"}')
-    link.symlink_to(source)
-    target.write_text("earlier")
-    assert "is the input" in run("batch", model, source, link)
-    assert "nothing" in run("batch", tmp_path / "nothing", source, target)
-    assert (source.read_text(), target.read_text()) == ('{"prompt": "a"}', "earlier")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +70,7 @@ def test_batch_loses_no_file(run, model, tmp_path):
         (["--top-p", "2"], "top_p"),
     ],
 )
-def test_what_cannot_load_is_one_line(run, model, flags, words):
+def test_what_cannot_load_is_one_line(model, flags, words):
     message = run("generate", model, "a", *flags)
     assert message.startswith("hornbeam: ")
     assert words in message

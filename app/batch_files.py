@@ -1,0 +1,145 @@
+"""A batch's output, and the journal from which an interrupted batch goes on.
+
+OUT is written in order, so a finished answer may have to wait for a slower one. The journal beside
+it takes each answer at once, and is removed when the batch is complete.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..engine.errors import LoadError
+from .files import error_at
+from .terminal import note
+
+_START_AGAIN = "Leave out --resume to start again"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str  # a line of OUT
+    failed: bool = False
+    cut_off: int = 0  # outputs that ended at `max_tokens`
+    is_joined: bool = False  # Its line breaks became spaces.
+    is_blank: bool = False  # It stands for a blank line.
+
+
+@dataclass
+class Tally:
+    answered: int = 0
+    failed: int = 0
+    cut_off: int = 0
+    joined: int = 0
+
+    def add(self, answer: Answer) -> None:
+        self.answered += not (answer.failed or answer.is_blank)
+        self.failed += answer.failed
+        self.cut_off += answer.cut_off
+        self.joined += answer.is_joined
+
+
+# A line's index in OUT, a digest of all that its answer depends on, and the answer.
+_RECORD = TypeAdapter(tuple[int, str, Answer])
+
+
+class Output:
+    """Takes answers in any order. Changes no file before `writing`."""
+
+    def __init__(self, path: Path, digests: Sequence[str]) -> None:
+        """There is a digest for each line that OUT will have."""
+        self.path, self._digests, self.tally = path, digests, Tally()
+        self._written, self._waiting = 0, dict[int, Answer]()
+        self._kept_bytes = self._kept_journal_bytes = 0
+        self._file: BinaryIO | None = None
+        self._journal: BinaryIO | None = None
+        real = path.resolve()
+        self._journal_path = real.with_name(f"{real.name}.hornbeam-journal")
+
+    def missing(self) -> list[int]:
+        indices = range(self._written, len(self._digests))
+        return [index for index in indices if index not in self._waiting]
+
+    def recover(self, read_back: Callable[[int, str], Answer | None]) -> None:
+        """Takes over an earlier run's answers.
+
+        `read_back(index, text)` describes a line that the journal lacks, or is None if that text
+        cannot be the line's answer.
+        """
+        if not self.path.is_file():
+            raise LoadError(f"--resume needs OUT to be a file, and {self.path} is none.")
+        recorded = self._read_journal()
+        for index, data in enumerate(_whole_lines(self.path)):
+            answer = None
+            if index < len(self._digests):
+                digest, answer = recorded.pop(index, (None, None))
+                if digest is None:
+                    answer = read_back(index, data.decode(errors="replace").rstrip("\r\n"))
+                elif digest != self._digests[index]:
+                    answer = None
+            if answer is None:
+                problem = f"it answers another input, model or flags. {_START_AGAIN}"
+                raise error_at(self.path, f"line {index + 1}", problem)
+            self.tally.add(answer)
+            self._written, self._kept_bytes = index + 1, self._kept_bytes + len(data)
+        for index, (digest, answer) in recorded.items():
+            if index < len(self._digests) and digest == self._digests[index]:
+                self._waiting[index] = answer
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with ExitStack() as files:
+            self._file = files.enter_context(self.path.open("ab"))
+            if self.path.is_file():  # and so no pipe or terminal
+                try:
+                    self._journal = files.enter_context(self._journal_path.open("ab"))
+                except OSError as error:
+                    note(
+                        f"Cannot write {self._journal_path}: {error.strerror}. An interruption "
+                        "will lose the answers that wait for an earlier line."
+                    )
+                else:
+                    self._journal.truncate(self._kept_journal_bytes)
+                os.truncate(self.path, self._kept_bytes)
+            self._write_in_order()
+            yield
+        if self._journal:
+            self._journal_path.unlink()
+
+    def add(self, index: int, answer: Answer) -> None:
+        if self._journal:
+            self._journal.write(_RECORD.dump_json((index, self._digests[index], answer)) + b"\n")
+            self._journal.flush()
+        self._waiting[index] = answer
+        self._write_in_order()
+
+    def _write_in_order(self) -> None:
+        assert self._file
+        while answer := self._waiting.pop(self._written, None):
+            self._file.write(f"{answer.text}\n".encode())
+            self.tally.add(answer)
+            self._written += 1
+        self._file.flush()
+
+    def _read_journal(self) -> dict[int, tuple[str, Answer]]:
+        recorded: dict[int, tuple[str, Answer]] = {}
+        if self._journal_path.exists():
+            for number, data in enumerate(_whole_lines(self._journal_path), 1):
+                try:
+                    index, digest, answer = _RECORD.validate_json(data)
+                except ValidationError as error:
+                    problem = "it is damaged. Delete this file to go on from OUT alone"
+                    raise error_at(self._journal_path, f"line {number}", problem) from error
+                recorded[index] = digest, answer
+                self._kept_journal_bytes += len(data)
+        return recorded
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """A last line without its line break was being written when the batch was killed."""
+    with path.open("rb") as file:
+        yield from (line for line in file if line.endswith(b"\n"))

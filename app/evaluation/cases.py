@@ -1,0 +1,73 @@
+"""The file of cases. A faulty line stays a case, and carries its problem."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...engine.errors import HornbeamError, InvalidRequest, LoadError, quote
+from ...engine.params import Prompt, RankParams
+from ...engine.results import Entry
+from ..defaults import Defaults, read_object
+from ..files import error_at, read_rows
+from ..wire.rank import RankRequest
+
+Key = str | tuple[int | str, ...]
+
+
+def key_of(entry: Entry) -> Key:
+    """7 and "7" are one id, as they are in `include`."""
+    return tuple(entry) if isinstance(entry, list) else str(entry)
+
+
+@dataclass
+class Case:
+    line: int
+    request: tuple[Prompt, RankParams] | None = None  # None if the line is no valid request
+    expected: dict[Key, Entry] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    is_scored: bool = False  # It was ranked, and something that it expects is in its catalog.
+
+
+def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]:
+    cases = [_read_case(number, row, defaults, model, k) for number, row in read_rows(path)]
+    if not cases:
+        raise LoadError(f"{path} holds no case.")
+    if not any(case.request and case.expected for case in cases):
+        problem = f"{cases[0].problems[-1]} No line is a whole case"
+        raise error_at(path, f"line {cases[0].line}", problem)
+    return cases
+
+
+def _read_case(number: int, row: str, defaults: Defaults, model: str, k: int) -> Case:
+    case = Case(number)
+    try:
+        fields = read_object(row)
+        fields.pop("id", None)  # so that one file serves `hornbeam batch` too
+        try:
+            case.expected = _read_expected(fields.pop("expected", None))
+        except InvalidRequest as error:
+            case.problems.append(error.message)
+        if defaults.kind_of(fields) is not RankRequest:
+            raise InvalidRequest("Give the case a catalog or candidates, or give one --catalog.")
+        prompt, params = defaults.request(RankRequest, fields, model).translate()
+        case.request = prompt, replace(params, n=min(k, params.n or k))
+    except HornbeamError as error:
+        case.problems.append(error.message)
+    return case
+
+
+def _read_expected(value: object) -> dict[Key, Entry]:
+    if value is None or value == []:
+        raise InvalidRequest("The case has no expected id.")
+    entries = map(_read_id, value if isinstance(value, list) else [value])
+    return {key_of(entry): entry for entry in entries}
+
+
+def _read_id(value: object) -> Entry:
+    """An entry without an id goes by its text, or by its list of tokens."""
+    if isinstance(value, float) and value.is_integer():  # as a data frame with gaps writes it
+        return int(value)
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return value
+    if isinstance(value, list) and set(map(type, value)) in ({int}, {str}):
+        return value
+    raise InvalidRequest(f"expected holds {quote(value)}; give an id or a list of ids.")

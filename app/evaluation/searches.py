@@ -1,0 +1,198 @@
+"""Runs every case through the exact search, and then through beams of each width."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from rich.progress import Progress
+
+from ...engine.blocking import for_each
+from ...engine.errors import HornbeamError, LoadError, NoLegalOutput, Unavailable, quote
+from ...engine.params import Params, Prompt, RankParams
+from ...engine.results import End, Entry
+from ..terminal import progress_bar
+from .cases import Case, Key, key_of
+from .metrics import Evaluation, Problem, Search, quality
+
+if TYPE_CHECKING:
+    from ...engine.worker import Engine
+
+# A beam search takes a ranking's fields as its own, or else as the arguments of its catalog.
+_RANK_FIELDS = {field.name for field in fields(RankParams)} - {"n", "end", "max_rows"}
+_SEARCH_FIELDS = _RANK_FIELDS & {field.name for field in fields(Params)}
+_ARGUMENT_NAMES = {"catalog": "name", "candidates": "entries"}
+
+
+@dataclass(frozen=True)
+class Found:
+    """One search's list for one case."""
+
+    keys: list[Key]
+    proven: int
+    end: End
+
+
+Lists = dict[int, Found]  # by line; a case that failed has none
+Find = Callable[[int, Prompt, RankParams], Awaitable[Found]]
+
+
+def read_widths(values: Sequence[str], most: int) -> list[int]:
+    words = [word for value in values for word in value.strip("[]").replace(",", " ").split()]
+    for word in words:
+        if not (word.isdecimal() and len(word) < 20 and 1 <= int(word) <= most):
+            raise LoadError(
+                f"--widths takes numbers from 1 to the --max-beam-width of {most}, as in 10,20,50; "
+                f"{quote(word)} is none."
+            )
+    return sorted(set(map(int, words)))
+
+
+async def evaluate(
+    engine: "Engine", cases: list[Case], widths: Sequence[int], k: int, concurrency: int
+) -> Evaluation:
+    """Adds to the cases' problems."""
+    with progress_bar() as bar:
+        evaluator = _Evaluator(engine, cases, k, concurrency, bar)
+        searches = [await evaluator.measure(width) for width in (None, *widths)]
+    problems = [Problem(case.line, message) for case in cases for message in case.problems]
+    return Evaluation(searches, k, len(cases), problems)
+
+
+class _Evaluator:
+    def __init__(
+        self, engine: "Engine", cases: list[Case], k: int, concurrency: int, bar: Progress
+    ) -> None:
+        self._engine, self._cases, self._k = engine, cases, k
+        self._concurrency, self._bar = concurrency, bar
+        self._ranked = [case for case in cases if case.request]  # that the exact search takes
+        self._exact: Lists = {}
+
+    async def measure(self, width: int | None) -> Search:
+        """The exact search comes first: the others are compared with it, and score its `end`."""
+        name = "exact" if width is None else f"width {width}"
+        find: Find = self._rank if width is None else partial(self._beam_search, width)
+        lists: Lists = {}
+        rows: list[int] = []
+
+        async def run(case: Case) -> None:
+            try:
+                lists[case.line] = await _find_alone(find, case, name)
+            except Unavailable:
+                raise
+            except HornbeamError as error:
+                case.problems.append(f"At {name}: " * (width is not None) + error.message)
+            self._bar.advance(task)
+
+        task = self._bar.add_task(name, total=len(self._ranked))
+        for case in self._ranked[:1]:  # untimed, since a search's first request may compile it
+            with suppress(HornbeamError):
+                await _find_alone(find, case, f"before {name}")
+        self._engine.on_step, began = rows.append, time.perf_counter()
+        await for_each(self._ranked, run, self._concurrency)
+        self._engine.on_step, seconds = None, time.perf_counter() - began
+        if width is None:
+            self._exact = lists
+            self._ranked = [case for case in self._ranked if case.line in lists]
+            await self._check_expected()
+        return self._means(width, lists, sum(rows), seconds)
+
+    async def _rank(self, line: int, prompt: Prompt, params: RankParams) -> Found:
+        ranking = await self._engine.rank(prompt, params)
+        keys = [key_of(result.entry) for result in ranking.results]
+        return Found(list(dict.fromkeys(keys)), ranking.proven, ranking.end)
+
+    async def _beam_search(
+        self, width: int, line: int, prompt: Prompt, params: RankParams
+    ) -> Found:
+        end = self._exact[line].end
+        result = await self._engine.generate(prompt, _as_beam_search(params, width, end))
+        # Ids that share their tokens are one output, and an id's aliases are several.
+        groups = [list(map(key_of, output.entries or ())) for output in result.outputs]
+        keys = list(dict.fromkeys(key for group in groups for key in group))[: params.n]
+        proven = {key for group in groups[: result.proven or 0] for key in group}
+        return Found(keys, min(len(proven), len(keys)), end)
+
+    async def _check_expected(self) -> None:
+        """Asks the engine once about each expected id that no list has shown to exist."""
+        faults: dict[tuple[str | int, Key], str | None] = {}  # by catalog and id
+        asked: dict[tuple[str | int, Key], tuple[Case, Entry]] = {}
+        for case in self._ranked:
+            catalog = _catalog_of(case)
+            faults |= {(catalog, key): None for key in self._exact[case.line].keys}
+            asked |= {(catalog, key): (case, entry) for key, entry in case.expected.items()}
+
+        async def ask(place: tuple[str | int, Key]) -> None:
+            faults[place] = await self._fault(*asked[place])
+            self._bar.advance(task)
+
+        unseen = [place for place in asked if place not in faults]
+        task = self._bar.add_task("expected ids", total=len(unseen))
+        await for_each(unseen, ask, self._concurrency)
+        self._bar.remove_task(task)
+        for case in self._ranked:
+            own = [faults[_catalog_of(case), key] for key in case.expected]
+            case.problems += filter(None, own)
+            case.is_scored = None in own
+
+    async def _fault(self, case: Case, entry: Entry) -> str | None:
+        """Why no list could ever hold this id. Being excluded or filtered out is no fault."""
+        assert case.request
+        prompt, params = case.request
+        kept = (*_SEARCH_FIELDS, *_ARGUMENT_NAMES, "prefix", "end")
+        alone = RankParams(**{name: getattr(params, name) for name in kept}, include=[entry], n=1)
+        try:
+            [result] = (await self._engine.rank(prompt, alone)).results
+        except NoLegalOutput:  # It is there, and the model rules it out.
+            return None
+        except HornbeamError as error:
+            if error.param != "include":
+                raise
+            return f"expected {quote(entry)} is not in the catalog."
+        if key_of(result.entry) == key_of(entry):
+            return None
+        return f"expected {quote(entry)} is no id; it spells the entry {quote(result.entry)}."
+
+    def _means(self, width: int | None, lists: Lists, rows: int, seconds: float) -> Search:
+        """Quality is over all cases; the rest is over those for which there is an exact list."""
+        nothing = Found([], 0, "none")
+        qualities = (
+            quality(lists.get(case.line, nothing).keys, case.expected, self._k)
+            for case in self._cases
+        )
+        recall, ndcg, mrr = map(fmean, zip(*qualities, strict=True))
+        agreement = proven = 0.0
+        for line, exact in self._exact.items():
+            found, size = lists.get(line, nothing), max(1, len(exact.keys))
+            agreement += len(set(found.keys).intersection(exact.keys)) / size
+            proven += min(1, found.proven / size)
+        count = max(1, len(self._exact))
+        return Search(
+            width, recall, ndcg, mrr, agreement / count, proven / count, rows / count, seconds
+        )
+
+
+async def _find_alone(find: Find, case: Case, search: str) -> Found:
+    """With a salt of its own, no search is sped up by the prompts that an earlier one cached."""
+    assert case.request
+    prompt, params = case.request
+    salted = replace(params, cache_salt=f"{search}: {params.cache_salt or ''}")
+    return await find(case.line, prompt, salted)
+
+
+def _catalog_of(case: Case) -> str | int:
+    """A catalog's name. Candidates belong to their line."""
+    assert case.request
+    return case.request[1].catalog or case.line
+
+
+def _as_beam_search(params: RankParams, width: int, end: End) -> Params:
+    values: dict[str, Any] = {name: getattr(params, name) for name in _RANK_FIELDS}
+    own = {name: values.pop(name) for name in _SEARCH_FIELDS}
+    args = {_ARGUMENT_NAMES.get(name, name): value for name, value in values.items()}
+    args = {name: value for name, value in args.items() if value not in (None, [], ())}
+    catalog = {"name": "catalog", "args": args | {"end": end}}
+    return Params(beam_width=width, logits_processors=[catalog], **own)
