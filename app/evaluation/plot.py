@@ -39,8 +39,8 @@ def draw(evaluation: Evaluation, path: Path) -> None:
         axes.plot(exact.rows, getattr(exact, name), "*", color=_EXACT_COLOR, markersize=13)
         for search in evaluation.searches:
             label = "exact" if search is exact else f"width {search.width}"
-            point, offset = (search.rows, getattr(search, name)), (0, 9 if search is exact else -15)
-            axes.annotate(label, point, offset, textcoords="offset points", ha="center")
+            point, offset = (search.rows, getattr(search, name)), (7, 6 if search is exact else -12)
+            axes.annotate(label, point, offset, textcoords="offset points")
         axes.set_title(title)
         axes.margins(0.2)
         axes.spines[["top", "right"]].set_visible(False)
