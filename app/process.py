@@ -3,16 +3,18 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
+import psutil
 import uvicorn
 
 from ..engine.errors import LoadError
+from ..engine.kernels.host import give_back_memory
 from .logs import log_as_json
 from .server import create_app
 from .service import Service
@@ -21,7 +23,7 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 3  # for the errors of requests that outlast the drain to reach their clients
-_THREADS = 32  # so that a few slow grammars or catalogs cannot hold up other requests' results
+_GROWTH_BYTES = 64 << 20  # that make an idle server look for memory to give back
 
 
 def serve(settings: Settings) -> None:
@@ -40,6 +42,9 @@ def serve(settings: Settings) -> None:
     if server.load_error:
         raise server.load_error
     server.closing.join(_LAST_WORDS_SECONDS)
+    if server.cut_off_requests:  # Python would wait for their threads, which cannot be stopped.
+        logging.shutdown()
+        os._exit(0)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -69,7 +74,9 @@ class _Server(uvicorn.Server):
         self.service = service
         self.load_error: BaseException | None = None
         self.closing = threading.Thread(target=service.close, daemon=True)  # A step may hang.
+        self.cut_off_requests = False
         self._deadline = 0.0
+        self._resting_bytes: int | None = None  # resident, once the model has loaded
 
     def load(self, url: str) -> None:
         try:
@@ -78,11 +85,8 @@ class _Server(uvicorn.Server):
             self.load_error = error
         else:
             gc.freeze()  # A full collection would walk all of torch and transformers, and stall.
+            self._resting_bytes = _resident_bytes()
             log.info("Ready at %s", url)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        await super().startup(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the drain."""
@@ -94,6 +98,22 @@ class _Server(uvicorn.Server):
         service = self.service
         if service.draining and (not service.open_requests or time.monotonic() > self._deadline):
             log.info("Stopping with %d requests open", service.open_requests)
+            self.cut_off_requests = service.open_requests > 0
+            service.stop_requests()
             self.closing.start()
             return True
+        if counter % 5 == 0 and not service.open_requests:
+            await self._tidy()
         return self.load_error is not None or await super().on_tick(counter)
+
+    async def _tidy(self) -> None:
+        """The allocator keeps what large requests have freed, unless it is told otherwise."""
+        if self._resting_bytes and _resident_bytes() > self._resting_bytes + _GROWTH_BYTES:
+            gc.collect()
+            await asyncio.to_thread(give_back_memory)
+            self._resting_bytes = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    resident: int = psutil.Process().memory_info().rss
+    return resident

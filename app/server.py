@@ -11,6 +11,7 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -33,17 +34,17 @@ def create_app(service: Service) -> FastAPI:
     middleware = [  # outermost first
         Middleware(Reporting, service),
         Middleware(Keys, settings),
-        Middleware(Connection, settings),
+        Middleware(Connection, service),
     ]
     if origins := settings.allow_origin:
         rules: Any = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         middleware.insert(0, Middleware(CORSMiddleware, origins, **rules))
-    app = FastAPI(
+    app = FastAPIOffline(  # /docs then needs no CDN.
         title="Hornbeam",
         summary="Beam search under constraints",
         version=version("hornbeam"),
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
+        static_url="/static/docs",
         middleware=middleware,
         lifespan=_watch_engine,
         exception_handlers={HTTPException: _no_route},

@@ -1,10 +1,13 @@
 """An engine's life in a server: loading, serving, draining."""
 
-from collections.abc import Sequence
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from ..engine.errors import Unavailable, nearest, quote
-from .errors import UnknownModel
+from .errors import TimedOut, UnknownModel
 from .loading import load_engine
 from .metrics import Metrics
 from .settings import Settings
@@ -23,6 +26,7 @@ class Service:
         self.metrics = Metrics()
         self.draining = False
         self.open_requests = 0
+        self.tasks: set[asyncio.Task[object]] = set()  # of the requests that can still be stopped
         self._engine: Engine | None = None
 
     def load(self) -> None:
@@ -36,6 +40,28 @@ class Service:
         """Blocks until the engine's current step ends. Open requests get an error."""
         if self._engine:
             self._engine.close()
+
+    def stop_requests(self) -> None:
+        """Ends every open request with an error, whatever it is waiting for."""
+        while self.tasks:
+            self.tasks.pop().cancel()
+
+    def time_left(self, arrived: float) -> float | None:
+        """Of `--request-timeout`, for a request that came then by the monotonic clock."""
+        seconds = self.settings.request_timeout
+        return seconds and arrived + seconds - time.monotonic()
+
+    @asynccontextmanager
+    async def time_limit(self, arrived: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self.time_left(arrived)):
+                yield
+        except TimeoutError as error:
+            raise self.timed_out() from error
+
+    def timed_out(self) -> TimedOut:
+        seconds = self.settings.request_timeout
+        return TimedOut(f"The request ran past --request-timeout ({seconds:g} s).")
 
     @property
     def engine(self) -> "Engine":

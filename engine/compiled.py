@@ -1,7 +1,9 @@
 """numba for the search: typed records, and functions that work on arrays of them."""
 
+import logging
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar, cast, get_type_hints
 
@@ -11,6 +13,8 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from .arrays import Array, Floats, Ints
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,7 +66,24 @@ def compiled(function: F) -> F:
     """
     # numba notices a change only to the function's own file, and names the cache after it.
     function.__qualname__ += f"_{_CHECKSUM:08x}"
-    return cast(F, numba.njit(function, cache=True, error_model="numpy", no_cfunc_wrapper=True))
+    return cast(F, cached(numba.njit(function, error_model="numpy", no_cfunc_wrapper=True)))
+
+
+def cached(dispatcher: Any) -> Any:
+    """Keeps its machine code on disk: beside the source, or else under the user's home."""
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:  # numba can write to neither.
+        _warn_of_no_cache()
+    return dispatcher
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    log.warning(
+        "There is no writable folder for compiled kernels, so every start compiles them again. "
+        "Set NUMBA_CACHE_DIR to one"
+    )
 
 
 def part(function: F) -> F:

@@ -1,4 +1,4 @@
-"""Bounds on one request, far above real use. docs/limits.md lists them."""
+"""Bounds on requests, far above real use. docs/limits.md lists them."""
 
 SAMPLES = 4096
 WIDTHS = 4096  # in a list with one for each step
@@ -10,12 +10,14 @@ PROCESSORS = 32
 NGRAM = 256
 PHRASES = 32
 PHRASE_BYTES = 2048  # all the phrases of one `require` together
+REQUIRED_BYTES = 8192  # all the phrases of a request together
 BAD_WORDS = 10_000
+BAD_WORD_CHARACTERS = 256
 INLINE_ENTRIES = 100_000
 ENTRY_TOKENS = 1024
 ENTRY_CHARACTERS = 16 * 1024
 CATALOG_PREFIX_CHARACTERS = 64  # It is tokenized with every entry.
-GRAMMAR_BYTES = 256 * 1024
+GRAMMAR_CHARACTERS = 256 * 1024
 GRAMMAR_SECONDS = 0.5  # of processor time, to compile one
 FORCED_BYTES = 16 * 1024  # that a grammar or `force_prefix` may dictate in a row
 RESPONSE_VALUES = 4_000_000  # tokens and log-probabilities that a response may come to hold
@@ -26,3 +28,7 @@ PREDICTION_CHARACTERS = 64  # that are read for each token of the output
 RANK_RESULTS = 100_000
 RANK_ROWS = 4096  # that a ranking may spend by default, beyond what its results alone would take
 MAX_ROWS = 1_000_000
+
+# For all requests together. One that finds no room waits its turn.
+GRAMMAR_COMPILERS = 2  # child processes
+TABLE_BYTES = 256 << 20  # of large tables for `stop` and `require`

@@ -1,7 +1,7 @@
 """A finished request as its `Result`. Text is first decoded here, off the engine's thread."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import attrgetter
 
@@ -57,14 +57,16 @@ class Report:
             else None,
         )
 
-    def prompt_logprobs(self) -> list[TokenLogprob] | None:
+    def prompt_logprobs(self) -> Sequence[TokenLogprob] | None:
         if not (scores := self._request.prompt_scores):
             return None
         logprobs, top = scores.values()
         pairs = enumerate(zip(scores.tokens.tolist(), logprobs.tolist(), strict=True))
         return [self._token(token, value, self._top(top, row)) for row, (token, value) in pairs]
 
-    def logprobs(self, paths: Paths, row: int, length: int, start: int = 0) -> list[TokenLogprob]:
+    def logprobs(
+        self, paths: Paths, row: int, length: int, start: int = 0
+    ) -> Sequence[TokenLogprob]:
         """For the first `length` tokens of one of `paths`, which begin at step `start`."""
         columns = (c[row, :length].tolist() for c in (paths.beams, paths.tokens, paths.logprobs))
         tops = self.search.tops[start : start + length]
@@ -88,7 +90,7 @@ class Report:
                 t[:-1] if end == END_TOKEN else t for t, end in zip(tokens, endings, strict=True)
             ]
             lengths = list(map(len, tokens))
-        logprobs: Iterable[list[TokenLogprob] | None] = repeat(None)
+        logprobs: Iterable[Sequence[TokenLogprob] | None] = repeat(None)
         if params.logprobs is not None:
             logprobs = map(self.logprobs, repeat(paths), range(count), lengths)
         return from_columns(

@@ -1,5 +1,6 @@
 """What a caller gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,7 +29,7 @@ class Output:
     cumulative_logprob: float
     finish_reason: FinishReason
     index: int  # the rank under beams; else the sample's number, as in `Progress`
-    logprobs: list[TokenLogprob] | None = None
+    logprobs: Sequence[TokenLogprob] | None = None
     # Under a catalog, every entry with these tokens; empty if the output was cut off.
     entries: list[Entry] | None = None
     attributes: Attributes | None = None  # of `entry`, if the catalog has any
@@ -93,7 +94,7 @@ class Result:
     usage: Usage
     timing: Timing
     prompt_token_ids: list[int]
-    prompt_logprobs: list[TokenLogprob] | None = None  # from the second prompt token on
+    prompt_logprobs: Sequence[TokenLogprob] | None = None  # from the second prompt token on
     warning: str | None = None
     trace: list[TraceStep] | None = None
     catalog_version: int | None = None  # of the named catalog that the request ran on
@@ -146,8 +147,8 @@ class Progress:
     index: int
     delta: str
     beams: list[LiveBeam]  # the leading ones, best first
-    logprobs: list[TokenLogprob] | None = None  # these join to the output's, too
-    prompt_logprobs: list[TokenLogprob] | None = None  # on a request's first event only
+    logprobs: Sequence[TokenLogprob] | None = None  # these join to the output's, too
+    prompt_logprobs: Sequence[TokenLogprob] | None = None  # on a request's first event only
 
 
 @dataclass

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .arrays import Ints
-from .model.vocabulary import Vocabulary
 from .processors.text import decode
 from .report import Report
-from .request import Request
-from .results import LiveBeam, Progress, Result, TokenLogprob
+from .results import LiveBeam, Progress, Result
 from .search.search import Snapshot
 from .state import GOES_ON
 
 _LEADING_BEAMS = 8
+# Each update repeats the beams' unsettled text. So that a stream's size stays in proportion to its
+# length, updates come a step further apart for each so many tokens of that text.
+_TOKENS_PER_STEP = 32
 
 
 @dataclass
@@ -29,13 +30,22 @@ class _Stream:
 
 
 class Settler:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self._report = Report(request, vocabulary)
-        self._search = self._report.search
+    def __init__(self, report: Report) -> None:
+        self._report, self._search = report, report.search
         self._streams: dict[int, _Stream] = defaultdict(_Stream)
-        self._began = False
+        self.has_begun = False
+        self._last_update = 0  # the search's length then
+
+    @property
+    def unsettled(self) -> int:
+        """About how many tokens of each beam or sample the next update has to read."""
+        settled = self._streams[0].depth if self._search.params.uses_beams else self._last_update
+        return self._search.length - settled
 
     def advance(self, snapshot: Snapshot) -> Iterator[Progress]:
+        if self._search.length - self._last_update < self.unsettled // _TOKENS_PER_STEP:
+            return
+        self._last_update = self._search.length
         live, finished, count = snapshot.live, snapshot.finished, len(snapshot.live)
         nodes, groups = (np.append(live[name], finished[name]) for name in ("node", "group"))
         endings = np.append(np.full(count, GOES_ON), finished["ending"])
@@ -51,13 +61,13 @@ class Settler:
         for output in result.outputs[:1] if self._search.params.uses_beams else result.outputs:
             stream = self._streams[output.index]
             logprobs = output.logprobs and output.logprobs[stream.depth :]
-            if (delta := output.text[stream.sent :]) or logprobs or not self._began:
+            if (delta := output.text[stream.sent :]) or logprobs or not self.has_begun:
                 yield self._first(Progress(output.index, delta, [], logprobs))
 
     def _first(self, progress: Progress) -> Progress:
-        if self._began:
+        if self.has_begun:
             return progress
-        self._began = True
+        self.has_begun = True
         return replace(progress, prompt_logprobs=self._report.prompt_logprobs())
 
     def _settle(self, index: int, rivals: Ints, reasons: Ints, live: int) -> Progress:
@@ -92,7 +102,7 @@ class Settler:
             if len(spelled := stream.spelled + endings.pieces[token]) > out:
                 break
             stream.spelled, count = spelled, count + 1
-        logprobs: list[TokenLogprob] | None = None
+        logprobs = None
         if self._search.params.logprobs is not None:
             logprobs = self._report.logprobs(paths, 0, count, stream.depth)
         stream.depth += count

@@ -1,33 +1,35 @@
 """The one async door to the engine, and the thread behind it."""
 
-import asyncio
 import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
+from .admission import Admission, Checkpoint
+from .budget import Lease
 from .catalog.store import Catalogs
 from .core import Core
-from .errors import QueueFull, Unavailable
-from .intake import Intake, are_few_ids, is_small, is_small_prompt
+from .cost import cost_of, cost_of_ranking
+from .errors import Unavailable
+from .intake import Intake
 from .job import GenerationJob, Job
+from .lazy_report import LazyReport
 from .options import Options
 from .params import Params, Prompt, RankParams
 from .processors.registry import Registry
 from .rank.intake import RankIntake
+from .rank.report import RankReport
+from .report import Report
 from .request import Request
 from .results import Progress, RankResult, Result, Stats
 from .search.search import Snapshot
 
 log = logging.getLogger(__name__)
-
-
-T = TypeVar("T")
 
 
 class Engine:
@@ -45,6 +47,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._failure: Unavailable | None = None
         self._step_began: float | None = None
+        self.admission = Admission(self.options.max_queue, self._queued, self._check_alive)
 
         # The model loads on the thread that will run it: OpenMP keeps a pool for each thread,
         # and a second pool would make the first one sleep between kernels.
@@ -84,29 +87,49 @@ class Engine:
 
     async def submit(self, prompt: Prompt, params: Params | None = None) -> GenerationJob:
         """Checks and queues; tokenizes and compiles off the loop. Bad requests raise here."""
-        params = params or Params()
-        prepare = partial(self._intake.prepare, prompt, params)
-        request = await self._prepared(prepare, is_small(prompt, params))
-        job = GenerationJob(request, self.vocabulary, partial(self._withdraw, request))
-        self._enqueue(request, job)
-        return job
+        return (await self.submit_all([prompt], params or Params()))[0]
 
-    async def submit_rank(self, prompt: Prompt, params: RankParams) -> Job[RankResult]:
+    async def submit_all(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        arrived: float | None = None,
+        lazy: bool = False,
+    ) -> list[GenerationJob]:
+        """A job for each prompt, or none. Their timings count from `arrived`, by the monotonic
+        clock. With `lazy`, log-probabilities are sequences that build items as they are read.
+        """
+        arrived = arrived or time.monotonic()
+        prepare = partial(self._intake.prepare_all, prompts, params)
+        cost = cost_of(prompts, params, self.vocabulary)
+        requests, lease = await self.admission.prepare(prepare, cost, len(prompts))
+        report = LazyReport if lazy else Report
+        jobs = [GenerationJob(r, report(r, self.vocabulary), self._withdraw) for r in requests]
+        if lease:
+            _release_after(jobs, lease)
+        for request, job in zip(requests, jobs, strict=True):
+            self._enqueue(request, job, arrived)
+        return jobs
+
+    async def submit_rank(
+        self, prompt: Prompt, params: RankParams, arrived: float | None = None
+    ) -> Job[RankResult]:
         """The same, for a ranking."""
-        small = (
-            is_small_prompt(prompt) and are_few_ids(params.include) and are_few_ids(params.exclude)
-        )
-        prepare = partial(self._rank_intake.prepare, prompt, params)
-        request, report = await self._prepared(
-            prepare, small and self._rank_intake.is_ready_for(params)
-        )
-        job = Job(request, report, partial(self._withdraw, request))
-        self._enqueue(request, job)
+        arrived = arrived or time.monotonic()
+
+        def prepare(checkpoint: Checkpoint) -> tuple[Request, RankReport]:
+            checkpoint()
+            return self._rank_intake.prepare(prompt, params)
+
+        cost = cost_of_ranking(prompt, params, self._rank_intake.is_ready_for(params))
+        (request, report), _ = await self.admission.prepare(prepare, cost, 1)
+        # A result is about 16 values. Without `n`, there are as many as the request lists.
+        job = Job(request, report, self._withdraw, 16 * params.n if params.n else cost.work)
+        self._enqueue(request, job, arrived)
         return job
 
     def stats(self) -> Stats:
-        stats = self._core.scheduler.stats
-        return replace(stats, requests_waiting=max(0, len(self._jobs) - stats.requests_running))
+        return replace(self._core.scheduler.stats, requests_waiting=self.admission.waiting)
 
     def check_health(self, patience: float) -> str | None:
         """Why the engine cannot serve, if it cannot.
@@ -134,26 +157,19 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _prepared(self, prepare: Callable[[], T], is_small: bool) -> T:
-        self._check_room()
-        if is_small:
-            return prepare()
-        prepared = await asyncio.to_thread(prepare)
-        self._check_room()
-        return prepared
-
-    def _enqueue(self, request: Request, job: Job[Any]) -> None:
+    def _enqueue(self, request: Request, job: Job[Any], arrived: float) -> None:
+        request.submitted = arrived
         self._jobs[request] = job
         self._inbox.put(partial(self._core.scheduler.add, request))
-        if self._failure:  # It came too late for `_check_room` to see.
+        if self._failure:  # It came too late for `_check_alive` to see.
             job.post(self._failure)
 
-    def _check_room(self) -> None:
+    def _queued(self) -> int:
+        return max(0, len(self._jobs) - self._core.scheduler.stats.requests_running)
+
+    def _check_alive(self) -> None:
         if self._failure:
             raise Unavailable(self._failure.message)
-        limit = self.options.max_queue
-        if limit is not None and self.stats().requests_waiting >= limit:
-            raise QueueFull(f"The queue is full ({limit} waiting). Try again shortly.")
 
     def _withdraw(self, request: Request) -> None:
         if job := self._jobs.pop(request, None):
@@ -175,6 +191,9 @@ class Engine:
         try:
             while self._read_inbox(core):
                 self._step(core)
+                if core.failure:
+                    self._fail(core.failure)
+                    return
         except BaseException:
             log.exception("The engine's thread died")
             self._fail("The engine's thread died; the server's log has the cause.")
@@ -197,3 +216,15 @@ class Engine:
             look_up = self._jobs.get if isinstance(update, Snapshot) else self._jobs.pop
             if job := look_up(request, None):
                 job.post(update)
+
+
+def _release_after(jobs: Sequence[Job[Any]], lease: Lease) -> None:
+    running = set(range(len(jobs)))
+
+    def end(number: int) -> None:
+        running.discard(number)
+        if not running:
+            lease.release()
+
+    for number, job in enumerate(jobs):
+        job.on_end = partial(end, number)

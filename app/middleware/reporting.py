@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -35,12 +36,17 @@ class _Reply:
     send: Send
     id: str
     status: int | None = None
+    headers: Sequence[tuple[bytes, bytes]] = ()
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.status = message["status"]
+            self.status, self.headers = message["status"], message["headers"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
         await self.send(message)
+
+    @property
+    def is_stream(self) -> bool:
+        return dict(self.headers).get(b"content-type", b"").startswith(b"text/event-stream")
 
 
 @dataclass
@@ -91,5 +97,5 @@ async def _send_error(error: HornbeamError, scope: Scope, receive: Receive, repl
         status = status_of(error)
         response = JSONResponse(error_json(error), status, _ERROR_HEADERS.get(status))
         await response(scope, receive, reply)
-    else:  # Only a stream can fail once its status has been sent.
+    elif reply.is_stream:  # Any other response that fails halfway is left unfinished.
         await reply({"type": "http.response.body", "body": event(error_json(error))})

@@ -1,23 +1,24 @@
 """Hornbeam's own way to generate."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
 from functools import partial
 
 from fastapi import APIRouter, Response
 
 from ...engine.params import Params
-from ...engine.results import Progress, Result
-from ..wire.body import Json, event
+from ...engine.results import Result
+from ..wire.body import Json
 from ..wire.generate import (
     GenerateRequest,
     GenerateResponse,
     progress_json,
+    progress_size,
     response_json,
     response_size,
 )
 from .jobs import CurrentJobs, Jobs
-from .transport import DONE, CurrentService, JsonRoute, event_response, formatted, json_response
+from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
 
@@ -32,7 +33,7 @@ async def generate(body: GenerateRequest, service: CurrentService, jobs: Current
         return event_response(_events(jobs, model, params))
     [result] = await jobs.results()
     return await json_response(
-        lambda: response_json(model, params, result), response_size([result])
+        lambda: response_json(model, params, result), response_size(params, [result])
     )
 
 
@@ -43,11 +44,13 @@ async def processors(service: CurrentService) -> Json:
 
 
 async def _events(jobs: Jobs, model: str, params: Params) -> AsyncIterator[bytes]:
-    def last(result: Result) -> bytes:
-        return event(response_json(model, params, result)) + DONE
-
     async for _, update in jobs.events():
-        if isinstance(update, Progress):
-            yield event(progress_json(params, update))
+        if isinstance(update, Result):
+            values: Iterable[object] = [response_json(model, params, update)]
+            size = response_size(params, [update])
         else:
-            yield await formatted(partial(last, update), response_size([update]))
+            values = map(partial(progress_json, params), update)
+            size = progress_size(params, update)
+        async for piece in as_events(values, size):
+            yield piece
+    yield DONE

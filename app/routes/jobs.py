@@ -5,31 +5,33 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
-from fastapi import Depends
+from fastapi import Depends, Request
 
 from ...engine.errors import InvalidRequest, Unavailable
 from ...engine.params import Params, Prompt, RankParams
 from ...engine.results import Progress, RankResult, Result
-from ..errors import TimedOut
+from ..bodies import Arrival
 from ..service import Service
 from .transport import CurrentService
 
 if TYPE_CHECKING:
     from ...engine.job import GenerationJob
 
+Update = list[Progress] | Result
+
 
 class Jobs:
     """One job for each prompt. If one fails, the request does."""
 
-    def __init__(self, service: Service) -> None:
-        self.engine = service.engine
+    def __init__(self, service: Service, arrived: float) -> None:
+        self.engine, self._arrived = service.engine, arrived
         self._service, self._settings, self._metrics = service, service.settings, service.metrics
         self._jobs: list[GenerationJob] = []
         self._params = Params()
         self._timed_out = False
         # A timer, not a scope: it frees the work even while a slow reader holds up the stream.
-        seconds, loop = service.settings.request_timeout, asyncio.get_running_loop()
-        self._timer = loop.call_later(seconds, self._time_out) if seconds else None
+        seconds, loop = service.time_left(arrived), asyncio.get_running_loop()
+        self._timer = None if seconds is None else loop.call_later(seconds, self._time_out)
 
     @property
     def prompt_tokens(self) -> int:
@@ -39,16 +41,16 @@ class Jobs:
         if len(prompts) > (room := self._settings.max_queue):
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
         self._params = params
-        with self._deadline():
-            async with self._time_limit():
-                for prompt in prompts:
-                    self._jobs.append(await self.engine.submit(prompt, params))
+        async with self._service.time_limit(self._arrived):
+            self._jobs = await self.engine.submit_all(prompts, params, self._arrived, lazy=True)
+        if self._timed_out:  # The timer has found no jobs to cancel.
+            raise self._service.timed_out()
 
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
         """A ranking has no stream, so it ends with this call, however that ends."""
-        with self._deadline():
-            async with self._time_limit():
-                result = await self.engine.rank(prompt, params)
+        async with self._service.time_limit(self._arrived):
+            job = await self.engine.submit_rank(prompt, params, self._arrived)
+            result = await job.result()
         self._metrics.observe_ranking(result)
         return result
 
@@ -59,9 +61,9 @@ class Jobs:
             self._metrics.observe(self._params, result.timing)
         return results
 
-    async def events(self) -> AsyncIterator[tuple[int, Progress | Result]]:
+    async def events(self) -> AsyncIterator[tuple[int, Update]]:
         """Each job's events as they come, with the number of its prompt."""
-        streams = [job.events(self._interval) for job in self._jobs]
+        streams = [job.batches(self._interval) for job in self._jobs]
         with self._deadline():
             async for prompt, event in _merge(streams):
                 if isinstance(event, Result):
@@ -80,9 +82,6 @@ class Jobs:
         streams = own + self._service.open_requests - 1
         return self._settings.stream_interval * min(max(1, streams / 2), 10)
 
-    def _time_limit(self) -> asyncio.Timeout:
-        return asyncio.timeout_at(self._timer.when() if self._timer else None)
-
     def _time_out(self) -> None:
         self._timed_out = True
         self.cancel()
@@ -91,22 +90,19 @@ class Jobs:
     def _deadline(self) -> Iterator[None]:
         try:
             yield
-        except (Unavailable, TimeoutError) as error:
-            if isinstance(error, Unavailable) and not self._timed_out:
+        except Unavailable as error:
+            if not self._timed_out:
                 raise
-            seconds = self._settings.request_timeout
-            raise TimedOut(f"The request ran past --request-timeout ({seconds:g} s).") from error
+            raise self._service.timed_out() from error
 
 
-async def _merge(
-    streams: list[AsyncIterator[Progress | Result]],
-) -> AsyncIterator[tuple[int, Progress | Result]]:
+async def _merge(streams: list[AsyncIterator[Update]]) -> AsyncIterator[tuple[int, Update]]:
     if len(streams) == 1:  # the usual case, which needs no task for each event
         async for only in streams[0]:
             yield 0, only
         return
 
-    def pull(number: int) -> "asyncio.Future[Progress | Result]":
+    def pull(number: int) -> "asyncio.Future[Update]":
         return asyncio.ensure_future(anext(streams[number]))
 
     pending = {pull(number): number for number in range(len(streams))}
@@ -118,14 +114,15 @@ async def _merge(
                 yield number, event
                 if not isinstance(event, Result):
                     pending[pull(number)] = number
+                await asyncio.sleep(0)  # Hundreds may be ready, and sending need not wait.
     finally:
         for task in pending:
             task.cancel()
             task.add_done_callback(lambda task: task.cancelled() or task.exception())  # seen
 
 
-async def _jobs(service: CurrentService) -> AsyncIterator[Jobs]:
-    jobs = Jobs(service)
+async def _jobs(service: CurrentService, request: Request) -> AsyncIterator[Jobs]:
+    jobs = Jobs(service, Arrival.of(request.scope).time)
     try:
         yield jobs
     finally:  # FastAPI gets here once the response has ended, however it ended.

@@ -1,6 +1,5 @@
 """The OpenAI routes."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -9,13 +8,14 @@ from typing import TYPE_CHECKING
 from fastapi import APIRouter, Response
 
 from ...engine.params import Prompt
-from ...engine.results import Progress, Result, TokenLogprob
+from ...engine.results import Result, TokenLogprob
 from ..wire.body import Json, event
 from ..wire.choices import ChatChoices, Choices, CompletionChoices, Echo
-from ..wire.generate import response_size
+from ..wire.generate import progress_size, response_size
 from ..wire.openai import ChatRequest, CompletionRequest
 from .jobs import CurrentJobs, Jobs
-from .transport import DONE, CurrentService, JsonRoute, event_response, formatted, json_response
+from .tokens import run_tokenizer
+from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
 
 if TYPE_CHECKING:
     from ...engine.worker import Engine
@@ -33,7 +33,10 @@ async def completions(
     if body.echo:
         jobs.engine.vocabulary.require_tokenizer("echo")
     await jobs.submit(body.prompts, params)
-    echoes = await asyncio.to_thread(_echoes, jobs.engine, body.prompts) if body.echo else []
+    echoes = []
+    if body.echo:
+        size = sum(map(len, body.prompts))
+        echoes = await run_tokenizer(partial(_echoes, jobs.engine, body.prompts), size)
     choices = CompletionChoices(model, body, params, body.logprobs is not None, echoes)
     return await _answer(jobs, body.prompts, choices)
 
@@ -80,25 +83,26 @@ def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
 async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Response:
     if not choices.request.stream:
         results = await jobs.results()
-        return await json_response(lambda: choices.response(results), response_size(results))
+        size = response_size(choices.params, results) + choices.echo_size
+        return await json_response(lambda: choices.response(results), size)
     if choices.request.counts_as_it_streams:
         choices.prompt_tokens = jobs.prompt_tokens
     return event_response(_events(jobs, choices, several=len(prompts) > 1))
 
 
 async def _events(jobs: Jobs, choices: Choices, several: bool) -> AsyncIterator[bytes]:
-    def endings(prompt: int, result: Result) -> bytes:
-        return b"".join(map(event, choices.endings(prompt, result, fill=several)))
-
-    results = []
+    usages, params = [], choices.params
     async for prompt, update in jobs.events():
-        if not isinstance(update, Progress):
-            results.append(update)
-            yield await formatted(partial(endings, prompt, update), response_size([update]))
-        elif chunk := choices.progress(prompt, update):
-            yield event(chunk)
+        if isinstance(update, Result):
+            usages.append(update.usage)
+            chunks, size = choices.endings(prompt, update, several), response_size(params, [update])
+        else:
+            chunks = filter(None, map(partial(choices.progress, prompt), update))
+            size = progress_size(params, update)
+        async for piece in as_events(chunks, size + choices.echo_size):
+            yield piece
     yield (
-        event(choices.usage(results)) + DONE
+        event(choices.usage(usages)) + DONE
         if choices.request.stream_options.include_usage
         else DONE
     )

@@ -1,10 +1,13 @@
-"""The tokenizer, in vLLM's shapes. Plain `def` routes run in a thread."""
+"""The tokenizer, in vLLM's shapes."""
 
-from fastapi import APIRouter, Response
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from ...engine.errors import InvalidRequest
+from ...engine.lanes import Lanes
 from ..service import Service
 from ..wire.body import Body, Json
 from ..wire.formats import Tools
@@ -15,6 +18,7 @@ from .transport import CurrentService, JsonRoute
 router = APIRouter(route_class=JsonRoute, tags=["Tokenizer"])
 MAX_TOKENS = 131_072
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+run_tokenizer = Lanes("tokenize", most_light=1 << 16).run  # takes a size in characters
 
 
 class TokenizeRequest(ChatFields):
@@ -32,7 +36,11 @@ class DetokenizeRequest(Body):
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
+async def tokenize(body: TokenizeRequest, service: CurrentService, request: Request) -> Response:
+    return await run_tokenizer(partial(_tokenize, body, service), len(await request.body()))
+
+
+def _tokenize(body: TokenizeRequest, service: Service) -> Response:
     service.model_name(body.model)
     engine = service.engine
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
@@ -52,14 +60,14 @@ def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
+async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
     service.model_name(body.model)
     vocabulary = service.engine.vocabulary
     if len(body.tokens) > (most := _most_tokens(service)):
         raise InvalidRequest(f"tokens takes at most {most} ids.", "tokens")
     tokenizer = vocabulary.require_tokenizer("/detokenize", "tokens")
     vocabulary.check_ids(body.tokens, "tokens")
-    return {"prompt": tokenizer.decode(body.tokens)}
+    return {"prompt": await run_tokenizer(partial(tokenizer.decode, body.tokens), len(body.tokens))}
 
 
 @router.get("/tokenizer_info")

@@ -1,21 +1,30 @@
-"""How JSON and events enter and leave a route."""
+"""How JSON and events enter and leave a route. What is large is read and written off the loop."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from ...engine.errors import InvalidRequest
+from ...engine.lanes import Lane, Lanes
+from ..bodies import MEDIUM_BODY, SMALL_BODY, Arrival
 from ..service import Service
-from ..wire.body import parse_json
+from ..wire.body import event, parse_json
+from ..wire.fragments import event_fragments, fragments
 
 DONE = b"data: [DONE]\n\n"
-_SMALL_BODY = 32 << 10  # read in about the time that a hop to a thread takes
-_SMALL_RESPONSE = 2048  # values, written in about that time
+_PING = b": ping\n\n"
+_SMALL_RESPONSE = 2048  # values, written in about the time that a hop to a thread takes
+_PIECE_BYTES = 256 << 10
+
+_readers = Lanes("read", MEDIUM_BODY)
+_writers = Lane("write", 2)  # Responses take turns, a piece at a time.
 
 
 async def _service(request: Request) -> Service:
@@ -52,22 +61,74 @@ class JsonRoute(APIRoute):
                 raise InvalidRequest("Send JSON, with the header 'Content-Type: application/json'.")
             request = _ParsedRequest(request.scope, request.receive)
             body = await request.body()
-            small = len(body) < _SMALL_BODY
-            request.parsed = read(body) if small else await asyncio.to_thread(read, body)
+            if len(body) <= SMALL_BODY:
+                request.parsed = read(body)
+            else:
+                request.parsed = await _readers.run(partial(read, body), len(body))
+                Arrival.of(request.scope).leave_queue()
             return await handle(request)
 
         return read_and_handle
 
 
-async def formatted(write: Callable[[], bytes], size: int) -> bytes:
-    """`size` is about how many values there are to write. Many are written off the loop."""
-    return write() if size <= _SMALL_RESPONSE else await asyncio.to_thread(write)
-
-
 async def json_response(build: Callable[[], object], size: int) -> Response:
-    """Skips FastAPI's encoder, which walks every value in Python."""
-    return Response(await formatted(lambda: to_json(build()), size), media_type="application/json")
+    """Skips FastAPI's encoder, which walks every value in Python. `size` is about how many."""
+    if size <= _SMALL_RESPONSE:
+        return Response(to_json(build()), media_type="application/json")
+
+    def write() -> Iterator[bytes]:
+        yield from fragments(build())
+
+    rest = write()
+    first = await _writers.run(partial(_next_piece, rest))
+    if len(first) < _PIECE_BYTES:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(_pieces(rest, first), media_type="application/json")
+
+
+async def as_events(values: Iterable[object], size: int) -> AsyncIterator[bytes]:
+    """An event for each of `values`, which should be built as they are read."""
+    if size > _SMALL_RESPONSE:
+        async for piece in _pieces(event_fragments(values)):
+            yield piece
+    elif written := b"".join(map(event, values)):
+        yield written
 
 
 def event_response(events: AsyncIterator[bytes]) -> Response:
-    return EventSourceResponse(events, sep="\n")
+    return _EventStream(events, sep="\n", ping_message_factory=lambda: _PING)  # type: ignore[arg-type,return-value]
+
+
+class _EventStream(EventSourceResponse):
+    """Holds back a ping that would land between the pieces of one event."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_inside_event = False
+
+        async def send_whole_events(message: Message) -> None:
+            nonlocal is_inside_event
+            if (body := message.get("body")) is _PING and is_inside_event:
+                return
+            is_inside_event = bool(body and not body.endswith(b"\n\n"))
+            await send(message)
+
+        await super().__call__(scope, receive, send_whole_events)
+
+
+async def _pieces(rest: Iterator[bytes], first: bytes = b"") -> AsyncIterator[bytes]:
+    """The next is written only once the client has taken the last."""
+    if first:
+        yield first
+    while piece := await _writers.run(partial(_next_piece, rest)):
+        yield piece
+        if len(piece) < _PIECE_BYTES:
+            return
+
+
+def _next_piece(rest: Iterator[bytes]) -> bytes:
+    piece = bytearray()
+    for fragment in rest:
+        piece += fragment
+        if len(piece) >= _PIECE_BYTES:
+            break
+    return bytes(piece)

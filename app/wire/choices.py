@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from codecs import getincrementaldecoder
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 from uuid import uuid4
 
 from ...engine.params import Params
-from ...engine.results import Output, Progress, Result, TokenLogprob
+from ...engine.results import Output, Progress, Result, TokenLogprob, Usage
 from .body import Json
 from .formats import ForcedCall
 from .openai import OpenAIFields
@@ -22,14 +22,17 @@ class Piece:
 
     index: int  # over all prompts: choice i belongs to prompt i // n
     text: str
-    logprobs: list[TokenLogprob] | None
+    logprobs: Sequence[TokenLogprob] | None
     opens: bool
     closes: bool
     output: Output | None = None  # in the closing piece, unless the choice has no legal output
 
 
 class Choices(ABC):
-    """Lays out the choices of one request. A subclass spells a piece as its route does."""
+    """Lays out the choices of one request. A subclass spells a piece as its route does.
+
+    Long lists are generators, which `fragments` writes an item at a time.
+    """
 
     prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # of a response and of a chunk
@@ -46,17 +49,18 @@ class Choices(ABC):
         self._opened: set[int] = set()
         self._streamed_tokens = 0
         self.prompt_tokens = 0  # known beforehand only if the request counts as it streams
+        self.echo_size = 0  # about how many values the echoed prompts add to the response
 
     @abstractmethod
     def spell(self, piece: Piece) -> Json: ...
 
     def response(self, results: Sequence[Result]) -> Json:
-        choices = [
+        choices = (
             choice
             for prompt, result in enumerate(results)
             for choice in self._close(prompt, result, fill=len(results) > 1)
-        ]
-        return self._head | {"choices": choices, "usage": _usage(results)}
+        )
+        return self._head | {"choices": choices, "usage": _usage([r.usage for r in results])}
 
     def progress(self, prompt: int, progress: Progress) -> Json | None:
         index = prompt * self.request.n + progress.index
@@ -71,11 +75,11 @@ class Choices(ABC):
     def endings(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
         return (self._chunk(choice) for choice in self._close(prompt, result, fill))
 
-    def usage(self, results: Sequence[Result]) -> Json:
-        return self._head | {"choices": [], "usage": _usage(results)}
+    def usage(self, usages: Sequence[Usage]) -> Json:
+        return self._head | {"choices": [], "usage": _usage(usages)}
 
     def _chunk(self, choice: Json) -> Json:
-        chunk: Json = self._head | {"choices": [choice]}
+        chunk: Json = self._head | {"choices": (only for only in [choice])}
         if self.request.counts_as_it_streams:
             chunk["usage"] = _counts(self.prompt_tokens, self._streamed_tokens)
         return chunk
@@ -91,7 +95,7 @@ class Choices(ABC):
             "proven": result.proven,
             "catalog_version": result.catalog_version,
             "warning": result.warning,
-            "trace": result.trace,
+            "trace": result.trace and (step for step in result.trace),
         }
         for index in range(prompt * n, (prompt + 1) * n):
             output, opens = by_index.get(index), index not in self._opened
@@ -123,9 +127,9 @@ def _counts(prompt: int, completion: int) -> Json:
     }
 
 
-def _usage(results: Sequence[Result]) -> Json:
+def _usage(usages: Sequence[Usage]) -> Json:
     def total(name: str) -> int:
-        return sum(getattr(result.usage, name) for result in results)
+        return sum(getattr(usage, name) for usage in usages)
 
     return _counts(total("prompt_tokens"), total("completion_tokens")) | {
         "prompt_tokens_details": {"cached_tokens": total("cached_tokens")},
@@ -142,7 +146,7 @@ class Echo:
 
     text: str
     first: TokenLogprob  # Nothing predicts the first token, so its value is not used.
-    rest: list[TokenLogprob] = field(default_factory=list)
+    rest: Sequence[TokenLogprob] = ()
 
 
 class _Offsets:
@@ -168,6 +172,8 @@ class CompletionChoices(Choices):
         super().__init__(model, request, params)
         self._logprobs = logprobs
         self._echoes = echoes
+        values = 1 + 3 * (1 + (params.logprobs or 0)) * logprobs
+        self.echo_size = request.n * values * sum(len(echo.text) for echo in echoes)
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
     def progress(self, prompt: int, progress: Progress) -> Json | None:
@@ -197,12 +203,13 @@ class CompletionChoices(Choices):
         starts = [offsets.advance(token) for token in tokens]
         if echo:
             offsets.position = len(echo.text)
-        starts += [offsets.advance(token) for token in piece.logprobs or ()]
         tokens += piece.logprobs or ()
+        starts += [offsets.advance(token) for token in tokens[len(starts) :]]
         values: list[float | None] = [token.logprob for token in tokens]
-        tops: list[Json | None] = [_top_by_text(token) for token in tokens]
         if echo:
-            values[0] = tops[0] = None
+            values[0] = None
+        pairs = zip(tokens, values, strict=True)
+        tops = (None if value is None else _top_by_text(token) for token, value in pairs)
         return {
             "tokens": [token.token for token in tokens],
             "token_logprobs": values,
@@ -246,10 +253,10 @@ class ChatChoices(Choices):
         if self._call and (call := self._call.parse(piece.text, complete=reason == "stop")):
             message |= {"content": None, "tool_calls": [call | {"index": 0} if streams else call]}
             reason = "tool_calls" if reason == "stop" else reason
-        content = [
+        content = (
             _chat_token(token) | {"top_logprobs": [_chat_token(top) for top in token.top]}
             for token in (piece.logprobs or () if self._logprobs else ())
-        ]
+        )
         return {
             "index": piece.index,
             "delta" if streams else "message": message,

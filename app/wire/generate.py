@@ -52,7 +52,7 @@ class GenerateOutput(TypedDict):
     cumulative_logprob: float
     finish_reason: FinishReason
     index: NotRequired[int]
-    logprobs: NotRequired[list[Logprob]]
+    logprobs: NotRequired[Iterable[Logprob]]
     entry: NotRequired[Entry | None]
     entries: NotRequired[list[Entry]]
     attributes: NotRequired[Attributes]
@@ -61,21 +61,22 @@ class GenerateOutput(TypedDict):
 class GenerateResponse(TypedDict):
     id: str
     model: str
-    outputs: list[GenerateOutput]
+    outputs: Iterable[GenerateOutput]
     proven: int | None
     usage: Usage
     catalog_version: NotRequired[int]
-    prompt_logprobs: NotRequired[list[Logprob]]
+    prompt_logprobs: NotRequired[Iterable[Logprob]]
     warning: NotRequired[str]
-    trace: NotRequired[list[TraceStep]]
+    trace: NotRequired[Iterable[TraceStep]]
 
 
 def response_json(model: str, params: Params, result: Result) -> GenerateResponse:
+    """Its long lists are generators, so it can be written once, and an item at a time."""
     numbered = not params.uses_beams
     response: GenerateResponse = {
         "id": f"gen-{uuid4().hex}",
         "model": model,
-        "outputs": [_output(output, numbered) for output in result.outputs],
+        "outputs": (_output(output, numbered) for output in result.outputs),
         "proven": result.proven,
         "usage": result.usage,
     }
@@ -86,20 +87,25 @@ def response_json(model: str, params: Params, result: Result) -> GenerateRespons
     if result.warning is not None:
         response["warning"] = result.warning
     if result.trace is not None:
-        response["trace"] = result.trace
+        response["trace"] = (step for step in result.trace)
     return response
 
 
-def response_size(results: Iterable[Result]) -> int:
+def response_size(params: Params, results: Iterable[Result]) -> int:
     """About how many values a response to these holds."""
     size = 0
     for result in results:
-        size += _logprobs_size(result.prompt_logprobs)
+        size += len(result.prompt_logprobs or ()) * _values_per_token(params.prompt_logprobs)
+        size += result.usage.completion_tokens * _values_per_token(params.logprobs)
         size += sum(6 * (len(s.kept) + len(s.finished) + len(s.pruned)) for s in result.trace or ())
         for output in result.outputs:
-            size += 5 + len(output.token_ids) + len(output.entries or ())
-            size += _logprobs_size(output.logprobs) + 2 * len(output.attributes or ())
+            size += 5 + len(output.entries or ()) + 2 * len(output.attributes or ())
     return size
+
+
+def progress_size(params: Params, batch: Iterable[Progress]) -> int:
+    values = _values_per_token(params.logprobs)
+    return sum(8 + 2 * len(each.beams) + values * len(each.logprobs or ()) for each in batch)
 
 
 def progress_json(params: Params, progress: Progress) -> Json:
@@ -130,12 +136,12 @@ def _output(output: Output, numbered: bool) -> GenerateOutput:
     return data
 
 
-def _logprobs_size(tokens: list[TokenLogprob] | None) -> int:
-    return 3 * len(tokens) * (1 + len(tokens[0].top)) if tokens else 0
+def _values_per_token(logprobs: int | None) -> int:
+    return 1 if logprobs is None else 4 + 3 * logprobs
 
 
-def _logprobs(tokens: list[TokenLogprob]) -> list[Logprob]:
-    return [
+def _logprobs(tokens: Iterable[TokenLogprob]) -> Iterable[Logprob]:
+    return (
         {
             "id": token.id,
             "token": token.token,
@@ -145,4 +151,4 @@ def _logprobs(tokens: list[TokenLogprob]) -> list[Logprob]:
             ],
         }
         for token in tokens
-    ]
+    )

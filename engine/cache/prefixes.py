@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays import Ints
 
-_Key = tuple[str | None, int]  # the salt, and a run's first token
+_Key = tuple[bytes | None, int]  # the salt's digest, and a run's first token
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Prefix:
     """A run of tokens after its parent's. Using it means using all its ancestors too."""
 
     parent: Prefix | None
-    salt: str | None
+    salt: bytes | None
     tokens: Ints
     slots: Ints
     users: int = 0
@@ -35,7 +35,7 @@ class Prefixes:
         # so the first is always a leaf.
         self._idle: dict[Prefix, None] = {}
 
-    def follow(self, node: Prefix, tokens: Ints, salt: str | None) -> Prefix | None:
+    def follow(self, node: Prefix, tokens: Ints, salt: bytes | None) -> Prefix | None:
         """Starts using the child that holds the next of `tokens`, if there is one."""
         child = node.children.get((salt, int(tokens[0])))
         if child is None:
@@ -51,7 +51,7 @@ class Prefixes:
         child.users += 1
         return child
 
-    def add(self, node: Prefix, tokens: Ints, slots: Ints, salt: str | None) -> Prefix:
+    def add(self, node: Prefix, tokens: Ints, slots: Ints, salt: bytes | None) -> Prefix:
         """Takes over `slots`, for tokens that `follow` did not find."""
         child = Prefix(node, salt, tokens.copy(), slots, users=1)
         node.children[child.key] = child

@@ -1,10 +1,17 @@
 """The tokens that all of a request's beams share: its prompt, and an encoder's input."""
 
+from hashlib import sha256
+
 import numpy as np
 
 from ..arrays import Ints
 from ..state import State
 from .slots import Slots
+
+
+def digest(salt: str) -> bytes:
+    """What the prefix cache keeps of a salt, which may be as long as a request's body."""
+    return sha256(salt.encode(errors="surrogatepass")).digest()
 
 
 class Trunk:
@@ -21,8 +28,9 @@ class Trunk:
         *,
         source: Ints,
         shares: bool = False,
-        salt: str | None = None,
+        salt: str | bytes | None = None,
     ) -> None:
+        """`salt` is a request's `cache_salt`, or the `digest` of that."""
         self._state, self._cache = state, slots
         length = len(prompt) - 1  # The prompt's last token is the root of the branches.
         self.root_token = int(prompt[-1])
@@ -35,7 +43,8 @@ class Trunk:
             state.refer(source_tokens=source.astype(np.int32), source_slots=self._source_slots)
             state.set(unencoded=len(source))
         # The first `_lent` slots belong to the prefix cache, down to `_prefix`.
-        self._shareable, self._salt = length if shares else 0, salt
+        self._shareable = length if shares else 0
+        self._salt = digest(salt) if isinstance(salt, str) else salt
         self._prefix, self._lent = slots.prefixes.root, 0
 
     @property

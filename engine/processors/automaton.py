@@ -27,19 +27,37 @@ class Automaton:
                         hits.append(0)
                 hits[state] |= 1 << number
 
-        self._next = np.zeros((len(children), 256), np.int32)
+        # A column for each byte that some pattern holds, and the first for all the others.
+        used = sorted({byte for edges in children for byte in edges})
+        self._columns = np.zeros(256, np.int64)
+        self._columns[used] = range(1, len(used) + 1)
+        shape = len(children), len(used) + 1
+        self._next: Ints = np.zeros(shape, np.min_scalar_type(len(children)))
         queue = deque([(0, 0)])  # a state, and that of its longest proper suffix
         while queue:
             state, suffix = queue.popleft()
             hits[state] |= hits[suffix]
             self._next[state] = self._next[suffix]
             for byte, child in children[state].items():
-                queue.append((child, int(self._next[state, byte])))
-                self._next[state, byte] = child
+                place = state, self._columns[byte]
+                queue.append((child, int(self._next[place])))
+                self._next[place] = child
         self._hits = np.array(hits, np.int64)
 
     def __len__(self) -> int:
         return len(self._next)
+
+    def table(self, tokens: Ints) -> tuple[Ints, Ints]:
+        """[states, tokens]: what `walk` gives for every pair. There are at most 32 groups."""
+        after: Ints = np.empty((len(self), len(tokens)), self._next.dtype)
+        hits = np.empty(after.shape, np.uint32)
+        for at, token in enumerate(tokens.tolist()):
+            states, found = np.arange(len(self)), np.zeros(len(self), np.int64)
+            for column in self._columns[self._bytes[self._bounds[token] : self._bounds[token + 1]]]:
+                states = self._next[states, column]
+                found |= self._hits[states]
+            after[:, at], hits[:, at] = states, found
+        return after, hits
 
     def walk(self, states: Ints, tokens: Ints, skip_space: bool = False) -> tuple[Ints, Ints]:
         """The state after each token, and the groups that ended inside it."""
@@ -48,7 +66,7 @@ class Automaton:
         if skip_space:
             at = at + (self._bytes.take(at, mode="clip") == ord(" "))
         while len(going := np.flatnonzero(at < stops)):
-            states[going] = self._next[states[going], self._bytes[at[going]]]
+            states[going] = self._next[states[going], self._columns[self._bytes[at[going]]]]
             hits[going] |= self._hits[states[going]]
             at = at + 1
         return states, hits

@@ -1,6 +1,9 @@
 """Restrictions that rule out tokens, or tokens after certain others."""
 
+from array import array
 from collections import defaultdict
+from copy import copy
+from typing import Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,6 +13,11 @@ from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest
 from .base import Remembering, Restriction, Setting
 from .mask import Mask
+
+_FEW_FOLLOWERS = 64
+_SPELLED_AT_ONCE = 256  # words: a tokenizer takes about 150 bytes for each character
+# One for each token of the longest context. A normalizer may write a character as dozens of bytes.
+_FACTORS = np.random.default_rng().integers(-(2**63), 2**63, 64 * limits.BAD_WORD_CHARACTERS)
 
 
 class BanTokens(Restriction):
@@ -37,26 +45,26 @@ class AllowedTokens(Restriction):
 
 
 class _Followers:
-    """Token sequences of one length, sorted so that all but the last token can be looked up."""
+    """Token sequences of one length, in which the last token can be looked up by the others."""
 
     def __init__(self, sequences: Ints) -> None:
         self._width = sequences.shape[1] - 1
-        keys = self._keys(sequences[:, :-1])
-        order = keys.argsort()
-        self._contexts, self._last = keys[order], sequences[order, -1]
+        contexts, last = _keys(sequences[:, :-1]), sequences[:, -1]
+        order = np.lexsort((last, contexts))
+        self._contexts, self._last = contexts[order], last[order]
 
     def ban(self, recent: Ints, mask: Mask) -> None:
-        if recent.shape[1] >= self._width:
-            keys = self._keys(recent[:, recent.shape[1] - self._width :])
-            starts, stops = (self._contexts.searchsorted(keys, side) for side in ("left", "right"))
-            rows, found = expand(starts, stops)
-            mask.ban(rows, self._last[found])
-
-    def _keys(self, contexts: Ints) -> Array:
-        """Each row as one opaque value; the padding gives an empty context a size."""
-        padded = np.zeros((len(contexts), self._width + 1), np.int32)
-        padded[:, 1:] = contexts
-        return padded.view(f"V{4 * (self._width + 1)}")[:, 0]
+        if recent.shape[1] < self._width:
+            return
+        keys = _keys(recent[:, recent.shape[1] - self._width :])
+        starts, stops = (self._contexts.searchsorted(keys, side) for side in ("left", "right"))
+        # Many followers make one mask, for all the rows that end in their context.
+        for start in set(starts[stops - starts > _FEW_FOLLOWERS].tolist()):
+            alike = np.flatnonzero(keys == self._contexts[start])
+            mask.words[alike] &= ~Mask.of(self._last[start : stops[alike[0]]], mask.vocab).words
+            stops[alike] = start
+        rows, found = expand(starts, stops)
+        mask.ban(rows, self._last[found])
 
 
 class NoRepeatNgram(Remembering, Restriction):
@@ -65,41 +73,65 @@ class NoRepeatNgram(Remembering, Restriction):
     def __init__(self, setting: Setting, size: int) -> None:
         if not 1 <= size <= limits.NGRAM:
             raise InvalidRequest(f"size must be between 1 and {limits.NGRAM}.")
-        history, self._size = setting.history, size
-        self._tail = history[max(0, len(history) - size + 1) :]
-        self._prompt = _Followers(_ngrams(history, size))
+        self._size = size
+        self._read(setting.history)
+
+    def after(self, history: Ints) -> Self:
+        other = copy(self)
+        other._read(history)
+        return other
 
     def restrict(self, states: Array, mask: Mask) -> None:
         states = _after(self._tail, states)
         self._prompt.ban(states, mask)
         if states.shape[1] >= self._size:
             ngrams = _ngrams(states, self._size)  # [rows, ngrams, size]
-            rows, found = np.nonzero((ngrams[:, :, :-1] == ngrams[:, -1:, 1:]).all(axis=2))
+            rows, found = np.nonzero(_keys(ngrams[:, :, :-1]) == _keys(ngrams[:, -1:, 1:]))
             mask.ban(rows, ngrams[rows, found, -1])
+
+    def _read(self, history: Ints) -> None:
+        self._tail = history[max(0, len(history) - self._size + 1) :]
+        self._prompt = _Followers(_ngrams(history, self._size))
 
 
 class BadWords(Remembering, Restriction):
     """Never generate these words' usual tokens, with or without a space before them."""
 
     def __init__(self, setting: Setting, words: list[str]) -> None:
-        if len(words) > limits.BAD_WORDS or not all(w.strip() and len(w) <= 256 for w in words):
-            most = limits.BAD_WORDS
-            raise InvalidRequest(f"words takes up to {most} words of 1 to 256 characters.")
+        most, longest = limits.BAD_WORDS, limits.BAD_WORD_CHARACTERS
+        if len(words) > most or not all(w.strip() and len(w) <= longest for w in words):
+            raise InvalidRequest(f"words takes up to {most} words of 1 to {longest} characters.")
         setting.vocabulary.require_tokenizer("words")
-        by_length = defaultdict(set)
-        words = [word.lstrip(" ") for word in words]
+        words = list(dict.fromkeys(word.lstrip(" ") for word in words))
         # A space before a marker would only repeat the marker's ban.
         variants = [*words, *(" " + w for w in words if not setting.vocabulary.markers.begins(w))]
-        # What the vocabulary cannot spell needs no ban.
-        for tokens in filter(None, setting.vocabulary.spell_all(variants)):
-            by_length[len(tokens)].add(tuple(tokens))
-        self._tables = [_Followers(np.array(list(group))) for group in by_length.values()]
-        self._tail = setting.history[-max(by_length, default=1) :]
+        by_length: dict[int, array[int]] = defaultdict(lambda: array("i"))
+        for start in range(0, len(variants), _SPELLED_AT_ONCE):
+            spelled = setting.vocabulary.spell_all(variants[start : start + _SPELLED_AT_ONCE])
+            for tokens in filter(None, spelled):  # What the vocabulary cannot spell needs no ban.
+                by_length[len(tokens)].extend(tokens)
+        self._tables = [_Followers(np.reshape(flat, (-1, n))) for n, flat in by_length.items()]
+        self._longest = max(by_length, default=1)
+        self._tail = setting.history[-self._longest :]
+
+    def after(self, history: Ints) -> Self:
+        other = copy(self)
+        other._tail = history[-self._longest :]
+        return other
 
     def restrict(self, states: Array, mask: Mask) -> None:
-        recent = _after(self._tail, states)
+        recent = _after(self._tail, states[:, -self._longest :])
         for table in self._tables:
             table.ban(recent, mask)
+
+
+def _keys(contexts: Ints) -> Ints:
+    """A 64-bit hash along the last axis, so that a table's size does not grow with their length.
+
+    The factors are random, and two different contexts agree less than once in 10**13.
+    """
+    keys: Ints = contexts @ _FACTORS[: contexts.shape[-1]]
+    return keys
 
 
 def _after(tail: Ints, generated: Ints) -> Ints:
@@ -110,4 +142,5 @@ def _after(tail: Ints, generated: Ints) -> Ints:
 def _ngrams(tokens: Ints, size: int) -> Ints:
     if tokens.shape[-1] < size:
         return np.empty((0, size), np.int64)
-    return sliding_window_view(tokens, size, axis=-1)
+    # Of the factors' own type, or `_keys` would copy every window.
+    return sliding_window_view(tokens.astype(np.int64, copy=False), size, axis=-1)

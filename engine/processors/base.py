@@ -5,6 +5,7 @@ every fork, and `advance` returns a new one.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -55,6 +56,10 @@ class Processor:
     treats_rows_independently = True
     reserves = 0  # tokens at the output's end, which the processors before it must leave to it
 
+    def after(self, history: Ints) -> Self:
+        """The same for another prompt of its request. Most read no prompt, and so are shared."""
+        return self
+
     def initial(self, plan: Plan) -> Array:
         return np.zeros(1, np.int64)
 
@@ -88,6 +93,7 @@ class Constraint(Restriction):
     ends_without_token = False
     ends_at_boundary = False  # Its end token stands for all the tokens that close a phrase.
     longest: int | None = None  # the most tokens that an output can have
+    most_entries = 0  # that `entries_of` may give for one output
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
     # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.
     fits_place = False

@@ -20,7 +20,7 @@ class Bounds:
     """How an output begins and ends."""
 
     vocab: int
-    end_tokens: Ints
+    end_tokens: Ints  # sorted
     min_tokens: int
     max_tokens: int
     forced_first: int | None = None  # the checkpoint's own; constraints begin after it

@@ -14,6 +14,7 @@ from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from .base import Constraint, Plan, Setting
 from .mask import Mask
+from .specs import Spec, arguments_of, name_of
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -33,8 +34,6 @@ class _Matching(Constraint):
 
         setting.vocabulary.require_tokenizer("a grammar")
         setting.require_end_token()
-        if len(lark) > limits.GRAMMAR_BYTES:
-            raise InvalidRequest(f"it is larger than {limits.GRAMMAR_BYTES} bytes.")
         self._vocabulary, self._end_tokens = setting.vocabulary, setting.end_tokens
         with _FIRST_USE:
             if self._vocabulary not in _COMPILERS:
@@ -124,9 +123,13 @@ class Regex(_Matching):
     r"""Every output matches `pattern` as a whole. \d is ASCII."""
 
     def __init__(self, setting: Setting, pattern: str) -> None:
+        super().__init__(setting, self.as_lark(pattern))
+
+    @staticmethod
+    def as_lark(pattern: str) -> str:
         from llguidance import regex_to_lark
 
-        super().__init__(setting, f"start: /{regex_to_lark(pattern, 'd')}/")
+        return f"start: /{regex_to_lark(_sized(pattern), 'd')}/"
 
 
 class JsonSchema(_Matching):
@@ -135,16 +138,46 @@ class JsonSchema(_Matching):
     def __init__(
         self, setting: Setting, schema: dict[str, Any], flexible_whitespace: bool = False
     ) -> None:
+        super().__init__(setting, self.as_lark(schema, flexible_whitespace))
+
+    @staticmethod
+    def as_lark(schema: dict[str, Any], flexible_whitespace: bool = False) -> str:
         if "x-guidance" in schema:  # It could make llguidance skip keywords without a word.
             raise InvalidRequest("the schema keyword x-guidance is not supported.")
+        _sized(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
         style: dict[str, Any] = {"whitespace_flexible": flexible_whitespace}
         if not flexible_whitespace:
             style |= {"item_separator": ", ", "key_separator": ": "}
-        super().__init__(setting, f"start: %json {json.dumps({**schema, 'x-guidance': style})}")
+        return f"start: %json {json.dumps({**schema, 'x-guidance': style})}"
 
 
 class Grammar(_Matching):
     """Every output is a sentence of `lark`, a grammar in llguidance's dialect of Lark."""
 
     def __init__(self, setting: Setting, lark: str) -> None:
-        super().__init__(setting, lark)
+        super().__init__(setting, self.as_lark(lark))
+
+    @staticmethod
+    def as_lark(lark: str) -> str:
+        return _sized(lark)
+
+
+GRAMMARS: dict[str, Any] = {"grammar": Grammar, "json_schema": JsonSchema, "regex": Regex}
+
+
+def needs_compiling(spec: Spec, vocabulary: Vocabulary) -> bool:
+    """Whether it is a grammar that is not in the cache. `spec` may be unchecked."""
+    if (kind := GRAMMARS.get(name_of(spec))) is None:
+        return False
+    if (compiler := _COMPILERS.get(vocabulary)) is None:
+        return True
+    try:
+        return not compiler.has_compiled(kind.as_lark(**arguments_of(spec)))
+    except (InvalidRequest, TypeError, ValueError):  # Preparing it will say what is wrong.
+        return False
+
+
+def _sized(text: str) -> str:
+    if len(text) > limits.GRAMMAR_CHARACTERS:
+        raise InvalidRequest(f"it is larger than {limits.GRAMMAR_CHARACTERS} characters.")
+    return text

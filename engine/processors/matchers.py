@@ -15,7 +15,7 @@ from ..arrays import Array, Ints
 from ..errors import InvalidRequest
 from ..model.vocabulary import Vocabulary
 from .grammar_tokens import FORCED_CHARACTERS, GrammarTokens
-from .rehearsal import Rehearsal
+from .trial_compiler import TrialCompilers
 
 _CACHED_GRAMMARS = 64  # fewer if they were slow to compile: those are the ones that hold memory
 _LIMITS: dict[str, Any] = {
@@ -30,7 +30,9 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.tokens, self._words = GrammarTokens(vocabulary), -(-vocabulary.size // 32)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self.tokens))
-        self._rehearsal = Rehearsal(self.tokens.tokens, _LIMITS, limits.GRAMMAR_SECONDS)
+        self._trials = TrialCompilers(
+            limits.GRAMMAR_COMPILERS, self.tokens.tokens, _LIMITS, limits.GRAMMAR_SECONDS
+        )
         self._cache: LRUCache[tuple[str, str], tuple[LLMatcher, float]] = LRUCache(
             1, lambda item: item[1]
         )
@@ -48,12 +50,16 @@ class Compiler:
             self._cache[lark, lead] = cached
             return cached[0].deep_copy()
 
+    def has_compiled(self, lark: str) -> bool:
+        """Takes no lock, which is held while a large matcher is copied."""
+        return any((lark, lead) in self._cache for lead in ("", " "))
+
     def _compile(self, lark: str, lead: str) -> LLMatcher:
         grammars: list[dict[str, Any]] = [{"name": "body", "lark_grammar": lark}]
         if lead:
             grammars.insert(0, {"lark_grammar": f"start: {json.dumps(lead)} @body"})
         source = json.dumps({"grammars": grammars})
-        if not self._rehearsal.survives(source):
+        if not self._trials.survives(source):
             seconds = limits.GRAMMAR_SECONDS
             raise InvalidRequest(f"it nests too deeply or takes over {seconds} s to compile.")
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(**_LIMITS))

@@ -10,22 +10,21 @@ from ..errors import InvalidRequest, LoadError, nearest, quote
 from . import arguments
 from .bans import BadWords, BanTokens, NoRepeatNgram
 from .base import Processor, Setting
-from .grammar import Grammar, JsonSchema, Regex
+from .grammar import GRAMMARS
 from .in_catalog import InCatalog
 from .plugins import NAMED_SHAPES, Plugin, parameters_of
 from .prefix import ForcePrefix
 from .require import Require
+from .specs import Spec, arguments_of, name_of
 
 _BUILT_INS: dict[str, Callable[..., Processor]] = {
     "bad_words": BadWords,
     "ban_tokens": BanTokens,
     "catalog": InCatalog,
     "force_prefix": ForcePrefix,
-    "grammar": Grammar,
-    "json_schema": JsonSchema,
     "no_repeat_ngram": NoRepeatNgram,
-    "regex": Regex,
     "require": Require,
+    **GRAMMARS,
 }
 _PARAM = "logits_processors"
 
@@ -50,7 +49,7 @@ class _BuiltIn:
 class Registry:
     def __init__(self, plugins: Mapping[str, object]) -> None:
         self._kinds: dict[str, _BuiltIn | Plugin] = {
-            name: _BuiltIn(make) for name, make in _BUILT_INS.items()
+            name: _BuiltIn(make) for name, make in sorted(_BUILT_INS.items())
         }
         points = entry_points(group="hornbeam.processors")
         installed = [(point.name, _target_of(point)) for point in points]
@@ -63,7 +62,8 @@ class Registry:
         kinds = self._kinds.items()
         return [ProcessorInfo(name, kind.description, kind.arguments) for name, kind in kinds]
 
-    def build(self, spec: str | Mapping[str, Any], setting: Setting) -> Processor:
+    def check(self, spec: Spec) -> None:
+        """All that is known before it is built, which may take long."""
         spec = {"name": spec} if isinstance(spec, str) else spec
         name, args = spec.get("name"), {} if spec.get("args") is None else spec["args"]
         if not isinstance(name, str) or not isinstance(args, Mapping) or {*spec} - {"name", "args"}:
@@ -73,7 +73,14 @@ class Registry:
             raise InvalidRequest(message, _PARAM)
         try:
             arguments.check(self._kinds[name].arguments, args)
-            processor = self._kinds[name].build(setting, args)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{name}: {error.message}", _PARAM) from error
+
+    def build(self, spec: Spec, setting: Setting) -> Processor:
+        """Of a `spec` that has passed `check`."""
+        name = name_of(spec)
+        try:
+            processor = self._kinds[name].build(setting, arguments_of(spec))
         except InvalidRequest as error:
             raise InvalidRequest(f"{name}: {error.message}", _PARAM) from error
         processor.name = name

@@ -1,17 +1,21 @@
 """The `require` constraint: lexically constrained decoding, after Post and Vilar (2018)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .. import limits
-from ..arrays import Array, Ints
+from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest, NoLegalOutput, quote
 from ..model.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Goal, Plan, Setting
 from .mask import Mask
+from .specs import Spec, arguments_of, name_of
 
 _MATCH, _MET, _LEFT = range(3)  # a state's columns: in the automaton, phrase bits, tokens left
 _NEVER = 1 << 20
+_AT_ONCE = 1 << 18  # elements of a temporary
 
 
 class Require(Goal):
@@ -20,7 +24,7 @@ class Require(Goal):
     # A phrase counts in any spelling. To finish one, the search is offered its usual tokens.
 
     def __init__(self, setting: Setting, phrases: list[str | list[str]]) -> None:
-        groups = [[phrase] if isinstance(phrase, str) else phrase for phrase in phrases]
+        groups = _groups(phrases)
         texts = [text for group in groups for text in group]
         if not 1 <= len(groups) <= limits.PHRASES or not all(groups) or not all(texts):
             raise InvalidRequest(f"phrases takes 1 to {limits.PHRASES} phrases, none empty.")
@@ -35,11 +39,9 @@ class Require(Goal):
 
         usual = [token for text in texts for token in _usual(text, forms[text][-1], vocabulary)]
         self._offers = np.setdiff1d(usual, self._end_tokens)
-        states, offers = np.indices((len(self._automaton), len(self._offers)))
-        after, hits = self._automaton.walk(states.ravel(), self._offers[offers.ravel()])
-        self._after, self._hits = after.reshape(states.shape), hits.reshape(states.shape)
+        self._after, self._hits = self._automaton.table(self._offers)  # [states, offers]
         self._bits = 1 << np.arange(len(groups))
-        self._costs = np.stack([self._costs_to(bit) for bit in self._bits], axis=1)
+        self._costs = self._fewest_offers()  # [states, phrases]
         if self._costs[0].max() == _NEVER:
             phrase = quote(groups[self._costs[0].argmax()][0])
             message = f"require cannot write {phrase} without an end token."
@@ -95,15 +97,47 @@ class Require(Goal):
     def _needed_after_offers(self, states: Array) -> Ints:
         """[rows, offers]. Beams are mostly in the same few states."""
         distinct, rows = np.unique(states[:, :_LEFT], axis=0, return_inverse=True)
-        match, met = distinct[:, _MATCH], distinct[:, _MET, None]
-        return self.needed(np.stack([self._after[match], met | self._hits[match]], axis=-1))[rows]
+        needed = np.empty((len(distinct), len(self._offers)), np.int32)
+        size = max(1, _AT_ONCE // max(1, len(self._offers) * len(self._bits)))
+        for block in (slice(start, start + size) for start in range(0, len(distinct), size)):
+            match, met = distinct[block, _MATCH], distinct[block, _MET, None]
+            needed[block] = self.needed(np.stack([self._after[match], met | self._hits[match]], -1))
+        return needed[rows]
 
-    def _costs_to(self, bit: int) -> Ints:
-        """The fewest offers that complete one phrase, from each state of the automaton."""
-        costs = np.where((self._hits & bit).any(axis=1), 1, _NEVER)
-        while ((fewer := costs[self._after].min(axis=1, initial=_NEVER) + 1) < costs).any():
-            costs = np.minimum(costs, fewer)
+    def _fewest_offers(self) -> Ints:
+        """That complete each phrase from each state: a breadth-first search backwards from the
+        states that need one, with a bit for each phrase.
+        """
+        count = len(self._after)
+        edges = np.unique(self._after.astype(np.int64) * count + np.arange(count)[:, None])
+        sources, bounds = edges % count, edges.searchsorted(np.arange(count + 1) * count)
+        costs = np.full((count, len(self._bits)), _NEVER)
+        found = new = np.bitwise_or.reduce(self._hits, axis=1)
+        for cost in range(1, count + 1):
+            if not len(states := np.flatnonzero(new)):
+                break
+            costs[states] = np.where(new[states, None] & self._bits, cost, costs[states])
+            owners, entering = expand(bounds[states], bounds[states + 1])
+            reached = np.zeros_like(new)
+            np.bitwise_or.at(reached, sources[entering], new[states[owners]])
+            new = reached & ~found
+            found = found | new
         return costs
+
+
+def check_all_phrases(specs: Sequence[Spec]) -> None:
+    """Each `require` takes memory by the square of its size, so their sum has a limit too."""
+    lists = (arguments_of(spec)["phrases"] for spec in specs if name_of(spec) == "require")
+    sizes = [
+        sum(len(text.encode()) for group in _groups(phrases) for text in group) for phrases in lists
+    ]
+    if len(sizes) > 1 and sum(sizes) > (most := limits.REQUIRED_BYTES):
+        message = f"require: the phrases of all processors must fit in {most} bytes together."
+        raise InvalidRequest(message, "logits_processors")
+
+
+def _groups(phrases: list[str | list[str]]) -> list[list[str]]:
+    return [[phrase] if isinstance(phrase, str) else phrase for phrase in phrases]
 
 
 def _usual(phrase: str, normalized: bytes, vocabulary: Vocabulary) -> list[int]:

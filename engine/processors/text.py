@@ -11,6 +11,7 @@ from ..model.pieces import Pieces
 from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from ..params import Params
+from .automaton import Automaton
 from .base import Constraint
 from .chain import Chain
 
@@ -28,14 +29,15 @@ def decode_all(texts: Iterable[bytes]) -> list[str]:
 class TextRules:
     pieces: Pieces
     lead: bytes  # is cut from the text's beginning, if it stands there
-    stops: Sequence[bytes]
+    stops: Sequence[bytes]  # sorted
+    automaton: Automaton | None = None  # finds them
 
     @classmethod
     def of(cls, params: Params, chain: Chain, place: Place, vocabulary: Vocabulary) -> Self:
         """The text keeps the special tokens that a stop string or a constraint asks for, but
         never an end token or the one that the checkpoint forces first.
         """
-        stops = [form for stop in params.stops for form in vocabulary.forms(stop, "stop")]
+        stops = sorted({form for stop in params.stops for form in vocabulary.forms(stop, "stop")})
         shown = vocabulary.special
         if params.skip_special_tokens:
             asked = [p.shows for p in chain.processors if isinstance(p, Constraint)]
@@ -43,4 +45,6 @@ class TextRules:
             # A catalog's set is large, and its pieces are cached: it is copied only if it must be.
             shown = asked[0] if len(asked) == 1 else frozenset().union(*asked)
         hidden = [*chain.bounds.end_tokens.tolist(), chain.bounds.forced_first]
-        return cls(vocabulary.showing(shown, hidden), place.lead.encode(), stops)
+        pieces = vocabulary.showing(shown, hidden)
+        automaton = Automaton([stops], pieces) if stops else None
+        return cls(pieces, place.lead.encode(), stops, automaton)

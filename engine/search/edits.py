@@ -17,8 +17,11 @@ from ..kernels.interface import SelectionTable
 from ..kernels.reference import legal_tokens
 from ..kernels.transfer import upload
 from ..state import Forest
+from .blocks import blocks
 from .narrowing import cutoffs
 from .noise import add_noise
+
+_MOST_PAIRS = 1 << 20  # of a row and a token, that are listed at once
 
 # Runs the plugins of the request in this seat, on the scores of these beams.
 RunPlugins = Callable[[int, Tensor, slice], Tensor]
@@ -28,17 +31,19 @@ class Edits:
     """`rows` are the table's, and `scores` [rows, vocab] their logits, which change in place."""
 
     def __init__(self, forest: Forest, rows: Array, scores: Tensor) -> None:
-        self._nodes, self._rows, self._scores = forest.nodes, rows, scores
+        self._forest, self._rows, self._scores = forest, rows, scores
         self._requests = forest.requests.take(rows["seat"])
 
     def process(self, table: SelectionTable, run_plugins: RunPlugins) -> None:
         """All that comes before the narrowing. `table` gives the rows' legal tokens."""
         requests, scores = self._requests, self._scores
         is_beam = ~requests["is_sampling"]
-        self._add_bias()
+        for some in self._listing("bias_tokens"):
+            some._add_bias()
         self._divide_by_temperature(is_beam)
         self._log_softmax(is_beam & ~requests["renormalize"])
-        self._penalize_repetition()
+        for some in self._listing("prompt_tokens"):
+            some._penalize_repetition()
         self._penalize_occurrence()
         if self._rows["is_forced"].any():
             scores.index_fill_(0, self._index(self._rows["is_forced"]), 0)
@@ -54,9 +59,11 @@ class Edits:
         if not requests["narrows"].any():
             return scores.new_full((len(scores),), -math.inf)
         least = cutoffs(scores, requests["top_k"], requests["top_p"], requests["log_min_p"])
-        outside = scores < least
-        lost = scores.where(outside, -math.inf).amax(1)
-        scores.masked_fill_(outside, -math.inf)
+        lost = scores.new_empty(len(scores))
+        for rows in blocks(len(scores), scores):
+            outside = scores[rows] < least[rows]
+            torch.amax(scores[rows].where(outside, -math.inf), 1, out=lost[rows])
+            scores[rows].masked_fill_(outside, -math.inf)
         return lost
 
     def draw(self, samples: Ints) -> None:
@@ -65,6 +72,14 @@ class Edits:
         if len(rows := np.flatnonzero(requests["draws"])):
             seeds, positions = requests["seed"][rows], requests["length"][rows]
             add_noise(self._scores, rows, seeds, positions, samples[rows])
+
+    def _listing(self, field: str) -> list["Edits"]:
+        """All the rows, in runs for which the tokens of this field make a short list."""
+        size = max(1, _MOST_PAIRS // max(1, int(self._requests[field][:, 1].max())))
+        if size >= len(self._rows):
+            return [self]
+        runs = (slice(start, start + size) for start in range(0, len(self._rows), size))
+        return [Edits(self._forest, self._rows[run], self._scores[run]) for run in runs]
 
     def _add_bias(self) -> None:
         rows, tokens = join_arrays(self._requests["bias_tokens"])
@@ -77,11 +92,13 @@ class Edits:
             self._scores.div_(upload([temperatures], self._scores.device)[0][:, None])
 
     def _log_softmax(self, where: Bools) -> None:
-        if where.any():
-            rows = slice(None) if where.all() else self._index(where)
-            values = self._scores[rows].log_softmax(1)
-            # NaN comes from rows that are all -inf.
-            self._scores[rows] = values.nan_to_num_(nan=-math.inf, neginf=-math.inf)
+        for block in blocks(len(where), self._scores):
+            if where[block].any():
+                scores = self._scores[block]
+                rows = slice(None) if where[block].all() else self._index(where[block])
+                values = scores[rows].log_softmax(1)
+                # NaN comes from rows that are all -inf.
+                scores[rows] = values.nan_to_num_(nan=-math.inf, neginf=-math.inf)
 
     def _penalize_repetition(self) -> None:
         """As in transformers: once for each distinct token, the prompt's included."""
@@ -119,7 +136,7 @@ class Edits:
     def _generated(self, where: Bools) -> tuple[Ints, Ints]:
         """(row, token) for every token that these rows' beams have generated."""
         rows = np.flatnonzero(where)
-        tokens = read_paths(self._nodes, self._rows["node"][rows]).tokens
+        tokens = read_paths(self._forest.nodes, self._rows["node"][rows]).tokens
         owners, steps = np.nonzero(tokens >= 0)
         return rows[owners], tokens[owners, steps]
 

@@ -3,6 +3,7 @@
 `judge` has found all others. Most requests have neither, and their steps never come here.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
@@ -26,7 +27,7 @@ class Endings:
             rules.stops,
         )
         self.has_stops = bool(rules.stops)
-        self._automaton = Automaton([rules.stops], self.pieces) if rules.stops else None
+        self._automaton = rules.automaton
         constraints = chain.constraints
         lone_catalog = chain.trie is not None and len(constraints) == 1
         self._keeps_texts = bool(constraints) and (self.has_stops or not lone_catalog)
@@ -40,7 +41,8 @@ class Endings:
         if not self.reads_texts:
             return
         chain, parents, tokens = self._chain, candidates["beam"], candidates["token"]
-        is_text = (tokens[:, None] != chain.bounds.end_tokens).all(axis=1)
+        ends = chain.bounds.end_tokens
+        is_text = ends.searchsorted(tokens, "left") == ends.searchsorted(tokens, "right")
         texts = self._texts = self._texts[parents]
         self._matches = self._matches[parents]
         if self._keeps_texts:
@@ -94,8 +96,11 @@ class Endings:
     def safe_length(self, text: bytes) -> int:
         """How much of an unfinished text no stop string can take back."""
         starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
-        risky = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
-        return next(risky, len(text))
+        return next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
+
+    def _begins_a_stop(self, text: bytes) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)
 
     def _review_entries(self, candidates: Array) -> None:
         """An entry that needs no end token is an output only if the other constraints agree."""

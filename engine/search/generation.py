@@ -31,6 +31,7 @@ class Generation(Search):
         self.tops: list[Top] = []  # by step, then by beam
         self.records: list[TraceRecord] = []
         self._was_cut = False
+        self._first_scores: Tensor | None = None
 
         write_search(state, params, chain, endings.has_stops)
         write_scoring(state, params, chain, history)
@@ -72,7 +73,12 @@ class Generation(Search):
         self.chain.restrict(mask)
 
     def apply(self, scores: Tensor, beams: slice) -> Tensor:
-        return self.chain.apply(scores, beams)
+        if self.length:
+            return self.chain.apply(scores, beams)
+        # All samples begin with the prompt's row. Plugins see it once, however many pieces ask.
+        if self._first_scores is None:
+            self._first_scores = self.chain.apply(scores, beams)
+        return self._first_scores
 
     def probes(self, table: Table, at: int) -> Probes:
         return (
@@ -93,6 +99,7 @@ class Generation(Search):
             self.tops.append(findings.top_of(beams, self.params.logprobs))
         if self.params.trace:
             self.records.append(TraceRecord.of(candidates, kept, findings.stuck(beams)))
+        self._first_scores = None
         if len(kept):
             self.endings.advance(kept)
             self.chain.advance(candidates["beam"][kept], candidates["token"][kept], self.generated)

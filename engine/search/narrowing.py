@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..arrays import Floats, Ints
 from ..kernels.transfer import upload
+from .blocks import blocks
 
 
 def cutoffs(scores: Tensor, top_k: Ints, top_p: Floats, log_min_p: Floats) -> Tensor:
@@ -15,9 +16,8 @@ def cutoffs(scores: Tensor, top_k: Ints, top_p: Floats, log_min_p: Floats) -> Te
     vocab, device = scores.shape[1], scores.device
     least = scores.amax(1, keepdim=True) + upload([log_min_p], device)[0][:, None]
     # Rows with a top_k are ranked apart, since they need no full sort.
-    for rows in map(np.flatnonzero, (top_k > 0, (top_k == 0) & (top_p < 1))):
-        if not len(rows):
-            continue
+    kinds = map(np.flatnonzero, (top_k > 0, (top_k == 0) & (top_p < 1)))
+    for rows in (kind[block] for kind in kinds for block in blocks(len(kind), scores)):
         counts = np.where(top_k[rows] > 0, top_k[rows], vocab).astype(np.int64)
         index, kept, masses = upload([rows, counts[:, None], top_p[rows, None]], device)
         ranked = _ranked(scores[index], int(counts.max()))

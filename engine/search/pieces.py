@@ -28,8 +28,7 @@ def cut_into_pieces(
             # Sparse rows go apart from the others, so that the head can skip most of their logits.
             if stop > start and (end - start > most or (request.treatment == SPARSE) != is_sparse):
                 break
-            is_one_beam = request.has_plugins and not request.length
-            if end - start > most and not (request.keeps_rows_together or is_one_beam):
+            if end - start > most and not request.keeps_rows_together:
                 stop = start + most  # Only a request that exceeds a whole piece is split.
                 break
             stop, at = end, at + 1

@@ -72,7 +72,7 @@ class Rig:
         `reads` says, over and over, which snapshots the reader finds time for.
         """
         request, reads = self.add(prompt, **params), cycle(reads)
-        request.streams, settler, early = True, Settler(request, self.vocabulary), []
+        request.streams, settler, early = True, Settler(Report(request, self.vocabulary)), []
         while not request.is_over:
             for owner, update in self.step():
                 if owner is request and isinstance(update, Snapshot) and next(reads):

@@ -109,6 +109,20 @@ def test_a_hung_step_fails_every_open_request(engine, gate):
     asyncio.run(main())
 
 
+def test_a_lost_device_fails_the_engine(engine, gate):
+    async def main():
+        job = await engine.submit(PROMPT, HELD)
+        await gate.wait()
+        engine._core.failure = "The device is lost."
+        gate.opened.set()
+        for waiting in job.result(), engine.generate(PROMPT):
+            with pytest.raises(Unavailable, match="device is lost"):
+                await waiting
+        assert engine.check_health(patience=600) == "The device is lost."
+
+    asyncio.run(main())
+
+
 def test_closing_fails_open_requests_and_refuses_new_ones(engine, gate):
     async def main():
         job = await engine.submit(PROMPT, HELD)

@@ -12,6 +12,8 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from ...compiled import cached
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,8 +37,8 @@ def kernel(function: F) -> F:
     only_loops |= {"numpy": False, "stencil": False, "fusion": False, "prange": True}
     # numba notices a change only to a kernel's own file, and names the cache after the function.
     function.__qualname__ += f"_{_CHECKSUM:08x}"
-    options = {"parallel": only_loops, "nogil": True, "cache": True, "error_model": "numpy"}
-    return cast(F, numba.njit(function, **options))
+    options = {"parallel": only_loops, "nogil": True, "error_model": "numpy"}
+    return cast(F, cached(numba.njit(function, **options)))
 
 
 def part(function: Callable[..., T]) -> Callable[..., T]:

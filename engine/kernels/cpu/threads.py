@@ -1,6 +1,10 @@
-"""numba's loops run on torch's threads: both use OpenMP, and one team of the same size."""
+"""numba's loops run on torch's threads: both use OpenMP, and one team of the same size.
+
+Not so on macOS. There torch brings its own copy of OpenMP, and loading a second can crash numba.
+"""
 
 import logging
+import sys
 import threading
 
 import numba
@@ -8,7 +12,10 @@ import torch
 
 log = logging.getLogger(__name__)
 
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+_SHARES_OPENMP = sys.platform != "darwin"
+numba.config.THREADING_LAYER_PRIORITY = (
+    ["omp", "tbb", "workqueue"] if _SHARES_OPENMP else ["tbb", "workqueue", "omp"]
+)
 _own = threading.local()  # numba and OpenMP keep their settings for each calling thread
 
 
@@ -18,6 +25,6 @@ def thread_count() -> int:
         numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(wanted)  # As it starts, numba changes OpenMP's default.
         _own.count = numba.get_num_threads()
-        if numba.threading_layer() != "omp":
+        if _SHARES_OPENMP and numba.threading_layer() != "omp":
             log.warning("numba finds no OpenMP, which makes it slow. On Debian, install libgomp1.")
     return int(_own.count)

@@ -1,0 +1,84 @@
+"""What the prompts of one request have in common, built for the first that needs it."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from . import limits
+from .arrays import Ints
+from .cache.trunk import digest
+from .model.place import Place
+from .model.vocabulary import Vocabulary
+from .params import Params
+from .processors.bans import AllowedTokens
+from .processors.base import Processor, Setting
+from .processors.chain import Chain
+from .processors.registry import Registry
+from .processors.text import TextRules
+from .state import State
+
+T = TypeVar("T")
+
+
+class SharedParts:
+    def __init__(
+        self,
+        params: Params,
+        vocabulary: Vocabulary,
+        registry: Registry,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        """`checkpoint` is called before each processor is built."""
+        self.params, self._vocabulary = params, vocabulary
+        self._registry, self._checkpoint = registry, checkpoint
+        self._built: dict[Hashable, Any] = {}
+
+    @cached_property
+    def salt(self) -> bytes | None:
+        return None if self.params.cache_salt is None else digest(self.params.cache_salt)
+
+    def processor(self, at: int, setting: Setting) -> Processor:
+        """For this index into `logits_processors`."""
+        key = at, _kind_of(setting.place)
+        first: Processor | None = self._built.get(key)
+        if first and not first.is_plugin:  # A plugin may keep state, so each prompt has its own.
+            return first.after(setting.history)
+        self._checkpoint()
+        built = self._built[key] = self._registry.build(self.params.logits_processors[at], setting)
+        return built
+
+    def allowed_tokens(self, setting: Setting) -> list[Processor]:
+        if (ids := self.params.allowed_token_ids) is None:
+            return []
+        return [self._once("allowed", lambda: AllowedTokens(setting, list(ids)))]
+
+    def text_rules(self, chain: Chain, place: Place) -> TextRules:
+        key = "text", _kind_of(place)
+        return self._once(key, lambda: TextRules.of(self.params, chain, place, self._vocabulary))
+
+    def prediction(self, text: str, max_tokens: int) -> Ints:
+        """No more of it is read than the output could possibly reach."""
+        length = min(len(text), limits.PREDICTION_CHARACTERS * (max_tokens + 64))
+        encode = self._vocabulary.encode_output
+        return self._once(
+            ("prediction", length), lambda: np.array(encode(text[:length], "prediction"), np.int64)
+        )
+
+    def share_bias(self, state: State) -> None:
+        """Drops the state's own copy of `logit_bias` for that of the first prompt."""
+        if self.params.logit_bias:
+            names = "bias_tokens", "bias_values"
+            state.refer(**self._once("bias", lambda: {name: state.array(name) for name in names}))
+
+    def _once(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._built:
+            self._built[key] = build()
+        built: T = self._built[key]
+        return built
+
+
+def _kind_of(place: Place | None) -> Hashable:
+    """All that a processor reads of a place: it is the same for prompts that end alike."""
+    return place and (place.prefix, place.lead, place.prompt is None, _kind_of(place.fallback))
