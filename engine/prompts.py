@@ -32,15 +32,19 @@ class PromptReader:
         return self._checked(ids, _field(prompt), step)
 
     def _checked(self, ids: list[int], field: str, step: int) -> Ints:
+        # LiteLLM and LangChain know these errors by the words "prompt is too long".
         info, length = self._info, len(ids)
         if length > info.context:
             part = "encoder takes" if info.is_encoder_decoder else "model's context is"
-            message = f"The prompt has {length} tokens, and the {part} {info.context}. Shorten it."
-            raise InvalidRequest(message, field)
+            raise InvalidRequest(
+                f"The prompt is too long: it has {length} tokens, and the {part} {info.context}. "
+                "Shorten it.",
+                field,
+            )
         if length + info.is_encoder_decoder + step > self._cache_tokens:
             raise InvalidRequest(
-                f"The prompt's {length} tokens and one step of {step} do not fit the cache of "
-                f"{self._cache_tokens} tokens. Shorten the prompt, or raise --cache-tokens.",
+                f"The prompt is too long: its {length} tokens and one step of {step} do not fit "
+                f"the cache of {self._cache_tokens} tokens. Shorten it, or raise --cache-tokens.",
                 field,
             )
         return np.array(ids, np.int64)

@@ -15,6 +15,7 @@ from .markers import Markers, is_word
 from .pieces import Pieces
 from .spelling import Spelled, Speller
 from .target import NO_TOKEN, TargetTokenizer
+from .tools import ToolSupport, find_support, involves_tools
 
 _SLICE, _TOKENS_FROM_A_CUT = 1 << 16, 64
 _CACHED_PIECES = 16
@@ -79,6 +80,10 @@ class Vocabulary:
         marks = tuple(bytes([mark]) for mark in b"\n\r.,;:!?")
         return np.flatnonzero([piece.startswith(marks) for piece in self.pieces]).astype(np.int32)
 
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return find_support(self._apply_template)
+
     def require_tokenizer(self, what: str, param: str | None = None) -> Any:
         if self.tokenizer is None:
             raise InvalidRequest(_NO_TOKENIZER.format(what), param or what)
@@ -127,15 +132,17 @@ class Vocabulary:
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("a prompt of text", field)
             if give_up_at is not None and _surely_exceeds(tokenizer, prompt, give_up_at):
-                message = f"The prompt is longer than the limit of {give_up_at} tokens. Shorten it."
-                raise InvalidRequest(message, field)
+                problem = f"longer than the limit of {give_up_at} tokens"
+                raise InvalidRequest(f"The prompt is too long, {problem}. Shorten it.", field)
             prompt = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
         ids = list(prompt)
         _check_ids(ids, self._prompt_size, "prompt")
         return ids
 
     def render(self, conversation: Chat) -> str:
-        return chat.render(conversation, self.require_tokenizer("messages"), self.chat_template)
+        if involves_tools(conversation):
+            conversation = self.tool_support.fit(conversation)
+        return self._apply_template(conversation)
 
     def prompt_names(self, ids: list[int]) -> list[str]:
         tokenizer = self.require_tokenizer("return_token_strs")
@@ -196,6 +203,9 @@ class Vocabulary:
             normalized = self.marked_pieces.join(tokens).strip()
             forms.append(text.encode().replace(core.encode(), normalized or core.encode(), 1))
         return list(dict.fromkeys(forms))
+
+    def _apply_template(self, conversation: Chat) -> str:
+        return chat.render(conversation, self.require_tokenizer("messages"), self.chat_template)
 
     def _restore_prefix(self, prefix: str, texts: Sequence[str], spelled: list[Spelled]) -> None:
         """A prefix is used as given, even white space that the tokenizer would drop."""
