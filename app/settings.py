@@ -54,6 +54,8 @@ class EngineSettings(BaseSettings):
     """auto is bfloat16 where the hardware has it, else float32."""
     quantize: Literal["int8"] | None = Options.quantize
     """Quantize the weights as they load."""
+    max_context: int | None = Options.max_context
+    """Tokens in a sequence. It may exceed the checkpoint's own where positions are relative."""
     cache_tokens: int | None = Options.cache_tokens
     """Size of the key/value cache; by default, from free memory."""
     max_batch_tokens: int | None = Options.max_batch_tokens

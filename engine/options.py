@@ -16,6 +16,7 @@ class Options:
     device: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto"
     quantize: Literal["int8"] | None = None
+    max_context: int | None = None
     cache_tokens: int | None = None
     max_batch_tokens: int | None = None  # by the device
     max_beam_width: int = 4096
@@ -37,6 +38,7 @@ class Options:
 
     def __post_init__(self) -> None:
         least = {
+            "max_context": 2,
             "cache_tokens": 1,
             "max_batch_tokens": 1,
             "max_beam_width": 1,

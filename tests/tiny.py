@@ -27,6 +27,20 @@ _DECODER = {
 _GROUPED = _DECODER | {"num_key_value_heads": 2}
 _WINDOWED = _GROUPED | {"sliding_window": 6}
 _MIXED = {"head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
+# Its full layers have larger and fewer heads, and its last two layers read earlier ones' keys.
+_GEMMA4 = _WINDOWED | {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * _MIXED["layer_types"],
+    "num_kv_shared_layers": 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": 512,
+    "final_logit_softcapping": 5.0,
+    "use_bidirectional_attention": "vision",
+}
 _BART = {
     "d_model": 32,
     "encoder_layers": 2,
@@ -57,6 +71,7 @@ DECODERS = {
     "mistral": ("MistralConfig", _WINDOWED),
     "gemma2": ("Gemma2Config", _WINDOWED | _MIXED | {"attn_logit_softcapping": 2.0}),
     "gemma3": ("Gemma3TextConfig", _WINDOWED | _MIXED),
+    "gemma4": ("Gemma4TextConfig", _GEMMA4),
     "phi3": ("Phi3Config", _WINDOWED),
     "gpt2": ("GPT2Config", _DECODER),
     "gpt_neox": ("GPTNeoXConfig", _DECODER),
@@ -71,6 +86,17 @@ ENCODER_DECODERS = {
     ),
     "bart": ("BartConfig", _BART | {"decoder_start_token_id": EOS}),
     "marian": ("MarianConfig", _BART | {"decoder_start_token_id": PAD, "scale_embedding": True}),
+    "mt5": ("MT5Config", _T5 | {"initializer_factor": 0.5}),
+    "umt5": ("UMT5Config", _T5),
+    "mbart": ("MBartConfig", _BART | {"decoder_start_token_id": EOS, "scale_embedding": True}),
+    "m2m100": (
+        "M2M100Config",
+        _BART | {"decoder_start_token_id": EOS, "forced_eos_token_id": None},
+    ),
+    "pegasus": (
+        "PegasusConfig",
+        _BART | {"decoder_start_token_id": PAD, "activation_function": "relu"},
+    ),
 }
 
 # With these weights, the outputs of seed 0 end by themselves at many different lengths.

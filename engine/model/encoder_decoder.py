@@ -34,7 +34,7 @@ class EncoderDecoder:
         device: torch.device,
     ) -> None:
         self.head = head
-        self.cache_shape = CacheShape(len(decoder.layers), decoder.heads, decoder.head_dim)
+        self.cache_shape = CacheShape.uniform(len(decoder.layers), decoder.heads, decoder.head_dim)
         self._encoder, self._decoder = encoder, decoder
         self._kernels, self._device = kernels, device
 

@@ -24,7 +24,9 @@ class FusedDecoder:
     def __init__(self, model: Any, kernels: Kernels, context: int) -> None:
         body, config = model.model, model.config
         head_dim = body.layers[0].self_attn.head_dim
-        self.cache_shape = CacheShape(len(body.layers), config.num_key_value_heads, head_dim)
+        self.cache_shape = CacheShape.uniform(
+            len(body.layers), config.num_key_value_heads, head_dim
+        )
         self._kernels, self._device = kernels, model.device
         self._embedding: Tensor = body.embed_tokens.weight.data
         self.head = kernels.head(replace(weights_of(model.lm_head), norm=rms(body.norm)))

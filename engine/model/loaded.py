@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..arrays import Ints
 from .batch import Batch
+from .languages import Languages
 from .runner import Runner
 from .vocabulary import Vocabulary
 
@@ -22,6 +23,7 @@ class ModelInfo:
     decoder_start: int | None
     forced_first: int | None
     forced_last: int | None
+    languages: Languages
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -60,6 +62,8 @@ class Model:
 
 def allocate_cache(runner: Runner, slots: int, info: ModelInfo) -> list[Tensor]:
     """One slot more than asked for: padding writes to the last, and nothing reads it."""
-    shape, dtype = runner.cache_shape, getattr(torch, info.dtype)
-    size = (2, shape.kv_heads, slots + 1, shape.head_dim)
-    return [torch.empty(size, dtype=dtype, device=info.device) for _ in range(shape.layers)]
+    dtype = getattr(torch, info.dtype)
+    return [
+        torch.empty(2, layer.kv_heads, slots + 1, layer.head_dim, dtype=dtype, device=info.device)
+        for layer in runner.cache_shape.each
+    ]

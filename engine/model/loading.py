@@ -15,15 +15,17 @@ from ..kernels.interface import Kernels
 from ..options import Options
 from . import bart, check, t5
 from .checkpoint import read_checkpoint
+from .context import context_length
 from .decoder import Decoder
 from .encoder_decoder import EncoderDecoder
 from .fused import FusedDecoder, can_fuse
 from .graphs import Graphed
+from .languages import Languages
 from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, most_tokens, piece_rows
 from .runner import Runner
 from .spans import Span, batch_of
-from .support import context_length
+from .support import T5_FAMILY
 from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -49,8 +51,16 @@ def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype)
         if options.chat_template:
             raise LoadError("it has no tokenizer, which --chat-template needs")
         log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
+    _drop_towers(network)
     _copy_what_stays(network)
     return prepare_model(name, network.to(device), tokenizer, options)
+
+
+def _drop_towers(network: Any) -> None:
+    """Only text is served, so a checkpoint's image and audio encoders need no memory."""
+    for name in "vision_tower", "audio_tower":
+        if hasattr(network.base_model, name):
+            setattr(network.base_model, name, None)
 
 
 def _copy_what_stays(network: Any) -> None:
@@ -64,15 +74,16 @@ def _copy_what_stays(network: Any) -> None:
 def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Options) -> Model:
     """Takes a transformers model with eager attention apart, and checks what it builds."""
     network.eval().requires_grad_(False)
-    context = context_length(network.config)
+    context = context_length(network.config, options.max_context)
     plain = check.Check(network, tokenizer, context)
-    info = _describe(name, network, plain.vocab_size, context)
+    info = _describe(name, network, tokenizer, plain.vocab_size, context)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
     runner = _runner(network, kernels, options, context)
     if triton := runs_triton(device, dtype, options):
-        heads, shape = network.config.get_text_config().num_attention_heads, runner.cache_shape
-        check_kernels(kernels, device, heads, shape.kv_heads, shape.head_dim)
+        heads = network.config.get_text_config().num_attention_heads
+        for shape in dict.fromkeys(runner.cache_shape.each):
+            check_kernels(kernels, device, heads, shape.kv_heads, shape.head_dim)
 
     error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
     exact = network.dtype.itemsize >= 4 and not options.quantize
@@ -133,7 +144,7 @@ def _add_graphs(model: Model, kernels: Kernels, options: Options) -> None:
 
 def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> Runner:
     log.info("Forward pass: %s", kernels.description)
-    if network.config.model_type == "t5":
+    if network.config.model_type in T5_FAMILY:
         return t5.convert(network, kernels)
     if network.config.is_encoder_decoder:
         return bart.convert(network, kernels)
@@ -142,7 +153,9 @@ def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> R
     return Decoder(network, kernels)
 
 
-def _describe(name: str, network: Any, vocab_size: int, context: int) -> ModelInfo:
+def _describe(
+    name: str, network: Any, tokenizer: Any | None, vocab_size: int, context: int
+) -> ModelInfo:
     """Of the generation config, only token ids count: its search settings never apply."""
 
     def ids(field: str) -> tuple[int, ...]:
@@ -164,4 +177,5 @@ def _describe(name: str, network: Any, vocab_size: int, context: int) -> ModelIn
         decoder_start=starts[0] if has_encoder else None,
         forced_first=next(iter(ids("forced_bos_token_id")), None) if has_encoder else None,
         forced_last=next(iter(ids("forced_eos_token_id")), None),
+        languages=Languages(tokenizer if has_encoder else None, vocab_size),
     )

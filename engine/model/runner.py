@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -11,10 +11,34 @@ from .batch import Batch
 
 
 @dataclass(frozen=True)
-class CacheShape:
-    layers: int
+class LayerShape:
     kv_heads: int
     head_dim: int
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    each: tuple[LayerShape, ...]  # layer that has keys and values of its own
+
+    @classmethod
+    def uniform(cls, layers: int, kv_heads: int, head_dim: int) -> Self:
+        return cls((LayerShape(kv_heads, head_dim),) * layers)
+
+    @property
+    def values_per_slot(self) -> int:
+        return sum(2 * layer.kv_heads * layer.head_dim for layer in self.each)
+
+    @property
+    def layers(self) -> int:
+        return len(self.each)
+
+    @property
+    def kv_heads(self) -> int:
+        return max(layer.kv_heads for layer in self.each)
+
+    @property
+    def head_dim(self) -> int:
+        return max(layer.head_dim for layer in self.each)
 
 
 class Runner(Protocol):

@@ -1,4 +1,4 @@
-"""T5 and Flan-T5: RMS norms before each block, and a relative position bias."""
+"""T5, Flan-T5, mT5 and UMT5: RMS norms before each block, and a relative position bias."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from .layers import AttentionBlock, FeedForward, TransformerLayer
 def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
     config, encoder_norm = model.config, rms(model.encoder.final_layer_norm)
     norm = rms(model.decoder.final_layer_norm)
-    if config.scale_decoder_outputs:
+    if getattr(config, "scale_decoder_outputs", False):  # mT5 never does.
         exact = torch.promote_types(norm.weight.dtype, torch.float32)
         norm = Norm(norm.weight.to(exact) * config.d_model**-0.5, norm.eps)
     crosses = [block.layer[1].EncDecAttention for block in model.decoder.block]
@@ -34,8 +34,6 @@ def _stack(stack: Any, kernels: Kernels) -> Stack:
     table = stack.embed_tokens.weight.data
     # Beyond this distance every key falls in the last bucket.
     reach = stack.config.relative_attention_max_distance
-    first = stack.block[0].layer[0].SelfAttention
-    bias = first.compute_bias(reach + 1, 2 * reach + 1)[0, :, reach].float().contiguous()
 
     def attention(inputs: list[Any], out: Any, norm: Any, scoring: Scoring) -> AttentionBlock:
         project = kernels.projection(replace(weights_of(*inputs), norm=rms(norm)))
@@ -44,6 +42,8 @@ def _stack(stack: Any, kernels: Kernels) -> Stack:
     layers = []
     for block in stack.block:
         own, norm = block.layer[0].SelfAttention, block.layer[0].layer_norm
+        if own.has_relative_attention_bias:  # UMT5's layers all do; the others use their first's.
+            bias = own.compute_bias(reach + 1, 2 * reach + 1)[0, :, reach].float().contiguous()
         self_attention = attention([own.q, own.k, own.v], own.o, norm, Scoring(1.0, bias=bias))
         cross_attention = None
         if block.is_decoder:

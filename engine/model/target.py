@@ -12,6 +12,7 @@ from transformers import ByT5Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..errors import LoadError, quote
+from .languages import language_tokens
 
 NO_TOKEN = -1  # stands for a piece of text that the model has no logit for
 
@@ -39,13 +40,15 @@ class TargetTokenizer:
         special = [*tokenizer.all_special_tokens, *(name for name in added if added[name])]
         self.added, self.special = self._ids_of([*added, *special]), self._ids_of(special)
         self.control = self._ids_of([tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token])
+        languages = frozenset(t for t in language_tokens(tokenizer).values() if t < size)
+        self.special, self.control = self.special | languages, self.control | languages
         self.unknown = self.ids.get(tokenizer.unk_token)
         self.pieces = self._read_pieces(tokenizer)  # Special tokens spell their names here.
 
         if self._backend:
             self._backend.no_truncation()  # as transformers does before each of its own calls
             self._backend.no_padding()
-        elif has_encoder and hasattr(tokenizer, "_switch_to_target_mode"):
+        elif has_encoder and not languages and hasattr(tokenizer, "_switch_to_target_mode"):
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer._switch_to_target_mode()
         self._tokenizer = tokenizer

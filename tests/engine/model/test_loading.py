@@ -31,7 +31,7 @@ def refusal(model, **options):
         ("Llama4TextConfig", "chunked_attention"),
         ("BloomConfig", "does not let its attention be replaced"),
         ("ViTConfig", "not a causal language model"),
-        ("WhisperConfig", "only T5, BART and Marian"),
+        ("WhisperConfig", "Pegasus run, not whisper"),
     ],
 )
 def test_an_unsupported_architecture_is_refused_with_the_reason(tmp_path, config, reason):
