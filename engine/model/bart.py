@@ -80,7 +80,8 @@ def _positions(stack: Any) -> Embed:
             pads = is_pad.cumsum(0) - is_pad.long()
             starts = torch.arange(len(tokens), device=tokens.device) - positions
             positions = positions - (pads - pads[starts])
-        return table[pad + (positions + 1) * ~is_pad]
+        rows: Tensor = table[pad + (positions + 1) * ~is_pad]
+        return rows
 
     return embed
 

@@ -12,12 +12,13 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
 )
 from transformers.utils.hub import cached_file
 
 from ..errors import LoadError
 from .lora import merge_adapter, require_peft
-from .support import refuse_unsupported
+from .support import refuse_unknown, refuse_unsupported
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -34,6 +35,7 @@ _TOKENIZER = (
 def read_checkpoint(name: str, adapter: str | None, dtype: torch.dtype) -> tuple[Any, Any | None]:
     """The model, and its tokenizer if it has one."""
     base, adapter = _base_and_adapter(name, adapter)
+    refuse_unknown(PreTrainedConfig.get_config_dict(base)[0])
     config = AutoConfig.from_pretrained(base, trust_remote_code=False)
     refuse_unsupported(config)
     tokenizer = _read_tokenizer(base, config)

@@ -15,6 +15,7 @@ from ..errors import LoadError
 from ..kernels.interface import Inputs, Kernels, Projection, Scoring, Weights
 from .batch import Batch, to_device
 from .runner import CacheShape, LayerShape
+from .support import layer_configs
 
 
 class Decoder:
@@ -160,8 +161,12 @@ def weights_of(*linears: Any) -> Weights:
 
 def sliding_windows(config: Any) -> list[int]:
     """Each layer's window, or 0."""
+    layers = layer_configs(config)
+    layers *= config.num_hidden_layers // len(layers)
     # A checkpoint may carry the field although its architecture has no use for it.
-    window = (config.sliding_window or 0) if hasattr(type(config), "sliding_window") else 0
-    if kinds := getattr(config, "layer_types", None):
-        return [window if kind == "sliding_attention" else 0 for kind in kinds]
-    return [window] * int(config.num_hidden_layers)
+    has_window = hasattr(type(config), "sliding_window")
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
+    return [
+        (layer.sliding_window or 0) if has_window and kind == "sliding_attention" else 0
+        for layer, kind in zip(layers, kinds, strict=False)
+    ]

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, most_tokens, piece_rows
 from .runner import Runner
 from .spans import Span, batch_of
-from .support import T5_FAMILY
+from .support import T5_FAMILY, layer_configs
 from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -79,13 +81,15 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
     info = _describe(name, network, tokenizer, plain.vocab_size, context)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
-    runner = _runner(network, kernels, options, context)
+    with _naming_failure(network):
+        runner = _runner(network, kernels, options, context)
     if triton := runs_triton(device, dtype, options):
-        heads = network.config.get_text_config().num_attention_heads
+        heads = layer_configs(network.config)[0].num_attention_heads
         for shape in dict.fromkeys(runner.cache_shape.each):
             check_kernels(kernels, device, heads, shape.kv_heads, shape.head_dim)
 
-    error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
+    with _naming_failure(network):
+        error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
     exact = network.dtype.itemsize >= 4 and not options.quantize
     if not error < (2e-3 if exact else 0.3 if options.quantize else 0.2):
         advice = "; try --no-enable-model-kernels" if options.enable_model_kernels else ""
@@ -108,6 +112,20 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
         if options.enable_cuda_graphs:
             _add_graphs(model, kernels, options)
     return model
+
+
+@contextmanager
+def _naming_failure(network: Any) -> Iterator[None]:
+    """transformers has just run this model, so the checkpoint is not what is at fault."""
+    try:
+        yield
+    except (LoadError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise LoadError(
+            f"{network.config.model_type} runs in transformers, but fails in "
+            f"Hornbeam's packed forward pass ({type(error).__name__}: {error})"
+        ) from error
 
 
 def _warn_of_other_end_token(tokenizer: Any, info: ModelInfo) -> None:

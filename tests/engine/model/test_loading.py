@@ -1,3 +1,5 @@
+import asyncio
+import json
 import logging
 from pathlib import Path
 
@@ -5,8 +7,9 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hornbeam.engine import Engine, Options
+from hornbeam.engine import Engine, Options, Params
 from hornbeam.engine.errors import InvalidRequest, LoadError
+from hornbeam.engine.model.context import context_length
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig
 from tests.tiny import BOS, DECODERS, save_model
@@ -30,6 +33,7 @@ def refusal(model, **options):
         ("Lfm2Config", "conv"),
         ("Llama4TextConfig", "chunked_attention"),
         ("BloomConfig", "does not let its attention be replaced"),
+        ("BltConfig", "not a single stack of attention layers"),
         ("ViTConfig", "not a causal language model"),
         ("WhisperConfig", "Pegasus run, not whisper"),
     ],
@@ -40,6 +44,28 @@ def test_an_unsupported_architecture_is_refused_with_the_reason(tmp_path, config
     assert reason in refusal(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"model_type": "newest"}, "does not know its model_type, newest"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code of its own"),
+        ({"hidden_size": 8}, "names no model_type"),
+        ({"model_type": "bert", "is_decoder": True}, "as a decoder by itself"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "encoder-only"),
+    ],
+)
+def test_a_configuration_is_refused_for_what_is_wrong_with_it(tmp_path, fields, reason):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert reason in refusal(tmp_path)
+
+
+def test_layers_that_fail_in_the_packed_pass_are_named_as_the_cause(tiny, monkeypatch):
+    mlp = transformers.models.gpt_neox.modeling_gpt_neox.GPTNeoXMLP
+    forward = mlp.forward  # The engine takes the weights out of their modules.
+    monkeypatch.setattr(mlp, "forward", lambda m, x: forward(m, x) + 0 * m.dense_h_to_4h.weight[0])
+    assert "gpt_neox runs in transformers, but fails in Hornbeam's" in refusal(tiny("gpt_neox"))
+
+
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
 
 
@@ -48,6 +74,7 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "v_head_di
     [
         ("GptOssConfig", {"num_local_experts": 4, "head_dim": 8}, "attention sinks"),
         ("DeepseekV3Config", LATENT | {"num_key_value_heads": 4}, "different sizes"),
+        ("DiffLlamaConfig", {}, "use attention more than once"),
     ],
 )
 def test_attention_that_is_not_implemented_is_refused(
@@ -138,3 +165,28 @@ def test_the_context_ends_where_rotary_scaling_would_switch(
     assert_ranked_as(outputs, transformers_beams(model, prompt, 3, 6))
     with pytest.raises(InvalidRequest, match="context of 32 tokens"):
         rig.add(prompt, max_tokens=7)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "field"), [("t5", "n_positions"), ("llama", "max_position_embeddings")]
+)
+def test_max_context_raises_the_context_where_positions_are_relative(tiny, architecture, field):
+    model, prompt = tiny(architecture, **{field: 16}), list(range(100, 140))
+    with pytest.raises(InvalidRequest, match="16"):
+        Rig(model, dtype="float32").add(prompt, max_tokens=1)
+    with Engine(model, Options(dtype="float32", cache_tokens=256, max_context=64)) as engine:
+        outputs = asyncio.run(engine.generate(prompt, Params(beam_width=3, max_tokens=20))).outputs
+    assert_ranked_as(outputs, transformers_beams(model, prompt, 3, 20))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "bart", "m2m100"])
+def test_max_context_may_only_lower_a_table_of_positions(tiny, architecture):
+    model = tiny(architecture)
+    assert "--max-context 513 is past 512 tokens" in refusal(model, max_context=513)
+    assert context_length(transformers.AutoConfig.from_pretrained(model), 100) == 100
+
+
+def test_max_context_cannot_pass_where_rotary_scaling_would_switch():
+    config = transformers.LlamaConfig(rope_parameters=DYNAMIC | {"rope_theta": 1e4})
+    with pytest.raises(LoadError, match="where dynamic rotary scaling starts"):
+        context_length(config, config.max_position_embeddings + 1)
