@@ -1,8 +1,8 @@
 """Which checkpoints the engine can run, read from their configuration."""
 
-import logging
 from typing import Any
 
+from transformers import CONFIG_MAPPING, __version__
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -10,10 +10,25 @@ from transformers.models.auto.modeling_auto import (
 
 from ..errors import LoadError
 
-log = logging.getLogger(__name__)
-
-_UNBOUNDED_CONTEXT = 4096
+T5_FAMILY = ("t5", "mt5", "umt5")
+_BART_FAMILY = ("bart", "marian", "mbart", "m2m_100", "pegasus")
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "hybrid"}
+_RECURRENT_MODELS = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"}
+
+
+def refuse_unknown(fields: dict[str, Any]) -> None:
+    """`fields` are those of config.json. transformers' own messages would advise arguments that
+    Hornbeam does not have.
+    """
+    if (kind := fields.get("model_type")) in CONFIG_MAPPING:
+        return
+    if "auto_map" in fields:
+        raise LoadError("it needs code of its own, and Hornbeam runs none from a checkpoint")
+    if not fields:
+        raise LoadError("it has no config.json, so it is no transformers checkpoint")
+    if kind is None:
+        raise LoadError("its config.json names no model_type")
+    raise LoadError(f"transformers {__version__} does not know its model_type, {kind}")
 
 
 def refuse_unsupported(config: Any) -> None:
@@ -21,41 +36,36 @@ def refuse_unsupported(config: Any) -> None:
     if getattr(config, "quantization_config", None):
         raise LoadError("quantized checkpoints are not supported; see --quantize")
     if config.is_encoder_decoder:
-        if kind not in ("t5", "bart", "marian"):
-            raise LoadError(f"of encoder-decoders, only T5, BART and Marian run, not {kind}")
+        if kind not in T5_FAMILY + _BART_FAMILY:
+            raise LoadError(
+                "of encoder-decoders, only T5, mT5, UMT5, BART, mBART, Marian, M2M100, NLLB and "
+                f"Pegasus run, not {kind}"
+            )
         return
-    text = config.get_text_config()
+    text = layer_configs(config)[0]
     is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING
-    if is_masked or getattr(text, "use_bidirectional_attention", False):
+    if is_masked and getattr(config, "is_decoder", False):
+        raise LoadError(f"{kind} is not supported as a decoder by itself")
+    # Gemma 4's third value, "vision", leaves text causal.
+    if is_masked or getattr(text, "use_bidirectional_attention", False) in (True, "all"):
         raise LoadError(f"{kind} is an encoder-only model, which cannot generate")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise LoadError(f"{kind} is not a causal language model")
+    if kind.endswith("_assistant"):
+        raise LoadError(f"{kind} only drafts from the keys and values of another model")
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     others = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if others & _RECURRENT_LAYERS or not hasattr(text, "num_attention_heads"):
+    if others & _RECURRENT_LAYERS or kind in _RECURRENT_MODELS:
         raise LoadError(f"{kind} is recurrent, and its state cannot be shared between beams")
     if others:
         raise LoadError(f"{kind} has layers of an unsupported type: {', '.join(sorted(others))}")
+    if not hasattr(text, "num_attention_heads"):
+        raise LoadError(f"{kind} is not a single stack of attention layers")
     if not getattr(model_class, "_supports_attention_backend", False):
         raise LoadError(f"transformers' {kind} does not let its attention be replaced")
 
 
-def context_length(config: Any) -> int:
-    config = config.get_text_config()
-    # T5's relative positions have no end of their own; most checkpoints state `n_positions`.
-    context: int = (
-        getattr(config, "max_position_embeddings", None)
-        or getattr(config, "n_positions", None)
-        or _UNBOUNDED_CONTEXT
-    )
-    rope = getattr(config, "rope_parameters", None) or {}
-    for scaling in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        # These switch frequencies on a batch's largest position, so one request could change
-        # another's result. `dynamic` switches where the stated context ends.
-        if (kind := scaling.get("rope_type")) in ("dynamic", "longrope"):
-            if kind == "longrope":
-                context = min(context, scaling["original_max_position_embeddings"])
-            log.warning(
-                "The context is capped at %d tokens, where %s rotary scaling starts", context, kind
-            )
-    return context
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer if they differ, and then transformers refuses to answer for them all."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
