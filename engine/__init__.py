@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .errors import HornbeamError
+from .frames import to_dataframe
 from .options import Options
 from .params import Chat, Params, RankParams
 from .results import Output, Progress, RankResult, Result
@@ -18,6 +19,7 @@ __all__ = [
     "RankParams",
     "RankResult",
     "Result",
+    "to_dataframe",
 ]
 
 if TYPE_CHECKING:

@@ -6,6 +6,10 @@ from os import PathLike
 from typing import Literal
 
 from .errors import LoadError
+from .plain import convert_fields
+
+# Whatever loads these also takes a path or a torch.device.
+_NAMES = ("adapter", "device", "catalog_dir", "draft_model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class Options:
     enable_prefix_cache: bool = True
 
     def __post_init__(self) -> None:
+        convert_fields(self, skip=_NAMES, error=LoadError)
         least = {
             "max_context": 2,
             "cache_tokens": 1,

@@ -1,17 +1,19 @@
-"""The one async door to the engine, and the thread behind it."""
+"""The one door to the engine, and the thread behind it."""
 
 import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from .admission import Admission, Checkpoint
+from .blocking import wait_for
 from .budget import Lease
+from .calls import call_for_each, checked_params, plain_prompt
 from .catalog.store import Catalogs
 from .core import Core
 from .cost import cost_of, cost_of_ranking
@@ -33,9 +35,10 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """One model on one device. Loading blocks; every request after that is asynchronous.
+    """One model on one device. Loading blocks, and so do the `_sync` and `_many` methods.
 
     >>> with Engine("distilbert/distilgpt2") as engine:
+    ...     result = engine.generate_sync("The capital of France is", Params(beam_width=4))
     ...     result = await engine.generate("The capital of France is", Params(beam_width=4))
     """
 
@@ -75,6 +78,25 @@ class Engine:
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
         return await (await self.submit_rank(prompt, params)).result()
 
+    def generate_sync(self, prompt: Prompt, params: Params | None = None) -> Result:
+        return wait_for(self.generate(prompt, params))
+
+    def rank_sync(self, prompt: Prompt, params: RankParams) -> RankResult:
+        return wait_for(self.rank(prompt, params))
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], params: Params | Iterable[Params] | None = None
+    ) -> list[Result]:
+        """In the prompts' order, under one `Params` or one for each."""
+        params = Params() if params is None else params
+        return call_for_each(self.generate, prompts, params, self.options.max_queue)
+
+    def rank_many(
+        self, prompts: Iterable[Prompt], params: RankParams | Iterable[RankParams]
+    ) -> list[RankResult]:
+        """In the prompts' order, under one `RankParams` or one for each."""
+        return call_for_each(self.rank, prompts, params, self.options.max_queue)
+
     async def stream(
         self, prompt: Prompt, params: Params | None = None
     ) -> AsyncIterator[Progress | Result]:
@@ -87,7 +109,8 @@ class Engine:
 
     async def submit(self, prompt: Prompt, params: Params | None = None) -> GenerationJob:
         """Checks and queues; tokenizes and compiles off the loop. Bad requests raise here."""
-        return (await self.submit_all([prompt], params or Params()))[0]
+        params = Params() if params is None else checked_params(params, Params)
+        return (await self.submit_all([plain_prompt(prompt)], params))[0]
 
     async def submit_all(
         self,
@@ -115,6 +138,7 @@ class Engine:
         self, prompt: Prompt, params: RankParams, arrived: float | None = None
     ) -> Job[RankResult]:
         """The same, for a ranking."""
+        prompt, params = plain_prompt(prompt), checked_params(params, RankParams)
         arrived = arrived or time.monotonic()
 
         def prepare(checkpoint: Checkpoint) -> tuple[Request, RankReport]:

@@ -1,0 +1,136 @@
+"""What Python callers pass, as the plain values that JSON would have given."""
+
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from .errors import HornbeamError, InvalidRequest, quote
+
+_SCALARS = frozenset({NoneType, bool, int, float, str})
+_PLAIN = _SCALARS | {list, dict}
+_CONTAINERS: dict[Any, tuple[type, ...]] = {Sequence: (list, tuple), Mapping: (dict,)}
+_WORDS = {bool: "True or False", int: "an integer", float: "a number", str: "a string"}
+_OPEN = (Any, object)
+_WRONG = object()
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors and sets become lists, and their scalars Python's own, at any depth."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if not isinstance(value := _outermost(value), list | tuple):
+        return value
+    return list(value if _SCALARS.issuperset(map(type, value)) else map(plain, value))
+
+
+def is_table(value: object) -> bool:
+    """A DataFrame or an Arrow table, which must not be read as a list of its columns."""
+    return hasattr(value, "columns")
+
+
+def convert_fields(
+    instance: Any, skip: Container[str] = (), error: type[HornbeamError] = InvalidRequest
+) -> None:
+    """Gives the fields of a frozen dataclass their annotated types, or raises."""
+    values = vars(instance)
+    for name, kind, fitting, fitting_if_empty in _annotations(type(instance)):
+        actual = type(value := values[name])
+        if actual in fitting or (actual in fitting_if_empty and not value) or name in skip:
+            continue
+        if (converted := _convert(value, kind)) is _WRONG:
+            raise error(f"{name} must be {_words(kind)}, not {quote(value)}.", name)
+        values[name] = converted
+
+
+def integers(value: Any) -> list[int] | None:
+    """None unless `value` holds nothing but integers."""
+    converted = _convert(value, Sequence[int])
+    return None if converted is _WRONG else list(converted)
+
+
+@cache
+def _annotations(kind: type) -> list[tuple[str, Any, frozenset[Any], frozenset[Any]]]:
+    """Each field's name and annotation, and the types that need no closer look: always, and when
+    empty. So the fields that a request leaves alone cost no call.
+    """
+    annotations = []
+    for name, hint in get_type_hints(kind).items():
+        members = _members(hint)
+        containers = (each for one in members for each in _CONTAINERS.get(get_origin(one), ()))
+        annotations.append((name, hint, frozenset(members), frozenset(containers)))
+    return annotations
+
+
+@cache
+def _members(kind: Any) -> tuple[Any, ...]:
+    """The alternatives of a union. Which values of a Literal are valid is for its owner to say."""
+    options = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return tuple(type(get_args(o)[0]) if get_origin(o) is Literal else o for o in options)
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    members = _members(kind)
+    if type(value := _outermost(value)) in members:
+        return value
+    for member in members:
+        origin, arguments = get_origin(member), get_args(member)
+        if origin is Sequence and isinstance(value, list | tuple):
+            return _convert_all(value, arguments[0])
+        if origin is Mapping and isinstance(value, Mapping):
+            if arguments[1] in _OPEN:
+                return value
+            keys = _convert_all(list(value), arguments[0])
+            items = _convert_all(list(value.values()), arguments[1])
+            return _WRONG if _WRONG in (keys, items) else dict(zip(keys, items, strict=True))
+        if _stands_for(value, member):
+            return member(value)
+    return _WRONG
+
+
+def _convert_all(items: Sequence[Any], kind: Any) -> Any:
+    types = set(map(type, items))
+    if kind in _OPEN:
+        return items if types <= _PLAIN else list(map(plain, items))
+    if types.issubset(_members(kind)):
+        return items
+    converted = [_convert(item, kind) for item in items]
+    return _WRONG if any(item is _WRONG for item in converted) else converted
+
+
+def _stands_for(value: Any, kind: Any) -> bool:
+    if kind is int:
+        return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+    if kind is bool:
+        return isinstance(value, int) and value in (0, 1)
+    return kind is float and isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
+def _outermost(value: Any) -> Any:
+    """`plain` for one level. A string, a mapping or a table is not taken for a list."""
+    if type(value) in _PLAIN:
+        return value
+    if hasattr(value, "tolist"):  # NumPy, torch and pandas
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)  # of an enum, say
+    if isinstance(value, Set) and not hasattr(value, "mapping"):  # A dict's keys have an order.
+        return sorted(value, key=str)  # The order of a set's strings changes from run to run.
+    is_list = isinstance(value, Iterable) and not isinstance(value, list | tuple | bytes | Mapping)
+    return list(value) if is_list and not is_table(value) else value
+
+
+def _words(kind: Any) -> str:
+    def words(member: Any) -> str:
+        if get_origin(member) is Sequence:
+            item = get_args(member)[0]
+            return "a list" if item in _OPEN else f"a list, each item {_words(item)}"
+        if get_origin(member) is Mapping:
+            key, item = get_args(member)
+            return "a mapping" if item in _OPEN else f"a mapping from {_words(key)} to {_words(item)}"
+        return _WORDS[member]
+
+    return " or ".join(words(member) for member in _members(kind) if member is not NoneType)

@@ -1,0 +1,104 @@
+"""The engine as a script or a notebook calls it."""
+
+import asyncio
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from hornbeam.engine import Engine, HornbeamError, Options, Params, RankParams, to_dataframe
+from tests.engine.rank.brute_force import true_ranking
+from tests.server import wait_for
+
+PROMPTS = [[40, 41, 300], [7, 99, 12], [5, 6, 7]]
+TOKENS = [[10, 20], [10, 21], [11, 20], [12, 22]]
+ENTRIES = [{"id": number, "token_ids": tokens} for number, tokens in enumerate(TOKENS)]
+BEAMS = Params(beam_width=3, max_tokens=4)
+
+
+@pytest.fixture(scope="module")
+def seen():
+    return []
+
+
+@pytest.fixture(scope="module")
+def engine(tiny, seen):
+    def keep(input_ids, scores, anything):
+        seen.append(anything)
+        return scores
+
+    def interrupt(input_ids, scores):
+        if input_ids.shape[1] == 4:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return scores
+
+    plugins = {"keep": keep, "interrupt": interrupt}
+    options = Options(dtype="float64", cache_tokens=np.int64(1024), max_queue=2, plugins=plugins)
+    with Engine(tiny(), options) as engine:
+        engine.catalogs.put("items", ENTRIES)
+        yield engine
+
+
+def tokens(result):
+    return [output.token_ids for output in result.outputs]
+
+
+def entries(ranking):
+    return [result.entry for result in ranking.results]
+
+
+def in_catalog(**args):
+    return [{"name": "catalog", "args": {"name": "items", "end": "none", **args}}]
+
+
+def test_blocking_calls_answer_as_awaited_ones_even_inside_a_loop(engine):
+    async def as_in_a_notebook():
+        awaited = [tokens(await engine.generate(prompt, BEAMS)) for prompt in PROMPTS]
+        assert tokens(engine.generate_sync(PROMPTS[0], BEAMS)) == awaited[0]
+        # There are more of these than max_queue has room for.
+        assert list(map(tokens, engine.generate_many(PROMPTS * 4, BEAMS))) == awaited * 4
+
+    asyncio.run(as_in_a_notebook())
+    assert engine.generate_many([]) == []
+
+
+def test_many_rankings_take_params_for_each(engine, tiny):
+    truths = [[t.entry for t in true_ranking(tiny(), p, ENTRIES, "none")[0]] for p in PROMPTS]
+    each = (RankParams(catalog="items", exclude=[truth[0]]) for truth in truths)
+    assert list(map(entries, engine.rank_many(np.array(PROMPTS), each))) == [t[1:] for t in truths]
+    assert entries(engine.rank_sync(PROMPTS[0], RankParams(catalog="items"))) == truths[0]
+
+
+def test_an_error_names_its_prompt_and_cancels_the_others(engine):
+    endless = Params(max_tokens=500, ignore_eos=True)
+    with pytest.raises(HornbeamError, match=r"prompts\[1\]: prompt holds token id 9999"):
+        engine.generate_many([[5], [9999], [6]], endless)
+    assert engine.stats().requests_waiting == 0
+
+
+def test_an_interrupt_frees_the_request(engine):
+    params = Params(max_tokens=500, ignore_eos=True, logits_processors=["interrupt"])
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate_sync(PROMPTS[0], params)
+    wait_for(lambda: engine.stats().cache_tokens_used == 0)
+    assert not [thread for thread in threading.enumerate() if thread.name == "hornbeam-call"]
+    assert len(engine.generate_sync(PROMPTS[0], BEAMS).outputs) == 3
+
+
+def test_results_become_a_data_frame(engine):
+    rankings = engine.rank_many(PROMPTS, RankParams(catalog="items", n=2))
+    frame = to_dataframe(rankings)
+    assert frame[["request", "rank", "entry", "probability"]].to_numpy(object).tolist() == [
+        [request, rank, result.entry, result.probability]
+        for request, ranking in enumerate(rankings)
+        for rank, result in enumerate(ranking.results, 1)
+    ]
+    assert frame["proven"].all()
+
+    result = engine.generate_sync(PROMPTS[0], Params(beam_width=4, logits_processors=in_catalog()))
+    assert to_dataframe(result)["entry"].tolist() == [output.entry for output in result.outputs]
+    free = engine.generate_sync(PROMPTS[0], Params(max_tokens=1))
+    mixed = to_dataframe([result, free])
+    assert list(map(type, mixed["entry"])) == [int] * 4 + [type(None)]
+    assert to_dataframe([]).empty
