@@ -1,11 +1,11 @@
 """Results as a pandas DataFrame. pandas is optional."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
 from .errors import HornbeamError, InvalidRequest, quote
-from .results import RankResult, Result
+from .results import Output, Ranked, RankResult, Result
 
 _OPTIONAL = ("entries", "logprobs", "attributes")  # columns only where some row has a value
 
@@ -28,7 +28,9 @@ def to_dataframe(results: Result | RankResult | Iterable[Result | RankResult]) -
 def _rows(result: object) -> Iterator[dict[str, Any]]:
     if not isinstance(result, Result | RankResult):
         raise InvalidRequest(f"to_dataframe takes results, or one, not {quote(result)}.", "results")
-    items = result.outputs if isinstance(result, Result) else result.results
+    items: Sequence[Output | Ranked] = (
+        result.outputs if isinstance(result, Result) else result.results
+    )
     for rank, item in enumerate(items, 1):
         proven = None if result.proven is None else rank <= result.proven
         row = {"rank": rank, "entry": item.entry, **vars(item), "proven": proven}

@@ -37,7 +37,8 @@ def convert_fields(
 ) -> None:
     """Gives the fields of a frozen dataclass their annotated types, or raises."""
     values = vars(instance)
-    for name, kind, fitting, fitting_if_empty in _annotations(type(instance)):
+    owner: type = type(instance)
+    for name, kind, fitting, fitting_if_empty in _annotations(owner):
         actual = type(value := values[name])
         if actual in fitting or (actual in fitting_if_empty and not value) or name in skip:
             continue
@@ -130,7 +131,9 @@ def _words(kind: Any) -> str:
             return "a list" if item in _OPEN else f"a list, each item {_words(item)}"
         if get_origin(member) is Mapping:
             key, item = get_args(member)
-            return "a mapping" if item in _OPEN else f"a mapping from {_words(key)} to {_words(item)}"
+            return (
+                "a mapping" if item in _OPEN else f"a mapping from {_words(key)} to {_words(item)}"
+            )
         return _WORDS[member]
 
     return " or ".join(words(member) for member in _members(kind) if member is not NoneType)
