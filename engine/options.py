@@ -6,6 +6,10 @@ from os import PathLike
 from typing import Literal
 
 from .errors import LoadError
+from .plain import convert_fields
+
+# Whatever loads these also takes a path or a torch.device.
+_NAMES = ("adapter", "device", "catalog_dir", "draft_model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +20,7 @@ class Options:
     device: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto"
     quantize: Literal["int8"] | None = None
+    max_context: int | None = None
     cache_tokens: int | None = None
     max_batch_tokens: int | None = None  # by the device
     max_beam_width: int = 4096
@@ -36,7 +41,9 @@ class Options:
     enable_prefix_cache: bool = True
 
     def __post_init__(self) -> None:
+        convert_fields(self, skip=_NAMES, error=LoadError)
         least = {
+            "max_context": 2,
             "cache_tokens": 1,
             "max_batch_tokens": 1,
             "max_beam_width": 1,
