@@ -37,8 +37,7 @@ def most_tokens(info: ModelInfo, options: Options) -> int:
 
 
 def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> int:
-    shape = runner.cache_shape
-    slot = 2 * shape.layers * shape.kv_heads * shape.head_dim * getattr(torch, info.dtype).itemsize
+    slot = runner.cache_shape.values_per_slot * getattr(torch, info.dtype).itemsize
     if info.device == "cpu":
         room = free_memory() * _CPU_SHARE
     else:

@@ -18,7 +18,7 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class CacheShape:
-    each: tuple[LayerShape, ...]  # layer that has keys and values of its own
+    each: tuple[LayerShape, ...]  # one for each layer that has keys and values of its own
 
     @classmethod
     def uniform(cls, layers: int, kv_heads: int, head_dim: int) -> Self:
@@ -27,18 +27,6 @@ class CacheShape:
     @property
     def values_per_slot(self) -> int:
         return sum(2 * layer.kv_heads * layer.head_dim for layer in self.each)
-
-    @property
-    def layers(self) -> int:
-        return len(self.each)
-
-    @property
-    def kv_heads(self) -> int:
-        return max(layer.kv_heads for layer in self.each)
-
-    @property
-    def head_dim(self) -> int:
-        return max(layer.head_dim for layer in self.each)
 
 
 class Runner(Protocol):
