@@ -166,7 +166,8 @@ class Intake:
         if max_tokens > room:
             raise InvalidRequest(
                 f"max_tokens is {max_tokens}, but the prompt leaves {room} of the model's context "
-                f"of {self._info.context} tokens. Lower max_tokens, or shorten the prompt.",
+                f"of {self._info.context} tokens. The prompt is too long for that: lower "
+                "max_tokens, or shorten the prompt.",
                 "max_tokens",
             )
         if params.min_tokens > max_tokens:

@@ -50,6 +50,10 @@ class Job(Generic[R]):
         self._snapshot: Snapshot | None = None
         self._end: Update | None = None  # Kept apart: another thread may end a job in mid-step.
 
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return list(self._request.prompt.tolist())
+
     async def result(self) -> R:
         """Waits for the end. Cancelling the wait cancels the request."""
         try:

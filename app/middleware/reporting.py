@@ -15,7 +15,7 @@ from ...engine.errors import HornbeamError
 from ..errors import error_json, status_of
 from ..logs import request_id
 from ..service import Service
-from ..wire.body import event
+from ..wire.body import ERROR_EVENT, event
 
 log = logging.getLogger(__name__)
 
@@ -98,4 +98,5 @@ async def _send_error(error: HornbeamError, scope: Scope, receive: Receive, repl
         response = JSONResponse(error_json(error), status, _ERROR_HEADERS.get(status))
         await response(scope, receive, reply)
     elif reply.is_stream:  # Any other response that fails halfway is left unfinished.
-        await reply({"type": "http.response.body", "body": event(error_json(error))})
+        data = scope.get(ERROR_EVENT, dict)(error_json(error))
+        await reply({"type": "http.response.body", "body": event(data)})

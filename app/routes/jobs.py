@@ -37,6 +37,10 @@ class Jobs:
     def prompt_tokens(self) -> int:
         return sum(job.prompt_tokens for job in self._jobs)
 
+    @property
+    def prompt_ids(self) -> list[list[int]]:
+        return [job.prompt_token_ids for job in self._jobs]
+
     async def submit(self, prompts: Sequence[Prompt], params: Params) -> None:
         if len(prompts) > (room := self._settings.max_queue):
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")

@@ -5,14 +5,18 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
+from ...engine.errors import InvalidRequest
+from ...engine.model.tools import ToolSupport
 from ...engine.params import Prompt
 from ...engine.results import Result, TokenLogprob
-from ..wire.body import Json, event
+from ..wire.body import ERROR_EVENT, Json, event
 from ..wire.choices import ChatChoices, Choices, CompletionChoices, Echo
 from ..wire.generate import progress_size, response_size
-from ..wire.openai import ChatRequest, CompletionRequest
+from ..wire.openai import ChatRequest, CompletionRequest, Translation
+from ..wire.response_writer import ResponseWriter
+from ..wire.responses import ResponsesRequest
 from .jobs import CurrentJobs, Jobs
 from .tokens import run_tokenizer
 from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 router = APIRouter(prefix="/v1", route_class=JsonRoute, tags=["OpenAI"])
 _STARTED = int(time.time())
+_BYTES_OF_A_VALUE = 16
 
 
 @router.post("/completions")
@@ -29,25 +34,44 @@ async def completions(
     body: CompletionRequest, service: CurrentService, jobs: CurrentJobs
 ) -> Response:
     """OpenAI's completions, with the fields of /generate as extras."""
-    model, params = service.model_name(body.model), body.params()
+    model, asked = service.model_name(body.model), body.translate()
     if body.echo:
         jobs.engine.vocabulary.require_tokenizer("echo")
-    await jobs.submit(body.prompts, params)
+    await _submit(jobs, asked)
     echoes = []
     if body.echo:
         size = sum(map(len, body.prompts))
         echoes = await run_tokenizer(partial(_echoes, jobs.engine, body.prompts), size)
-    choices = CompletionChoices(model, body, params, body.logprobs is not None, echoes)
-    return await _answer(jobs, body.prompts, choices)
+    choices = CompletionChoices(model, body, asked.params, body.logprobs is not None, echoes)
+    return await _answer(jobs, asked.prompts, choices)
 
 
 @router.post("/chat/completions")
-async def chat(body: ChatRequest, service: CurrentService, jobs: CurrentJobs) -> Response:
+async def chat(
+    body: ChatRequest, service: CurrentService, jobs: CurrentJobs, request: Request
+) -> Response:
     """OpenAI's chat completions, with the fields of /generate as extras."""
+    model, asked = service.model_name(body.model), await _submit_turn(jobs, body, request)
+    choices = ChatChoices(model, body, asked.params, body.logprobs, asked.calls)
+    return await _answer(jobs, asked.prompts, choices)
+
+
+@router.post("/responses")
+async def responses(
+    body: ResponsesRequest, service: CurrentService, jobs: CurrentJobs, request: Request
+) -> Response:
+    """OpenAI's responses, without stored state, and with the fields of /generate as extras."""
     model = service.model_name(body.model)
-    prompt, params, call = body.translate()
-    await jobs.submit([prompt], params)
-    return await _answer(jobs, [prompt], ChatChoices(model, body, params, body.logprobs, call))
+    with body.own_names():
+        asked = await _submit_turn(jobs, body, request)
+    writer = ResponseWriter(model, body, asked)
+    echo_size = len(await request.body()) // _BYTES_OF_A_VALUE  # of its tools and instructions
+    if body.stream:
+        request.scope[ERROR_EVENT] = writer.error
+        return event_response(_response_events(jobs, writer, echo_size))
+    [result] = await jobs.results()
+    size = response_size(asked.params, [result]) + echo_size
+    return await json_response(partial(writer.response, result), size)
 
 
 @router.get("/models")
@@ -69,6 +93,25 @@ async def model(name: str, service: CurrentService) -> Json:
     }
 
 
+async def _submit(jobs: Jobs, asked: Translation) -> None:
+    try:
+        await jobs.submit(asked.prompts, asked.params)
+    except InvalidRequest as error:
+        raise asked.restate(error) from None
+
+
+async def _submit_turn(
+    jobs: Jobs, body: ChatRequest | ResponsesRequest, request: Request
+) -> Translation:
+    if body.tools:  # The template is tried out, and each schema is rewritten.
+        vocabulary, size = jobs.engine.vocabulary, len(await request.body())
+        asked = await run_tokenizer(lambda: body.translate(vocabulary.tool_support), size)
+    else:
+        asked = body.translate(ToolSupport())
+    await _submit(jobs, asked)
+    return asked
+
+
 def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
     vocabulary, echoes = engine.vocabulary, []
     for prompt in prompts:
@@ -81,6 +124,11 @@ def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
 
 
 async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Response:
+    if choices.request.return_token_ids:
+        choices.prompt_ids = jobs.prompt_ids
+        choices.echo_size += choices.request.n * jobs.prompt_tokens
+    if choices.request.prompt_logprobs is not None:
+        choices.echo_size += 4 * choices.request.n * jobs.prompt_tokens
     if not choices.request.stream:
         results = await jobs.results()
         size = response_size(choices.params, results) + choices.echo_size
@@ -106,3 +154,17 @@ async def _events(jobs: Jobs, choices: Choices, several: bool) -> AsyncIterator[
         if choices.request.stream_options.include_usage
         else DONE
     )
+
+
+async def _response_events(
+    jobs: Jobs, writer: ResponseWriter, echo_size: int
+) -> AsyncIterator[bytes]:
+    async for piece in as_events(writer.opening(), echo_size):
+        yield piece
+    async for _, update in jobs.events():
+        if isinstance(update, Result):
+            events, size = writer.ending(update), response_size(writer.params, [update]) + echo_size
+        else:
+            events, size = writer.progress(update), progress_size(writer.params, update)
+        async for piece in as_events(events, size):
+            yield piece

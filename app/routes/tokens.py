@@ -10,9 +10,9 @@ from ...engine.errors import InvalidRequest
 from ...engine.lanes import Lanes
 from ..service import Service
 from ..wire.body import Body, Json
-from ..wire.formats import Tools
 from ..wire.messages import ChatFields
 from ..wire.search import TokenIds
+from ..wire.tools import Tools
 from .transport import CurrentService, JsonRoute
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokenizer"])
@@ -43,7 +43,7 @@ async def tokenize(body: TokenizeRequest, service: CurrentService, request: Requ
 def _tokenize(body: TokenizeRequest, service: Service) -> Response:
     service.model_name(body.model)
     engine = service.engine
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    tools = [tool.function.for_template() for tool in body.tools]
     prompt = body.prompt_or_chat(body.prompt, tools)
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
         raise InvalidRequest("A chat template writes its own special tokens.", "add_special_tokens")

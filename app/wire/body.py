@@ -14,6 +14,9 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
 Neutral = Mapping[str, tuple[object, ...]]
+# A route whose stream has an event of its own for errors puts a function that makes it, from the
+# usual error's JSON, under this key of the request's scope.
+ERROR_EVENT = "hornbeam.error_event"
 
 
 def parse_json(text: str | bytes, param: str | None = None) -> Any:
@@ -44,9 +47,17 @@ def parse_line(line: str) -> Any:
         raise InvalidRequest(f"{error.message} Write one whole value on each line.") from error
 
 
+class Named(dict[str, Any]):
+    """Data whose server-sent event is named after its `type`."""
+
+
 def event(data: object) -> bytes:
     """One server-sent event. Compact JSON holds no line break."""
-    return b"data: %b\n\n" % to_json(data)
+    return b"%b%b\n\n" % (event_head(data), to_json(data))
+
+
+def event_head(data: object) -> bytes:
+    return b"event: %b\ndata: " % data["type"].encode() if isinstance(data, Named) else b"data: "
 
 
 def expects(what: str) -> WrapValidator:
@@ -69,6 +80,8 @@ class Body(BaseModel):
     )
     # Fields that Hornbeam lacks, each with the values that ask for nothing.
     neutral: ClassVar[Neutral] = {}
+    # Fields that only label a request or echo an earlier answer. Any value is taken, and not read.
+    labels: ClassVar[frozenset[str]] = frozenset()
     # Fields of another route, each with what to do instead.
     misplaced: ClassVar[Mapping[str, str]] = {}
 
@@ -86,7 +99,8 @@ class Body(BaseModel):
             raise ValueError("must be a JSON object")
         known = _names(cls)
         for name, value in data.items():
-            if name in known or value is None or value in cls.neutral.get(name, ()):
+            asks_nothing = value is None or name in cls.labels or value in cls.neutral.get(name, ())
+            if name in known or asks_nothing:
                 continue
             problem = f"is not a known field. {nearest(name, known)}"
             if name in cls.misplaced:

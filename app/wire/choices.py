@@ -11,9 +11,10 @@ from uuid import uuid4
 
 from ...engine.params import Params
 from ...engine.results import Output, Progress, Result, TokenLogprob, Usage
+from .answer import AnswerReader
 from .body import Json
-from .formats import ForcedCall
-from .openai import OpenAIFields
+from .calls import Calls
+from .openai import ChoiceFields
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Choices(ABC):
     prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # of a response and of a chunk
 
-    def __init__(self, model: str, request: OpenAIFields, params: Params) -> None:
+    def __init__(self, model: str, request: ChoiceFields, params: Params) -> None:
         self.request = request
         self.params = params
         self._head = {
@@ -49,6 +50,7 @@ class Choices(ABC):
         self._opened: set[int] = set()
         self._streamed_tokens = 0
         self.prompt_tokens = 0  # known beforehand only if the request counts as it streams
+        self.prompt_ids: list[list[int]] = []  # of each prompt, if the request asks for them
         self.echo_size = 0  # about how many values the echoed prompts add to the response
 
     @abstractmethod
@@ -70,13 +72,20 @@ class Choices(ABC):
         self._opened.add(index)
         self._streamed_tokens += len(progress.logprobs or ())
         piece = Piece(index, progress.delta, progress.logprobs, opens, closes=False)
-        return self._chunk(self.spell(piece))
+        return self._chunk(self._choice(piece))
 
     def endings(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
         return (self._chunk(choice) for choice in self._close(prompt, result, fill))
 
     def usage(self, usages: Sequence[Usage]) -> Json:
         return self._head | {"choices": [], "usage": _usage(usages)}
+
+    def _choice(self, piece: Piece) -> Json:
+        choice = self.spell(piece)
+        if self.request.return_token_ids:
+            ids = [token.id for token in piece.logprobs or ()] if not piece.closes else []
+            choice["token_ids"] = piece.output.token_ids if piece.output and piece.opens else ids
+        return choice
 
     def _chunk(self, choice: Json) -> Json:
         chunk: Json = self._head | {"choices": (only for only in [choice])}
@@ -91,12 +100,7 @@ class Choices(ABC):
             best = sorted(outputs, key=lambda output: -output.score)[:n]
             outputs = [replace(output, index=rank) for rank, output in enumerate(best)]
         by_index = {prompt * n + output.index: output for output in outputs}
-        beside = {
-            "proven": result.proven,
-            "catalog_version": result.catalog_version,
-            "warning": result.warning,
-            "trace": result.trace and (step for step in result.trace),
-        }
+        beside = result_extras(result)
         for index in range(prompt * n, (prompt + 1) * n):
             output, opens = by_index.get(index), index not in self._opened
             if output and opens:
@@ -106,13 +110,39 @@ class Choices(ABC):
                 piece = Piece(index, "", None, opens, True, output)
             else:
                 continue
-            choice = self.spell(piece) | {"score": output.score if output else None}
-            if output and output.entries is not None:
-                choice |= {"entry": output.entry, "entries": output.entries}
-            if output and output.attributes is not None:
-                choice["attributes"] = output.attributes
-            yield choice | {key: value for key, value in beside.items() if value is not None}
+            yield self._choice(piece) | output_extras(output) | beside
             beside = {}
+
+
+def output_extras(output: Output | None) -> Json:
+    """What Hornbeam adds to OpenAI's shapes for an output."""
+    extras: Json = {"score": output.score if output else None}
+    if output and output.entries is not None:
+        extras |= {"entry": output.entry, "entries": output.entries}
+    if output and output.attributes is not None:
+        extras["attributes"] = output.attributes
+    return extras
+
+
+def result_extras(result: Result) -> Json:
+    extras = {
+        "proven": result.proven,
+        "catalog_version": result.catalog_version,
+        "warning": result.warning,
+        "trace": result.trace and (step for step in result.trace),
+    }
+    return {key: value for key, value in extras.items() if value is not None}
+
+
+def _prompt_logprobs(tokens: Sequence[TokenLogprob] | None) -> Iterator[Json | None]:
+    """In vLLM's shape. A token's rank is known only if it is among the alternatives."""
+    yield None  # Nothing predicts the first token.
+    for token in tokens or ():
+        ranks: list[tuple[int | None, TokenLogprob]] = [(None, token), *enumerate(token.top, 1)]
+        yield {
+            str(it.id): {"logprob": it.logprob, "rank": rank, "decoded_token": it.token}
+            for rank, it in ranks
+        }
 
 
 def _finish_reason(piece: Piece) -> str | None:
@@ -167,7 +197,7 @@ class CompletionChoices(Choices):
     objects = ("text_completion", "text_completion")
 
     def __init__(
-        self, model: str, request: OpenAIFields, params: Params, logprobs: bool, echoes: list[Echo]
+        self, model: str, request: ChoiceFields, params: Params, logprobs: bool, echoes: list[Echo]
     ) -> None:
         super().__init__(model, request, params)
         self._logprobs = logprobs
@@ -184,18 +214,25 @@ class CompletionChoices(Choices):
     def _close(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
         if self._echoes:
             self._echoes[prompt].rest = result.prompt_logprobs or []
-        return super()._close(prompt, result, fill)
+        for choice in super()._close(prompt, result, fill):
+            if self.request.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = _prompt_logprobs(result.prompt_logprobs)
+            yield choice
 
     def spell(self, piece: Piece) -> Json:
         is_gap = piece.closes and piece.output is None
         echoes = self._echoes and piece.opens and not is_gap
-        echo = self._echoes[piece.index // self.request.n] if echoes else None
-        return {
+        prompt = piece.index // self.request.n
+        echo = self._echoes[prompt] if echoes else None
+        choice: Json = {
             "index": piece.index,
             "text": echo.text + piece.text if echo else piece.text,
             "logprobs": self._spell_logprobs(piece, echo) if self._logprobs else None,
             "finish_reason": _finish_reason(piece),
         }
+        if self.prompt_ids and piece.opens:
+            choice["prompt_token_ids"] = self.prompt_ids[prompt]
+        return choice
 
     def _spell_logprobs(self, piece: Piece, echo: Echo | None) -> Json:
         offsets = self._offsets[piece.index]
@@ -233,29 +270,39 @@ class ChatChoices(Choices):
     def __init__(
         self,
         model: str,
-        request: OpenAIFields,
+        request: ChoiceFields,
         params: Params,
         logprobs: bool,
-        call: ForcedCall | None,
+        calls: Calls | None,
     ) -> None:
         super().__init__(model, request, params)
-        self._logprobs = logprobs
-        self._call = call
+        self._logprobs, self._calls = logprobs, calls
+        self._readers: defaultdict[int, AnswerReader] = defaultdict(lambda: AnswerReader(calls))
+
+    def response(self, results: Sequence[Result]) -> Json:
+        response = super().response(results) | self._take_prompt_ids()
+        if self.request.prompt_logprobs is not None:
+            response["prompt_logprobs"] = _prompt_logprobs(results[0].prompt_logprobs)
+        return response
 
     def progress(self, prompt: int, progress: Progress) -> Json | None:
         # A call is known only once it can be parsed, so it arrives whole.
-        return None if self._call else super().progress(prompt, progress)
+        is_call = self._calls and self._calls.is_required
+        return None if is_call else super().progress(prompt, progress)
 
     def spell(self, piece: Piece) -> Json:
         streams, reason = self.request.stream, _finish_reason(piece)
+        said = self._readers[piece.index].read(piece.text, reason)
         message: Json = {"role": "assistant"} if piece.opens else {}
-        message["content"] = piece.text
-        if self._call and (call := self._call.parse(piece.text, complete=reason == "stop")):
-            message |= {"content": None, "tool_calls": [call | {"index": 0} if streams else call]}
+        message["content"] = said.text
+        if said.call:
+            function = {"name": said.call.name, "arguments": said.call.arguments}
+            call: Json = {"id": new_call_id(), "type": "function", "function": function}
+            message["content"] = said.text or None
+            message["tool_calls"] = [call | {"index": 0} if streams else call]
             reason = "tool_calls" if reason == "stop" else reason
         content = (
-            _chat_token(token) | {"top_logprobs": [_chat_token(top) for top in token.top]}
-            for token in (piece.logprobs or () if self._logprobs else ())
+            chat_logprob(token) for token in (piece.logprobs or () if self._logprobs else ())
         )
         return {
             "index": piece.index,
@@ -263,6 +310,21 @@ class ChatChoices(Choices):
             "logprobs": {"content": content, "refusal": None} if self._logprobs else None,
             "finish_reason": reason,
         }
+
+    def _chunk(self, choice: Json) -> Json:
+        return super()._chunk(choice) | self._take_prompt_ids()
+
+    def _take_prompt_ids(self) -> Json:
+        """Of a stream, only the first chunk has them."""
+        return {"prompt_token_ids": self.prompt_ids.pop()} if self.prompt_ids else {}
+
+
+def new_call_id() -> str:
+    return f"call_{uuid4().hex[:24]}"
+
+
+def chat_logprob(token: TokenLogprob) -> Json:
+    return _chat_token(token) | {"top_logprobs": [_chat_token(top) for top in token.top]}
 
 
 def _chat_token(token: TokenLogprob) -> Json:

@@ -1,21 +1,33 @@
 """OpenAI's and vLLM's ways to ask for structured output, each as one of the built-in processors."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
-from uuid import uuid4
 
 from pydantic import Field
 
-from ...engine.errors import InvalidRequest, nearest, quote
+from ...engine.errors import InvalidRequest
 from .body import Body, Items, Json, Neutral, expects, parse_json
 
-_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*')
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ANY_OBJECT = {"type": "object"}
 
 
-def _processor(name: str, /, **args: object) -> Json:
-    return {"name": name, "args": args}
+@dataclass(frozen=True)
+class Format:
+    """The processor that a request's `field` stands for."""
+
+    field: str
+    name: str
+    args: Json
+    # Gives a better error for one of the processor's messages, if it knows of one.
+    explain: Callable[[str], InvalidRequest | None] = lambda message: None
+
+    def restate(self, error: InvalidRequest) -> InvalidRequest:
+        """An error of the processor as one of the field, which is all that the client knows of."""
+        name, _, message = error.message.partition(": ")
+        if (error.param, name) != ("logits_processors", self.name):
+            return error
+        return self.explain(message) or InvalidRequest(f"{self.field}: {message}", self.field)
 
 
 class NamedSchema(Body):
@@ -25,20 +37,23 @@ class NamedSchema(Body):
     strict: bool | None = None  # The schema is always enforced.
 
 
+def json_format(field: str, kind: str, schema: Json | None) -> Format | None:
+    """For one of OpenAI's three kinds: text, json_object or json_schema."""
+    if (kind == "json_schema") != (schema is not None):
+        message = f"{field} takes a schema with the type json_schema, and only with it."
+        raise InvalidRequest(message, field)
+    if kind == "text":
+        return None
+    return Format(field, "json_schema", {"schema": _ANY_OBJECT if schema is None else schema})
+
+
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def processor(self) -> Json | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise InvalidRequest(
-                "response_format.json_schema goes with the type json_schema, and only with it.",
-                "response_format",
-            )
-        if self.type == "text":
-            return None
-        schema = self.json_schema.definition if self.json_schema else {"type": "object"}
-        return _processor("json_schema", schema=schema)
+    def format(self) -> Format | None:
+        schema = self.json_schema.definition if self.json_schema else None
+        return json_format("response_format", self.type, schema)
 
 
 class StructuredOutputs(Body):
@@ -50,101 +65,17 @@ class StructuredOutputs(Body):
     choice: Items[str] | None = None
     regex: str | None = None
     definition: Annotated[Json | str, expects("a schema")] | None = Field(None, alias="json")
+    json_object: bool = False
 
-    def processor(self) -> Json:
-        if len(self.model_fields_set) != 1:
-            raise InvalidRequest(
-                "structured_outputs takes exactly one of choice, regex and json.",
-                "structured_outputs",
-            )
+    def format(self) -> Format:
+        field, schema = "structured_outputs", self.definition
+        if len(self.model_fields_set - {"json_object"}) + self.json_object != 1:
+            message = f"{field} takes exactly one of choice, regex, json and json_object."
+            raise InvalidRequest(message, field)
         if self.choice is not None:
-            return _processor("catalog", entries=self.choice, prefix="")
+            return Format(field, "catalog", {"entries": self.choice, "prefix": ""})
         if self.regex is not None:
-            return _processor("regex", pattern=self.regex)
-        schema = self.definition
+            return Format(field, "regex", {"pattern": self.regex})
         if isinstance(schema, str):
-            schema = parse_json(schema, "structured_outputs.json")
-        return _processor("json_schema", schema=schema)
-
-
-class FunctionName(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
-
-
-class Function(FunctionName):
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None  # The schema is always enforced.
-
-
-class Tool(Body):
-    type: Literal["function"]
-    function: Function
-
-
-Tools = Annotated[Items[Tool], Field(max_length=128)]
-
-
-class NamedTool(Body):
-    type: Literal["function"]
-    function: FunctionName
-
-
-ToolChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool,
-    expects('"none", "required" or {"type": "function", "function": {"name": ...}}'),
-]
-
-
-@dataclass(frozen=True)
-class ForcedCall:
-    """The functions of which the model must call one. If there are several, it names its pick."""
-
-    functions: list[Function]
-
-    @staticmethod
-    def of(tools: list[Tool], choice: ToolChoice) -> "ForcedCall | None":
-        functions = {tool.function.name: tool.function for tool in tools}
-        if len(functions) < len(tools):
-            raise InvalidRequest("Two tools have the same name.", "tools")
-        if choice == "none" or (choice == "auto" and not tools):
-            return None
-        if isinstance(choice, NamedTool):
-            if (name := choice.function.name) in functions:
-                return ForcedCall([functions[name]])
-            problem = f"names {quote(name)}, which is not in tools. {nearest(name, functions)}"
-        elif choice == "auto":
-            problem = '"auto", the default, is not supported. Use "required", "none" or a function.'
-        elif tools:
-            return ForcedCall(list(functions.values()))
-        else:
-            problem = '"required" needs tools.'
-        raise InvalidRequest(f"tool_choice {problem}", "tool_choice")
-
-    def processor(self) -> Json:
-        if len(self.functions) == 1:
-            return _processor("json_schema", schema=self.functions[0].parameters or _NO_ARGUMENTS)
-        return _processor("json_schema", schema={"anyOf": [_call(f) for f in self.functions]})
-
-    def parse(self, text: str, complete: bool) -> Json | None:
-        """The call in an output. None if it was cut off before the function's name ended."""
-        if len(self.functions) == 1:
-            name, arguments = self.functions[0].name, text
-        elif opening := _CALL.match(text):
-            name, arguments = opening[1], text[opening.end() :]
-            arguments = arguments.rstrip().removesuffix("}") if complete else arguments
-        else:
-            return None
-        function = {"name": name, "arguments": arguments}
-        return {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": function}
-
-
-def _call(function: Function) -> Json:
-    # With an `$id` of its own, a nested schema's `#/$defs/...` still point into itself.
-    arguments = {"$id": f"urn:function:{function.name}", **(function.parameters or _NO_ARGUMENTS)}
-    return {
-        "type": "object",
-        "properties": {"name": {"const": function.name}, "arguments": arguments},
-        "required": ["name", "arguments"],
-        "additionalProperties": False,
-    }
+            schema = parse_json(schema, f"{field}.json")
+        return Format(field, "json_schema", {"schema": _ANY_OBJECT if self.json_object else schema})

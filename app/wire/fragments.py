@@ -8,6 +8,8 @@ from types import GeneratorType
 
 from pydantic_core import to_json
 
+from .body import event_head
+
 _MAY_BE_LARGE = frozenset({GeneratorType, dict})
 
 
@@ -31,6 +33,6 @@ def fragments(value: object) -> Iterator[bytes]:
 def event_fragments(events: Iterable[object]) -> Iterator[bytes]:
     """They join to server-sent events."""
     for data in events:
-        yield b"data: "
+        yield event_head(data)
         yield from fragments(data)
         yield b"\n\n"

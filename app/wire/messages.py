@@ -3,16 +3,23 @@
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import from_json
 
 from ...engine.errors import InvalidRequest, quote
 from ...engine.params import Chat
-from .body import Body, Items, Json, Neutral, parse_json
+from .body import Body, Items, Json, Neutral
 
 MAX_ITEMS = 10_000
+# Hints for other servers' prompt caches. Hornbeam's needs none.
+CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+# The chat API has the first and the last, and the Responses API all but the first.
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 
 
 class TextPart(Body):
-    type: Literal["text"]
+    labels = CACHE_HINTS | {"annotations", "logprobs", "parsed", "id"}
+
+    type: str = Field(examples=["text"])
     text: str
 
 
@@ -21,11 +28,16 @@ def _join_parts(content: object) -> object:
         return content
     if len(content) > MAX_ITEMS:
         raise ValueError(f"takes at most {MAX_ITEMS} parts")
-    for part in content:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
-            raise ValueError(f"has a part of type {quote(part['type'])}; only text is supported")
+    return "\n".join(map(_text_of, content))
+
+
+def _text_of(part: object) -> str:
+    if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
+        raise ValueError(f"has a part of type {quote(kind)}; only text is supported")
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        part = {"type": "text", "text": part.get("refusal")}
     try:
-        return "\n".join(TextPart.read(part).text for part in content)
+        return TextPart.read(part).text
     except InvalidRequest as error:
         raise ValueError('must be text, or a list of {"type": "text", "text": ...}') from error
 
@@ -33,44 +45,64 @@ def _join_parts(content: object) -> object:
 Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart])]
 
 
+def _as_object(arguments: object) -> object:
+    """Templates take the object, not its JSON. A model wrote that, so it may be cut off, or bad."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        text = arguments.strip() or "{}"
+        value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"arguments": arguments}
+
+
+Arguments = Annotated[Json, BeforeValidator(_as_object, json_schema_input_type=str)]
+
+
 class FunctionCall(Body):
+    labels = frozenset({"parsed_arguments"})
+
     name: str
-    # Templates take the object, not its JSON.
-    arguments: Annotated[
-        Json,
-        BeforeValidator(
-            lambda text: parse_json(text or "{}", "arguments") if isinstance(text, str) else text,
-            json_schema_input_type=str,
-        ),
-    ]
+    arguments: Arguments
 
 
 class ToolCall(Body):
+    labels = CACHE_HINTS | {"index", "provider_specific_fields"}
+
     id: str
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class Message(Body):
-    neutral: ClassVar[Neutral] = {
-        "annotations": ([],),
-        "refusal": (),
-        "audio": (),
-        "function_call": (),
-    }
+    neutral: ClassVar[Neutral] = {"audio": (), "function_call": (), "images": ([],)}
+    labels = CACHE_HINTS | {"annotations", "parsed", "provider_specific_fields", "thinking_blocks"}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    """Stands for content."""
+    reasoning_content: str | None = None
+    """For the template, which may leave earlier reasoning out."""
+    reasoning: str | None = None
+    """Another name for reasoning_content."""
 
     def for_template(self) -> Json:
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
+        message = self.model_dump(exclude_none=True, exclude={"refusal", "reasoning"})
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = self.content or self.refusal or ""
+        if self.reasoning:
+            message.setdefault("reasoning_content", self.reasoning)
+        if not self.tool_calls:  # Templates take even an empty list for a call.
+            message.pop("tool_calls", None)
+        return message
 
 
-def _count_items(messages: object) -> object:
+def count_items(messages: object) -> object:
     """Before they are read, which takes far longer than counting them."""
     if isinstance(messages, list):
         values = (v for message in messages if isinstance(message, dict) for v in message.values())
@@ -79,14 +111,12 @@ def _count_items(messages: object) -> object:
     return messages
 
 
-Messages = Annotated[Items[Message], Field(min_length=1), BeforeValidator(_count_items)]
+Messages = Annotated[Items[Message], Field(min_length=1), BeforeValidator(count_items)]
 
 
-class ChatFields(Body):
-    """A chat, and how to render it."""
+class TemplateFields(Body):
+    """How to render a chat."""
 
-    messages: Messages | None = None
-    """A chat, in place of a prompt."""
     add_generation_prompt: bool | None = None
     """End with the opening of the assistant's turn. On unless the final message is continued."""
     continue_final_message: bool = False
@@ -94,18 +124,26 @@ class ChatFields(Body):
     chat_template_kwargs: Json = Field(default={})
     """Further variables for the chat template."""
 
-    def chat(self, tools: list[Json] | None = None) -> Chat:
+    def chat_of(self, messages: list[Message], tools: list[Json] | None = None) -> Chat:
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest(
                 "continue_final_message contradicts add_generation_prompt.", "add_generation_prompt"
             )
         return Chat(
-            [message.for_template() for message in self.messages or ()],
+            [message.for_template() for message in messages],
             tools or None,
             self.add_generation_prompt is not False and not self.continue_final_message,
             self.continue_final_message,
             self.chat_template_kwargs,
         )
+
+
+class ChatFields(TemplateFields):
+    messages: Messages | None = None
+    """A chat, in place of a prompt."""
+
+    def chat(self, tools: list[Json] | None = None) -> Chat:
+        return self.chat_of(self.messages or [], tools)
 
     def prompt_or_chat(
         self, prompt: str | list[int] | None, tools: list[Json] | None = None

@@ -1,20 +1,42 @@
-"""OpenAI's two requests, translated into the engine's."""
+"""OpenAI's requests, translated into the engine's."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ...engine import limits
 from ...engine.errors import InvalidRequest
-from ...engine.params import Chat, Params
+from ...engine.model.tools import PLAIN, ToolSupport, in_plain_form
+from ...engine.params import Params, Prompt
+from ...engine.processors.specs import name_of
 from .body import Body, Items, Json, Neutral, expects
-from .formats import ForcedCall, ResponseFormat, StructuredOutputs, ToolChoice, Tools
-from .messages import ChatFields, Content, Messages
+from .calls import Calls
+from .formats import Format, ResponseFormat, StructuredOutputs
+from .messages import Content, Message, Messages, TemplateFields
 from .search import Integer, SearchFields, TokenIds
+from .tools import Offer, ToolChoice, Tools
 
 MAX_PROMPTS = 256
 MAX_CHOICES = 65_536  # beams or samples, over all the prompts of one request
 COMPLETION_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Translation:
+    """What the engine is asked, and what it takes to word its answer or its refusal."""
+
+    prompts: Sequence[Prompt]
+    params: Params
+    format: Format | None  # the last of the processors
+    calls: Calls | None = None
+
+    def restate(self, error: InvalidRequest) -> InvalidRequest:
+        own = self.params.logits_processors[:-1]
+        if self.format is None or self.format.name in map(name_of, own):  # Either may be at fault.
+            return error
+        return self.format.restate(error)
 
 
 class StreamOptions(Body):
@@ -51,7 +73,9 @@ class OpenAIFields(SearchFields):
         "spaces_between_special_tokens": (True,),
         "include_stop_str_in_output": (False,),
         "priority": (0,),
+        "verbosity": ("medium",),
     }
+    labels = frozenset({"prompt_cache_retention", "prompt_cache_options"})
 
     n: Integer = 1
     """Choices for each prompt."""
@@ -67,7 +91,6 @@ class OpenAIFields(SearchFields):
         Annotated[str, BeforeValidator(_predicted_text, json_schema_input_type=str | Prediction)]
         | None
     ) = None
-    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     stream_options: StreamOptions = StreamOptions()
     # These only label a request.
@@ -76,11 +99,10 @@ class OpenAIFields(SearchFields):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 
-    @property
-    def counts_as_it_streams(self) -> bool:
-        return self.stream and self.stream_options.continuous_usage_stats
-
-    def _translate(self, logprobs: int | None, call: ForcedCall | None, **rest: Any) -> Params:
+    def _translate(
+        self, prompts: Sequence[Prompt], output_format: Format | None, **rest: Any
+    ) -> Translation:
+        """`rest` are fields of `Params`."""
         width = self._width()
         samples = self.n
         if self.best_of not in (None, self.n) and width in (None, 1):
@@ -91,15 +113,20 @@ class OpenAIFields(SearchFields):
                 raise InvalidRequest("Samples cannot stream with best_of above n.", "best_of")
         if width is not None and "temperature" not in self.model_fields_set:
             rest["temperature"] = 0.0
-        if logprobs is None and self.counts_as_it_streams:
-            logprobs = 0  # Only these tell how many tokens a delta holds.
-        return self._params(
+        if self.top_p == 0:  # The likeliest token is always kept, and here it alone.
+            rest |= {"top_p": 1.0, "top_k": 1}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        processors = list(self.logits_processors)
+        if output_format:
+            processors.append({"name": output_format.name, "args": output_format.args})
+        params = self._params(
             beam_width=1 if width is None else width,
             n=samples,
-            logprobs=logprobs,
-            logits_processors=[*self.logits_processors, *self._constraints(call)],
+            stop=list(filter(None, stops)),
+            logits_processors=processors,
             **rest,
         )
+        return Translation(prompts, params, output_format)
 
     def _width(self) -> int | list[int] | None:
         """None unless beams are asked for. Every spelling that is used must agree."""
@@ -112,21 +139,43 @@ class OpenAIFields(SearchFields):
             raise InvalidRequest(f"{' and '.join(names)} ask for different widths.", names[-1])
         return widths[0] if widths else self.n if beams else None
 
-    def _constraints(self, call: ForcedCall | None) -> list[Json]:
-        sources = {
-            "response_format": self.response_format,
-            "structured_outputs": self.structured_outputs,
-            "tool_choice": call,
-        }
-        asked = {
-            name: it for name, source in sources.items() if source and (it := source.processor())
-        }
-        if len(asked) > 1:
-            raise InvalidRequest(f"Use only one of {' and '.join(asked)}.", next(iter(asked)))
-        return list(asked.values())
+    def _format(self, asked: Format | None) -> Format | None:
+        """The one in OpenAI's field, or in vLLM's."""
+        if asked and self.structured_outputs:
+            message = f"Use only one of {asked.field} and structured_outputs."
+            raise InvalidRequest(message, asked.field)
+        return self.structured_outputs.format() if self.structured_outputs else asked
 
 
-class CompletionRequest(OpenAIFields):
+class ChoiceFields(OpenAIFields):
+    """Of the two routes that answer with choices."""
+
+    response_format: ResponseFormat | None = None
+    prompt_logprobs: Integer | None = None
+    """As in vLLM: score the prompt, with this many alternatives for each token."""
+    return_token_ids: bool = False
+    """As in vLLM: add token_ids and prompt_token_ids."""
+
+    @property
+    def counts_as_it_streams(self) -> bool:
+        return self.stream and self.stream_options.continuous_usage_stats
+
+    def _choice_format(self) -> Format | None:
+        return self._format(self.response_format.format() if self.response_format else None)
+
+    def _choice_params(self, logprobs: int | None) -> Json:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+        if (
+            logprobs is None
+            and self.stream
+            and (self.counts_as_it_streams or self.return_token_ids)
+        ):
+            logprobs = 0  # Only these tell which tokens a delta holds.
+        return {"logprobs": logprobs}
+
+
+class CompletionRequest(ChoiceFields):
     neutral: ClassVar[Neutral] = {**OpenAIFields.neutral, "add_special_tokens": (True,)}
 
     prompt: Annotated[
@@ -141,17 +190,19 @@ class CompletionRequest(OpenAIFields):
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return prompt if several else [prompt]
 
-    def params(self) -> Params:
-        # The engine generates nothing only for a request that scores its prompt.
-        scores_prompt = self.echo and (self.logprobs is not None or self.max_tokens == 0)
-        params = self._translate(
-            self.logprobs,
-            None,
-            prompt_logprobs=(self.logprobs or 0) if scores_prompt else None,
-            default_max_tokens=COMPLETION_TOKENS,
-        )
-        self._check_size(params)
-        return params
+    def translate(self) -> Translation:
+        rest = self._choice_params(self.logprobs) | {"default_max_tokens": COMPLETION_TOKENS}
+        if self.echo and self.logprobs is not None:
+            if self.prompt_logprobs not in (None, self.logprobs):
+                message = "With echo, prompt_logprobs and logprobs must be equal."
+                raise InvalidRequest(message, "prompt_logprobs")
+            rest["prompt_logprobs"] = self.logprobs
+        elif self.echo and self.max_tokens == 0:
+            # The engine generates nothing only for a request that scores its prompt.
+            rest["prompt_logprobs"] = self.prompt_logprobs or 0
+        translation = self._translate(self.prompts, self._choice_format(), **rest)
+        self._check_size(translation.params)
+        return translation
 
     def _check_size(self, params: Params) -> None:
         """The engine bounds what one prompt may ask for. This bounds their sum, and the echo."""
@@ -162,9 +213,12 @@ class CompletionRequest(OpenAIFields):
             raise InvalidRequest(
                 f"Prompts times beams or samples must be at most {MAX_CHOICES}.", "prompt"
             )
-        echoed = sum(map(len, prompts)) if self.echo else 0
+        repeats_prompt = self.echo or self.return_token_ids or self.prompt_logprobs is not None
+        echoed = sum(map(len, prompts)) if repeats_prompt else 0
         length = echoed + len(prompts) * (self.max_tokens or COMPLETION_TOKENS)
-        values = length * params.output_count * (1 + (self.logprobs or 0))
+        values = (
+            length * params.output_count * (1 + max(self.logprobs or 0, self.prompt_logprobs or 0))
+        )
         if (echoed or len(prompts) > 1) and values > limits.RESPONSE_VALUES:
             raise InvalidRequest(
                 f"The response could hold more than {limits.RESPONSE_VALUES} values. "
@@ -173,28 +227,59 @@ class CompletionRequest(OpenAIFields):
             )
 
 
-class ChatRequest(ChatFields, OpenAIFields):
+class TurnFields(TemplateFields, OpenAIFields):
+    """Of the two routes that ask for an assistant's turn."""
+
     neutral: ClassVar[Neutral] = {**OpenAIFields.neutral, "add_special_tokens": (False,)}
 
+    top_logprobs: int = Field(default=0, ge=0, le=limits.LOGPROBS)
+    parallel_tool_calls: bool = True  # It permits several calls; there is never more than one.
+
+    def _length(self, name: str) -> int | None:
+        """`name` is the route's own word for max_tokens."""
+        lengths = {self.max_tokens, getattr(self, name)} - {None}
+        if len(lengths) > 1:
+            raise InvalidRequest(f"max_tokens and {name} differ.", "max_tokens")
+        return next(iter(lengths), None)
+
+    def _turn(
+        self,
+        messages: list[Message],
+        offer: Offer,
+        support: ToolSupport,
+        answer: Format | None,
+        **rest: Any,
+    ) -> Translation:
+        """`answer` is the format of an answer that is no tool call."""
+        chat = self.chat_of(messages, [function.for_template() for function in offer.functions])
+        calls = Calls.of(offer, support, answer)
+        if calls and answer and answer.name != "json_schema":
+            message = f"Of {answer.field}, only JSON goes with tools that may be called."
+            raise InvalidRequest(message, answer.field)
+        if calls is None and not support.shows_tools:  # The plain form would invite a call.
+            chat = replace(chat, tools=None)
+        elif calls and calls.form is PLAIN and support.shows_tools and not calls.only:
+            chat = in_plain_form(chat)  # The template would teach another form.
+        output_format = calls.format(offer, answer) if calls else answer
+        translation = self._translate([chat], output_format, default_max_tokens=None, **rest)
+        return replace(translation, calls=calls)
+
+
+class ChatRequest(TurnFields, ChoiceFields):
     messages: Messages
     max_completion_tokens: Integer | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=limits.LOGPROBS)
     tools: Tools = Field(default=[])
     tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True  # It permits several calls; there is always one.
 
-    def translate(self) -> tuple[Chat, Params, ForcedCall | None]:
+    def translate(self, support: ToolSupport) -> Translation:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs: true.", "top_logprobs")
-        lengths = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(lengths) > 1:
-            raise InvalidRequest("max_tokens and max_completion_tokens differ.", "max_tokens")
-        call = ForcedCall.of(self.tools, self.tool_choice)
-        params = self._translate(
-            self.top_logprobs if self.logprobs else None,
-            call,
-            max_tokens=next(iter(lengths), None),
-            default_max_tokens=None,
+        return self._turn(
+            self.messages,
+            Offer.of(self.tools, self.tool_choice),
+            support,
+            self._choice_format(),
+            max_tokens=self._length("max_completion_tokens"),
+            **self._choice_params(self.top_logprobs if self.logprobs else None),
         )
-        return self.chat([tool.model_dump(exclude_none=True) for tool in self.tools]), params, call

@@ -14,6 +14,7 @@ from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from .base import Constraint, Plan, Setting
 from .mask import Mask
+from .schema import BadGrammar, as_rule, rewrite
 from .specs import Spec, arguments_of, name_of
 
 if TYPE_CHECKING:
@@ -138,17 +139,22 @@ class JsonSchema(_Matching):
     def __init__(
         self, setting: Setting, schema: dict[str, Any], flexible_whitespace: bool = False
     ) -> None:
-        super().__init__(setting, self.as_lark(schema, flexible_whitespace))
+        lark = self.as_lark(schema, flexible_whitespace)
+        try:
+            super().__init__(setting, lark)
+        except BadGrammar:
+            rewritten = rewrite(schema)
+            try:
+                super().__init__(setting, self.as_lark(rewritten.schema, flexible_whitespace))
+            except BadGrammar as error:
+                raise InvalidRequest(rewritten.explain(error.message) or error.message) from error
 
     @staticmethod
     def as_lark(schema: dict[str, Any], flexible_whitespace: bool = False) -> str:
         if "x-guidance" in schema:  # It could make llguidance skip keywords without a word.
             raise InvalidRequest("the schema keyword x-guidance is not supported.")
         _sized(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
-        style: dict[str, Any] = {"whitespace_flexible": flexible_whitespace}
-        if not flexible_whitespace:
-            style |= {"item_separator": ", ", "key_separator": ": "}
-        return f"start: %json {json.dumps({**schema, 'x-guidance': style})}"
+        return f"start: {as_rule(schema, flexible_whitespace)}"
 
 
 class Grammar(_Matching):

@@ -15,6 +15,7 @@ from ..arrays import Array, Ints
 from ..errors import InvalidRequest
 from ..model.vocabulary import Vocabulary
 from .grammar_tokens import FORCED_CHARACTERS, GrammarTokens
+from .schema import BadGrammar
 from .trial_compiler import TrialCompilers
 
 _CACHED_GRAMMARS = 64  # fewer if they were slow to compile: those are the ones that hold memory
@@ -64,7 +65,7 @@ class Compiler:
             raise InvalidRequest(f"it nests too deeply or takes over {seconds} s to compile.")
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(**_LIMITS))
         if problems := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            raise InvalidRequest(_one_line(problems))
+            raise BadGrammar(_one_line(problems))
         # The first mask is the dearest, and so belongs off the engine's thread.
         self.mask(matcher, np.empty(0, np.int64))
         return matcher
@@ -99,4 +100,6 @@ class Compiler:
 def _one_line(message: str) -> str:
     """Without the listing of the grammar and the backtrace, which would bury the reason."""
     message = re.sub(r"(?m)^ *\d* \|.*|^ *\^+$|(?s:<backtrace>.*)|<non-verbose/>", "", message)
+    # That line and column are of the grammar around the schema, which its author never saw.
+    message = re.sub(r"at \d+\(\d+\): failed to compile JSON schema:", "", message)
     return " ".join(word for line in message.splitlines() for word in line[:200].split())[:600]

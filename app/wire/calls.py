@@ -1,0 +1,121 @@
+"""One grammar for an answer that may or must be a tool call, and the way back from its text."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+
+from ...engine.errors import InvalidRequest
+from ...engine.model.tools import PLAIN, CallForm, ToolSupport
+from ...engine.processors.schema import Rewritten, as_rule, rewrite
+from .body import Json
+from .formats import Format
+from .tools import Function, Offer
+
+_BRANCHES = {"$ref", "allOf", "anyOf", "oneOf"}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # JSON, unless it was cut off
+
+
+@dataclass(frozen=True)
+class Calls:
+    """How a call stands in an output."""
+
+    form: CallForm
+    is_required: bool
+    may_follow_text: bool
+    # The name of the one function that must be called. The output is then its arguments alone.
+    only: str | None = None
+
+    @staticmethod
+    def of(offer: Offer, support: ToolSupport, answer: Format | None) -> "Calls | None":
+        """`answer` is the format of an answer that is no call."""
+        if not (functions := list(offer.callable.values())):
+            return None
+        is_required, form = offer.mode == "required", support.form or PLAIN
+        if answer and not is_required and not form.marker:  # Both would begin as JSON does.
+            form = PLAIN
+        only = functions[0].name if is_required and len(functions) == 1 else None
+        return Calls(form, is_required, bool(form.marker) and not (is_required or answer), only)
+
+    @property
+    def sign(self) -> str:
+        """The text with which the model commits to a call."""
+        return "" if self.only else self.form.marker or self.form.opening
+
+    def format(self, offer: Offer, answer: Format | None) -> Format:
+        fields = {f"tools[{at}].{offer.schema_field}": f for at, f in offer.callable.items()}
+        schemas = {
+            field: _rewritten(field, _arguments(function), declared_only=True)
+            for field, function in fields.items()
+        }
+        rules = {fields[field].name: as_rule(it.schema) for field, it in schemas.items()}
+        answer_rule = None
+        if answer and not self.is_required:
+            schemas[answer.field] = _rewritten(answer.field, answer.args["schema"])
+            answer_rule = as_rule(schemas[answer.field].schema)
+        lark = f"start: {rules[self.only]}" if self.only else self._lark(rules, answer_rule)
+        return Format("tools", "grammar", {"lark": lark}, partial(_explain, schemas))
+
+    def parse(self, text: str, is_whole: bool) -> Call | None:
+        """`text` begins with the `sign`. None if it was cut off before the arguments."""
+        if self.only:
+            return Call(self.only, text)
+        name, found, arguments = text.removeprefix(self.form.opening).partition(self.form.middle)
+        if not found:
+            return None
+        if is_whole:
+            return Call(name, arguments.removesuffix(self.form.closing))
+        try:  # The cut may have come after the arguments.
+            return Call(name, arguments[: json.JSONDecoder().raw_decode(arguments)[1]])
+        except (ValueError, RecursionError):
+            return Call(name, arguments)
+
+    def _lark(self, arguments: dict[str, str], answer: str | None) -> str:
+        form, sign = self.form, _literal(self.sign)
+        if self.is_required:
+            lines = [f"start: {sign} call"]
+        elif answer:
+            lines = [f"start: answer | {sign} call", f"answer: {answer}"]
+        else:
+            # A lazy rule wins as soon as it matches, so no text can run on past the sign.
+            before = "TEXT" if self.may_follow_text else r"/[ \t\r\n]*/"
+            lines = ["start: TEXT | sign call", f"sign[lazy]: {before} {sign}", "TEXT: /(?s:.*)/"]
+        opening = form.opening.removeprefix(self.sign)
+        choices = (
+            f"{_literal(opening + name + form.middle)} arguments_{at}"
+            for at, name in enumerate(arguments)
+        )
+        lines.append(f"call: ({' | '.join(choices)}) {form.closing and _literal(form.closing)}")
+        lines += [f"arguments_{at}: {rule}" for at, rule in enumerate(arguments.values())]
+        return "\n".join(lines)
+
+
+def _arguments(function: Function) -> Json:
+    """Arguments are an object, even if their schema leaves that unsaid, and has no properties."""
+    schema = function.parameters or {}
+    if schema.keys() & _BRANCHES:
+        return schema
+    has_map = "propertyNames" in schema
+    return {"type": "object"} | ({} if has_map else {"properties": {}}) | schema
+
+
+def _rewritten(field: str, schema: Json, declared_only: bool = False) -> Rewritten:
+    try:
+        return rewrite(schema, declared_only)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{field}: {error.message}", field) from error
+
+
+def _explain(schemas: dict[str, Rewritten], message: str) -> InvalidRequest | None:
+    for field, schema in schemas.items():
+        if explanation := schema.explain(message):
+            return InvalidRequest(f"{field}: {explanation}", field)
+    return None
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
