@@ -2,6 +2,8 @@
 
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,17 @@ from ..kernels.interface import Kernels
 from ..options import Options
 from . import bart, check, t5
 from .checkpoint import read_checkpoint
+from .context import context_length
 from .decoder import Decoder
 from .encoder_decoder import EncoderDecoder
 from .fused import FusedDecoder, can_fuse
 from .graphs import Graphed
+from .languages import Languages
 from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, most_tokens, piece_rows
 from .runner import Runner
 from .spans import Span, batch_of
-from .support import context_length
+from .support import T5_FAMILY, layer_configs
 from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -49,8 +53,16 @@ def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype)
         if options.chat_template:
             raise LoadError("it has no tokenizer, which --chat-template needs")
         log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
+    _drop_towers(network)
     _copy_what_stays(network)
     return prepare_model(name, network.to(device), tokenizer, options)
+
+
+def _drop_towers(network: Any) -> None:
+    """Only text is served, so a checkpoint's image and audio encoders need no memory."""
+    for name in "vision_tower", "audio_tower":
+        if hasattr(network.base_model, name):
+            setattr(network.base_model, name, None)
 
 
 def _copy_what_stays(network: Any) -> None:
@@ -64,17 +76,20 @@ def _copy_what_stays(network: Any) -> None:
 def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Options) -> Model:
     """Takes a transformers model with eager attention apart, and checks what it builds."""
     network.eval().requires_grad_(False)
-    context = context_length(network.config)
+    context = context_length(network.config, options.max_context)
     plain = check.Check(network, tokenizer, context)
-    info = _describe(name, network, plain.vocab_size, context)
+    info = _describe(name, network, tokenizer, plain.vocab_size, context)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
-    runner = _runner(network, kernels, options, context)
+    with _naming_failure(network):
+        runner = _runner(network, kernels, options, context)
     if triton := runs_triton(device, dtype, options):
-        heads, shape = network.config.get_text_config().num_attention_heads, runner.cache_shape
-        check_kernels(kernels, device, heads, shape.kv_heads, shape.head_dim)
+        heads = layer_configs(network.config)[0].num_attention_heads
+        for shape in dict.fromkeys(runner.cache_shape.each):
+            check_kernels(kernels, device, heads, shape.kv_heads, shape.head_dim)
 
-    error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
+    with _naming_failure(network):
+        error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
     exact = network.dtype.itemsize >= 4 and not options.quantize
     if not error < (2e-3 if exact else 0.3 if options.quantize else 0.2):
         advice = "; try --no-enable-model-kernels" if options.enable_model_kernels else ""
@@ -97,6 +112,20 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
         if options.enable_cuda_graphs:
             _add_graphs(model, kernels, options)
     return model
+
+
+@contextmanager
+def _naming_failure(network: Any) -> Iterator[None]:
+    """transformers has just run this model, so the checkpoint is not what is at fault."""
+    try:
+        yield
+    except (LoadError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise LoadError(
+            f"{network.config.model_type} runs in transformers, but fails in "
+            f"Hornbeam's packed forward pass ({type(error).__name__}: {error})"
+        ) from error
 
 
 def _warn_of_other_end_token(tokenizer: Any, info: ModelInfo) -> None:
@@ -133,7 +162,7 @@ def _add_graphs(model: Model, kernels: Kernels, options: Options) -> None:
 
 def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> Runner:
     log.info("Forward pass: %s", kernels.description)
-    if network.config.model_type == "t5":
+    if network.config.model_type in T5_FAMILY:
         return t5.convert(network, kernels)
     if network.config.is_encoder_decoder:
         return bart.convert(network, kernels)
@@ -142,7 +171,9 @@ def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> R
     return Decoder(network, kernels)
 
 
-def _describe(name: str, network: Any, vocab_size: int, context: int) -> ModelInfo:
+def _describe(
+    name: str, network: Any, tokenizer: Any | None, vocab_size: int, context: int
+) -> ModelInfo:
     """Of the generation config, only token ids count: its search settings never apply."""
 
     def ids(field: str) -> tuple[int, ...]:
@@ -164,4 +195,5 @@ def _describe(name: str, network: Any, vocab_size: int, context: int) -> ModelIn
         decoder_start=starts[0] if has_encoder else None,
         forced_first=next(iter(ids("forced_bos_token_id")), None) if has_encoder else None,
         forced_last=next(iter(ids("forced_eos_token_id")), None),
+        languages=Languages(tokenizer if has_encoder else None, vocab_size),
     )
