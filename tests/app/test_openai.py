@@ -173,6 +173,7 @@ def test_response_format_takes_effect_under_beams(chat):
         ({"choice": ["yes", "no"]}, "yes|no"),
         ({"regex": r"\d{3}"}, "[0-9]{3}"),
         ({"json": '{"type": "boolean"}'}, "true|false"),
+        ({"json_object": True}, r"(?s)\{.*"),
     ],
 )
 def test_structured_outputs(complete, outputs, pattern):
@@ -283,8 +284,58 @@ def test_prediction_is_counted(chat):
 def test_labels_nulls_and_neutral_values_change_nothing(chat):
     extras = {"user": "me", "metadata": {"a": "b"}, "store": False, "stop": None, "audio": None}
     extras |= {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}}
+    extras |= {"stop": "", "prompt_cache_retention": "24h"}
     fields = {"seed": 1, "max_tokens": 4}
     assert texts_of(chat(**fields, **extras).choices) == texts_of(chat(**fields).choices)
+
+
+def test_what_clients_add_to_a_history_changes_nothing(chat):
+    hint, answer = {"cache_control": {"type": "ephemeral"}}, {"role": "assistant", "content": "Hi"}
+    echoed = {"tool_calls": [], "parsed": {"a": 1}, "reasoning_content": "Hm", "annotations": []}
+    question = {"role": "user", "content": [{"type": "text", "text": "Hello", **hint}], **hint}
+    fields = {"seed": 1, "max_tokens": 4}
+    expected = texts_of(chat([*MESSAGES, answer, *MESSAGES], **fields).choices)
+    assert texts_of(chat([question, answer | echoed, question], **fields).choices) == expected
+
+
+def test_top_p_0_is_greedy(complete):
+    assert texts_of(complete(top_p=0).choices) == texts_of(complete(temperature=0).choices)
+
+
+def test_prompt_logprobs_have_vllms_shape(complete, chat, tokenizer, reference):
+    rendered = tokenizer.apply_chat_template(
+        MESSAGES, add_generation_prompt=True, return_dict=False
+    )
+    fields = {"prompt_logprobs": 2, "max_tokens": 1}
+    for ids, (first, *rest) in (
+        (tokenizer.encode(PROMPT), complete(**fields).choices[0].prompt_logprobs),
+        (rendered, chat(**fields).prompt_logprobs),
+    ):
+        with torch.no_grad():
+            rows = reference(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+        assert first is None
+        for token, row, found in zip(ids[1:], rows, rest, strict=True):
+            best = row.topk(2).indices.tolist()
+            assert {int(key): value["rank"] for key, value in found.items()} == (
+                {token: None} | {best[0]: 1, best[1]: 2}
+            )
+            assert found[str(token)]["logprob"] == pytest.approx(row[token].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("beams", [{}, {"beam_width": 3}])
+def test_return_token_ids(complete, chat, generate, http, beams):
+    fields = {"n": 2, "seed": 1, "temperature": 1, "max_tokens": 6, **beams}
+    for create, prompt in (complete, {"prompt": PROMPT}), (chat, {"messages": MESSAGES}):
+        outputs = sorted(generate(**prompt, **fields)["outputs"], key=lambda o: o.get("index", 0))
+        whole = create(**fields, return_token_ids=True)
+        chunks = list(create(**fields, return_token_ids=True, stream=True))
+        for index, output in enumerate(outputs):
+            own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
+            streamed = [token for choice in own for token in choice.token_ids]
+            assert whole.choices[index].token_ids == streamed == output["token_ids"]
+        for part in whole, chunks[0]:
+            ids = (part if create is chat else part.choices[0]).prompt_token_ids
+            assert ids == http.post("/tokenize", json=prompt).json()["tokens"]
 
 
 @pytest.mark.parametrize(
@@ -294,7 +345,11 @@ def test_labels_nulls_and_neutral_values_change_nothing(chat):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages[0].content",
         ),
-        ({"tools": TOOLS}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0]"),
+        ({"tools": TOOLS, "structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
         ({"store": True}, "store"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"beam_width": 2, "num_beams": 3}, "num_beams"),
