@@ -14,6 +14,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3-venv \
     && python3 -m venv /opt/hornbeam
 ENV PIP_NO_CACHE_DIR=1
+# Debian's pip 23.0.1 rejects PyTorch's index, over the spelling of typing_extensions.
+RUN pip install --upgrade 'pip>=24'
 WORKDIR /src
 COPY constraints.txt ./
 
