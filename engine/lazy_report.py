@@ -58,14 +58,16 @@ class LazyReport(Report):
 
     def _steps(self, paths: Paths, row: int, start: int, steps: range) -> Iterator[TokenLogprob]:
         for step in steps:
-            top = self._top(self.search.tops[start + step], paths.beams.item(row, step))
-            yield self._token(paths.tokens.item(row, step), paths.logprobs.item(row, step), top)
+            beam, token = paths.beams.item(row, step), paths.tokens.item(row, step)
+            yield self._chosen(start + step, beam, token, paths.logprobs.item(row, step))
 
-    def _top(self, top: Top, row: int) -> Any:
+    def _top(self, top: Top, row: int, lead: bytes = b"") -> Any:
         # The likeliest come first, so the impossible ones are the last.
         count = int(np.count_nonzero(np.isfinite(top.logprobs[row])))
-        return Lazy(partial(self._alternatives, top, row), range(count))
+        return Lazy(partial(self._alternatives, top, row, lead), range(count))
 
-    def _alternatives(self, top: Top, row: int, ranks: range) -> Iterator[TokenLogprob]:
+    def _alternatives(
+        self, top: Top, row: int, lead: bytes, ranks: range
+    ) -> Iterator[TokenLogprob]:
         tokens, logprobs = top.tokens[row].tolist(), top.logprobs[row].tolist()
-        return (self._token(tokens[rank], logprobs[rank]) for rank in ranks)
+        return (self._token(tokens[rank], logprobs[rank], (), lead) for rank in ranks)

@@ -69,11 +69,7 @@ class Report:
     ) -> Sequence[TokenLogprob]:
         """For the first `length` tokens of one of `paths`, which begin at step `start`."""
         columns = (c[row, :length].tolist() for c in (paths.beams, paths.tokens, paths.logprobs))
-        tops = self.search.tops[start : start + length]
-        return [
-            self._token(token, logprob, self._top(top, beam))
-            for top, beam, token, logprob in zip(tops, *columns, strict=True)
-        ]
+        return list(map(self._chosen, range(start, start + length), *columns))
 
     def _outputs(self, hypotheses: Array) -> list[Output]:
         """Column by column, so that a wide beam costs as little Python as it can."""
@@ -119,17 +115,25 @@ class Report:
                 return [[] if ending == CUT_OFF else names for names, ending in pairs]
         return repeat(None)
 
-    def _top(self, top: Top, row: int) -> tuple[TokenLogprob, ...]:
+    def _chosen(self, step: int, beam: int, token: int, logprob: float) -> TokenLogprob:
+        # A space that belongs to the prompt is no part of the text, which the bytes must join to.
+        lead = b"" if step or self._vocabulary.has_encoder else self.search.endings.lead
+        return self._token(token, logprob, self._top(self.search.tops[step], beam, lead), lead)
+
+    def _top(self, top: Top, row: int, lead: bytes = b"") -> tuple[TokenLogprob, ...]:
         tokens: Ints = top.tokens[row]
         logprobs: Floats = top.logprobs[row]
         possible = np.isfinite(logprobs)
-        return tuple(map(self._token, tokens[possible].tolist(), logprobs[possible].tolist()))
+        pairs = zip(tokens[possible].tolist(), logprobs[possible].tolist(), strict=True)
+        return tuple(self._token(token, logprob, (), lead) for token, logprob in pairs)
 
     def _token(
-        self, token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()
+        self, token: int, logprob: float, top: tuple[TokenLogprob, ...], lead: bytes = b""
     ) -> TokenLogprob:
         label, piece = self._vocabulary.label(token), self.search.endings.pieces[token]
-        return TokenLogprob(token, label, piece, max(logprob, _LEAST_LOGPROB), top)
+        return TokenLogprob(
+            token, label, piece.removeprefix(lead), max(logprob, _LEAST_LOGPROB), top
+        )
 
 
 def _nothing_legal(search: Generation) -> str:
