@@ -1,6 +1,7 @@
 """The load-time check: a packed, chunked and forked run must equal the model's plain pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from ..arrays import Ints
 from .batch import EMPTY
+from .decoder import Decoder
 from .runner import Runner
 from .spans import Span, batch_of
 
 SLOTS = 64
-_LENGTH, _CHUNK = 20, 4
+_LENGTH, _CHUNK, _WINDOW = 20, 4, 3
 _TEXT = "A small boat came into the old harbour at dusk, and the crew went up the hill to eat."
 
 
@@ -36,8 +38,9 @@ class Check:
             _Case(tokens[:longest] if has_encoder else EMPTY, tokens[:longest], tokens[9:12]),
             _Case(tokens[3:7] if has_encoder else EMPTY, tokens[12:16][:longest], tokens[16:18]),
         ]
-        rows = [_plain(model, case, tip) for case in self._cases for tip in case.tips]
-        self._expected = torch.stack(rows).float()
+        self._expected, self._context = self._plain_logits(model), context
+        with _narrow_windows(model, context) as has_windows:
+            self._expected_narrow = self._plain_logits(model) if has_windows else self._expected
 
     @property
     def vocab_size(self) -> int:
@@ -45,6 +48,21 @@ class Check:
 
     def error(self, runner: Runner, cache: Sequence[Tensor]) -> float:
         """The size of the difference, relative to the spread of the logits."""
+        error = _difference(self._packed_logits(runner, cache), self._expected)
+        if not isinstance(runner, Decoder) or self._expected_narrow is self._expected:
+            return error
+        # An architecture that Hornbeam has never seen may slide in other layers than it expects.
+        actual = self._packed_logits(runner.with_windows(_WINDOW, below=self._context), cache)
+        narrow_error = _difference(actual, self._expected_narrow)
+        # No model was trained for so narrow a window, and its rounding errors may be large there.
+        is_rounding = narrow_error < _difference(self._expected, self._expected_narrow) / 2
+        return error if is_rounding else max(error, narrow_error)
+
+    def _plain_logits(self, model: Any) -> Tensor:
+        rows = [_plain(model, case, tip) for case in self._cases for tip in case.tips]
+        return torch.stack(rows).float()
+
+    def _packed_logits(self, runner: Runner, cache: Sequence[Tensor]) -> Tensor:
         slots = np.arange(SLOTS).reshape(2, -1)
         first, second = map(_passes, self._cases, slots)
         if len(first[0].chunk):
@@ -52,7 +70,30 @@ class Check:
         runner.forward(batch_of([first[1], second[1]]), cache)
         actual = torch.empty_like(self._expected)
         runner.head(runner.forward(batch_of([first[2], second[2]]), cache), actual)
-        return float(((actual - self._expected).std(dim=1) / self._expected.std(dim=1)).mean())
+        return actual
+
+
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    return float(((actual - expected).std(dim=1) / expected.std(dim=1)).mean())
+
+
+@contextmanager
+def _narrow_windows(model: Any, context: int) -> Iterator[bool]:
+    """Narrows each sliding window that a request could outgrow, and says whether there is one.
+
+    A prompt that reaches past a real window would take minutes on a CPU.
+    """
+    fields = vars(model.config.get_text_config())
+    windows = {
+        name: size
+        for name, size in fields.items()
+        if name.endswith(("window", "window_size")) and type(size) is int and 0 < size < context
+    }
+    fields.update(dict.fromkeys(windows, _WINDOW))
+    try:
+        yield bool(windows)
+    finally:
+        fields.update(windows)
 
 
 def _passes(case: _Case, slots: Ints) -> tuple[Span, Span, Span]:

@@ -1,9 +1,10 @@
 """Decoder-only models of any architecture, through transformers' own modules."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +58,17 @@ class Decoder:
             out.mul_(self._scale)
         if self._softcap:
             out.div_(self._softcap).tanh_().mul_(self._softcap)
+
+    def with_windows(self, size: int, below: int) -> Self:
+        """For the load check: the same weights, with `size` for each window that is `below`."""
+        other = copy(self)
+        other._layers = [
+            replace(layer, scoring=replace(layer.scoring, window=size))
+            if 0 < layer.scoring.window < below
+            else layer
+            for layer in self._layers
+        ]
+        return other
 
     def _call_body(
         self, tokens: Tensor, positions: Tensor, attention: Callable[..., Tensor]

@@ -92,6 +92,14 @@ def test_a_model_whose_packed_run_differs_is_refused(tiny, monkeypatch):
     assert "a packed run differs from its plain forward pass" in refusal(tiny("gpt_neox"))
 
 
+def test_a_window_that_differs_is_refused_though_no_short_prompt_reaches_it(tiny, monkeypatch):
+    """This one has a window in its configuration, but attends to everything."""
+    folder, module = tiny("phi3", sliding_window=100), transformers.models.phi3.modeling_phi3
+    Engine(folder, Options(cache_tokens=64)).close()
+    monkeypatch.setattr(module, "create_sliding_window_causal_mask", module.create_causal_mask)
+    assert "a packed run differs from its plain forward pass" in refusal(folder)
+
+
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     file = Path(save_model(tmp_path), "model.safetensors")
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
