@@ -37,6 +37,7 @@ STATUS = {
     "invalid_request": 400,
     "invalid_api_key": 401,
     "forbidden": 403,
+    "read_only": 403,
     "catalog_not_found": 404,
     "model_not_found": 404,
     "route_not_found": 404,
@@ -48,6 +49,7 @@ STATUS = {
     "plugin_error": 500,
     "unavailable": 503,
     "timeout": 504,
+    "storage_error": 507,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

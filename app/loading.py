@@ -14,7 +14,7 @@ from .logs import adopt_library_logs
 from .settings import EngineSettings
 
 if TYPE_CHECKING:
-    from ..engine.catalog.store import CatalogInfo
+    from ..engine.catalog.store import CatalogInfo, Catalogs
     from ..engine.worker import Engine
 
 log = logging.getLogger(__name__)
@@ -33,14 +33,25 @@ def load_engine(settings: EngineSettings) -> "Engine":
         engine = on_failure.enter_context(Engine(settings.model, options))
         if settings.chat_template:
             _check_template(engine, settings.chat_template)
+        for info in engine.catalogs.list():
+            message = "Catalog %s: %d entries from --catalog-dir, at version %d"
+            log.info(message, info.name, info.entries, info.version)
         for name, file in files.items():
-            try:
-                info = engine.catalogs.put(name, file, skip_unspellable=settings.skip_unspellable)
-            except InvalidRequest as error:
-                raise file.explain(error) from error
-            _log_catalog(info, file.path)
+            _load_catalog(engine.catalogs, name, file, settings.skip_unspellable)
         on_failure.pop_all()
     return engine
+
+
+def _load_catalog(catalogs: "Catalogs", name: str, file: CatalogFile, may_skip: bool) -> None:
+    if catalogs.keeper.has_stored(name):
+        message = "Catalog %s: %s is not read, since --catalog-dir has a later change or deletion"
+        log.warning(message, name, file.path)
+        return
+    try:
+        info = catalogs.preload(name, file.entries(), skip_unspellable=may_skip)
+    except InvalidRequest as error:
+        raise file.explain(error) from error
+    _log_catalog(info, file.path)
 
 
 def _log_catalog(info: "CatalogInfo", path: Path) -> None:
@@ -52,6 +63,8 @@ def _log_catalog(info: "CatalogInfo", path: Path) -> None:
         "Catalog %s: %d entries from %s. The first has the tokens %s",
         *(info.name, info.entries, path, sample),
     )
+    if info.attributes:
+        log.info("Catalog %s has the attributes %s", info.name, info.attributes)
     if info.skipped:
         log.warning(
             "Catalog %s: skipped %d of the entries in %s as unspellable, such as %s",

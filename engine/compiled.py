@@ -39,6 +39,8 @@ _SOURCES = (
     "catalog/trie",
     "catalog/walk",
     "catalog/aliases",
+    "catalog/bitmap",
+    "catalog/peaks",
     "drafts/forced",
 )
 _FILES = [_HERE / f"{name}.py" for name in _SOURCES]
@@ -64,9 +66,19 @@ def compiled(function: F) -> F:
     """A function that Python calls. It is cached on disk, and keeps the GIL: it ends too soon
     for another thread to gain anything.
     """
+    return _compile(function, nogil=False)
+
+
+def compiled_without_gil(function: F) -> F:
+    """The same for a pass over a whole catalog, which the engine's thread must not wait for."""
+    return _compile(function, nogil=True)
+
+
+def _compile(function: F, nogil: bool) -> F:
     # numba notices a change only to the function's own file, and names the cache after it.
     function.__qualname__ += f"_{_CHECKSUM:08x}"
-    return cast(F, cached(numba.njit(function, error_model="numpy", no_cfunc_wrapper=True)))
+    dispatcher = numba.njit(function, error_model="numpy", no_cfunc_wrapper=True, nogil=nogil)
+    return cast(F, cached(dispatcher))
 
 
 def cached(dispatcher: Any) -> Any:

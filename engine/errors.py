@@ -39,6 +39,18 @@ class UnknownCatalog(HornbeamError):
     code = "catalog_not_found"
 
 
+class ReadOnly(HornbeamError):
+    """A change to the catalogs of a server that only follows them."""
+
+    code = "read_only"
+
+
+class StorageError(HornbeamError):
+    """A change that could not be stored, and so was not made."""
+
+    code = "storage_error"
+
+
 class NoLegalOutput(HornbeamError):
     code = "no_legal_output"
 

@@ -28,6 +28,16 @@ PREDICTION_CHARACTERS = 64  # that are read for each token of the output
 RANK_RESULTS = 100_000
 RANK_ROWS = 4096  # that a ranking may spend by default, beyond what its results alone would take
 MAX_ROWS = 1_000_000
+ATTRIBUTES = 128  # of a catalog
+ATTRIBUTE_NAME = 128  # characters
+ATTRIBUTE_BYTES = 32 * 1024  # of one entry's strings together, and one for each item of a list
+FILTER_DEPTH = 8  # of $and and $or
+FILTER_CONDITIONS = 64  # in all of a request's filters, as are the next two
+FILTER_VALUES = 10_000
+FILTER_CHARACTERS = 256 * 1024
+BOOSTS = 32
+BOOST = 1_000_000  # the greatest `by`
+PAGE_ENTRIES = 10_000
 
 # For all requests together. One that finds no room waits its turn.
 GRAMMAR_COMPILERS = 2  # child processes

@@ -163,6 +163,8 @@ class RankParams:
     prefix: str | None = None
     include: Sequence[Any] | None = None
     exclude: Sequence[Any] = ()
+    filter: Mapping[str, Any] | None = None
+    boost: Sequence[Mapping[str, Any]] = ()
     end: Literal["auto", "eos", "boundary", "none"] = "auto"
     length_penalty: float = 0.0
     max_rows: int | None = None

@@ -12,10 +12,10 @@ from .cache.nodes import Paths
 from .columns import from_columns
 from .errors import NoLegalOutput
 from .model.vocabulary import Vocabulary
-from .processors.base import Restriction
+from .processors.base import Naming, Restriction
 from .processors.text import decode_all
 from .request import Request
-from .results import Entry, Output, Result, TokenLogprob, Usage
+from .results import Output, Result, TokenLogprob, Usage
 from .search.generation import Generation
 from .search.selection import Top
 from .search.trace import spell_out
@@ -41,7 +41,8 @@ class Report:
         request, search, now = self._request, self.search, time.monotonic()
         if not len(hypotheses := search.outputs()):
             raise NoLegalOutput(_nothing_legal(search), "logits_processors")
-        outputs, params, state = self._outputs(hypotheses), search.params, request.state.record
+        outputs, version = self._outputs(hypotheses)
+        params, state = search.params, request.state.record
         generated = sum(map(len, map(attrgetter("token_ids"), outputs)))
         drafts = int(state["drafted_tokens"]), int(state["accepted_tokens"])
         return Result(
@@ -55,6 +56,7 @@ class Report:
             spell_out(search.records, params.length_penalty, self._vocabulary)
             if params.trace
             else None,
+            version,
         )
 
     def prompt_logprobs(self) -> Sequence[TokenLogprob] | None:
@@ -71,8 +73,8 @@ class Report:
         columns = (c[row, :length].tolist() for c in (paths.beams, paths.tokens, paths.logprobs))
         return list(map(self._chosen, range(start, start + length), *columns))
 
-    def _outputs(self, hypotheses: Array) -> list[Output]:
-        """Column by column, so that a wide beam costs as little Python as it can."""
+    def _outputs(self, hypotheses: Array) -> tuple[list[Output], int | None]:
+        """And their catalog's version. Column by column, so that a wide beam costs little."""
         search, params, count = self.search, self.search.params, len(hypotheses)
         paths = search.history.paths(hypotheses["node"])
         tokens, lengths = paths.tokens.tolist(), paths.lengths.tolist()
@@ -80,7 +82,7 @@ class Report:
             tokens = [path[:length] for path, length in zip(tokens, lengths, strict=True)]
         endings = hypotheses["ending"].tolist()
         texts = decode_all(search.endings.spell_all(tokens, endings))
-        entries = self._entries(tokens, endings)
+        naming = self._naming(tokens, endings)
         if search.chain.ends_at_boundary:  # The end token only stood for it.
             tokens = [
                 t[:-1] if end == END_TOKEN else t for t, end in zip(tokens, endings, strict=True)
@@ -89,7 +91,7 @@ class Report:
         logprobs: Iterable[Sequence[TokenLogprob] | None] = repeat(None)
         if params.logprobs is not None:
             logprobs = map(self.logprobs, repeat(paths), range(count), lengths)
-        return from_columns(
+        outputs = from_columns(
             Output,
             count,
             texts,
@@ -99,21 +101,19 @@ class Report:
             ["length" if ending >= LENGTH else "stop" for ending in endings],
             range(count) if params.uses_beams else hypotheses["group"].tolist(),
             logprobs,
-            entries,
-            repeat(None),
+            naming.entries if naming else repeat(None),
+            (naming and naming.attributes) or repeat(None),
         )
+        return outputs, naming.version if naming else None
 
-    def _entries(
-        self, outputs: list[list[int]], endings: list[int]
-    ) -> Iterable[list[Entry] | None]:
+    def _naming(self, outputs: list[list[int]], endings: list[int]) -> Naming | None:
         chain = self.search.chain
         if chain.bounds.forced_first is not None:
             outputs = [tokens[1:] for tokens in outputs]
-        for constraint in chain.constraints:
-            if (found := constraint.entries_of(outputs)) is not None:
-                pairs = zip(found, endings, strict=True)
-                return [[] if ending == CUT_OFF else names for names, ending in pairs]
-        return repeat(None)
+        if CUT_OFF in endings:  # Such an output is no entry, whatever its tokens.
+            outputs = [[] if e == CUT_OFF else t for t, e in zip(outputs, endings, strict=True)]
+        namings = (constraint.entries_of(outputs) for constraint in chain.constraints)
+        return next(filter(None, namings), None)
 
     def _chosen(self, step: int, beam: int, token: int, logprob: float) -> TokenLogprob:
         # A space that belongs to the prompt is no part of the text, which the bytes must join to.

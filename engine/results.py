@@ -110,6 +110,7 @@ class Ranked:
     logprob: float  # the model's own, of all the id's entries and their ends
     score: float
     probability: float  # among the legal entries; a lower bound unless all of them were scored
+    attributes: Attributes | None = None  # of its likeliest entry, if the catalog has any
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ class RankResult:
     usage: RankUsage
     timing: Timing
     warning: str | None = None
+    catalog_version: int | None = None  # of the named catalog that the request ran on
 
 
 @dataclass(frozen=True)

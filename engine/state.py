@@ -81,7 +81,8 @@ class CatalogState(Record):
     """The entries that a request may return. `catalog/walk.py` reads these."""
 
     trie: Ref  # empty without a catalog
-    listed: Ref  # sorted positions of entries
+    passing: Ref  # the bitmap of the entries that pass a filter; empty without one
+    listed: Ref  # sorted positions of entries that pass
     lists_open: Flag  # whether the listed entries are the only legal ones, or the illegal ones
     scores_end: Flag  # whether an end follows the entry
     ends_at_boundary: Flag  # whether that end is a boundary, which adds no token to the output

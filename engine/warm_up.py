@@ -43,4 +43,4 @@ def warm_up() -> None:
     cut_short(forest, 0, none, none)
     release_branches(forest, 0)
     join_arrays(np.empty((0, 2), np.int64))
-    Trie(zero, zero + 1, 1).find([])
+    Trie.of_one_token().find([])

@@ -1,6 +1,6 @@
 """Catalogs from files. Every error names its line, key or row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from ...engine.errors import InvalidEntry, InvalidRequest, LoadError
 from ..files import error_at, read_rows
 from .arrays import read_npy
 from .json_files import read_json, read_jsonl
+from .parquet import read_arrow_table, read_parquet
 from .tables import read_table
 
 
@@ -22,6 +23,7 @@ _READERS: dict[str, Callable[[Path], Iterator[tuple[str, object]]]] = {
     ".jsonl": read_jsonl,
     ".csv": read_table,
     ".tsv": read_table,
+    ".parquet": read_parquet,
     ".npy": read_npy,
 }
 
@@ -40,6 +42,10 @@ class CatalogFile:
 
     def __iter__(self) -> Iterator[object]:
         return (entry for _, entry in self._read(self.path))
+
+    def entries(self) -> Iterable[object]:
+        """In the form that the engine reads fastest."""
+        return read_arrow_table(self.path) if self._read is read_parquet else self
 
     def explain(self, error: InvalidRequest) -> LoadError:
         """The engine's complaint about these entries, in terms of the file."""

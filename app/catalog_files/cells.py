@@ -23,10 +23,17 @@ def token_ids(cell: str) -> list[int]:
     return [int(token) for token in re.findall(_ID, cell)]
 
 
+def quoted_strings(cell: str) -> list[str] | None:
+    """Of a cell such as ["a", "b"] or ['a' 'b']."""
+    if not _LISTED_NAMES.fullmatch(cell):
+        return None
+    strings = re.findall(_STRING, cell, re.VERBOSE)
+    return [parse_json(s) if s.startswith('"') else literal_eval(s) for s in strings]
+
+
 def token_names(cell: str) -> list[str]:
-    if _LISTED_NAMES.fullmatch(cell):
-        strings = re.findall(_STRING, cell, re.VERBOSE)
-        return [parse_json(s) if s.startswith('"') else literal_eval(s) for s in strings]
+    if (names := quoted_strings(cell)) is not None:
+        return names
     if cell.startswith(("['", '["')):
         raise ValueError(f'write tokens as <a_1> <b_2> or ["<a_1>", "<b_2>"], not {quote(cell)}')
     return re.findall(_MARKER, cell) if _MARKERS.fullmatch(cell) else cell.split()

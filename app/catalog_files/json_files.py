@@ -10,18 +10,37 @@ from ...engine.errors import InvalidRequest, LoadError, quote
 from ..files import error_at, read_lines, read_rows
 from ..wire.body import parse_json, parse_line
 
-_FIELDS = {"id", "text", "token_ids", "tokens"}
+_CONTENTS = {"text", "token_ids", "tokens"}
+_FIELDS = {"id", "attributes", *_CONTENTS}
 
 
 def read_jsonl(path: Path) -> Iterator[tuple[str, object]]:
     for number, row in read_rows(path):
         try:
-            yield f"line {number}", parse_line(row)
+            entry = parse_line(row)
         except InvalidRequest as error:
             raise error_at(path, f"line {number}", error.message) from error
+        yield f"line {number}", gather_attributes(path, f"line {number}", entry)
 
 
 def read_json(path: Path) -> Iterator[tuple[str, object]]:
+    return ((place, gather_attributes(path, place, entry)) for place, entry in _read_items(path))
+
+
+def gather_attributes(path: Path, place: str, entry: object) -> object:
+    """In a file, an entry's further keys are attributes."""
+    if not isinstance(entry, dict) or entry.keys() <= _FIELDS:
+        return entry
+    given = {} if entry.get("attributes") is None else entry["attributes"]
+    if not isinstance(given, dict) or entry.keys().isdisjoint(_CONTENTS):
+        return entry  # The engine says what is wrong with it.
+    further = {key: value for key, value in entry.items() if key not in _FIELDS}
+    if twice := [key for key in further if key in given]:
+        raise error_at(path, place, f"{quote(twice[0])} stands both in attributes and beside it")
+    return {key: entry[key] for key in entry if key in _FIELDS} | {"attributes": given | further}
+
+
+def _read_items(path: Path) -> Iterator[tuple[str, object]]:
     """A list of entries or a mapping from id to entry, alone or as the body of an upload."""
     data = _parse(path)
     if isinstance(data, dict) and isinstance(data.get("entries"), list | dict):

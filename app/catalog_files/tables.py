@@ -5,11 +5,14 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
+from ...engine.catalog.schema import is_attribute_name
 from ...engine.errors import InvalidRequest, LoadError, quote
 from ..files import error_at, read_lines
+from .attribute_cells import AttributeColumns
 from .cells import token_ids, token_names
 
 log = logging.getLogger(__name__)
@@ -30,12 +33,36 @@ class _Header:
     cells: list[str]
     names: list[str]  # the cells, spelled as `_COLUMNS` are
 
+    @cached_property
+    def attributes(self) -> list[tuple[int, str]]:
+        """The further columns, each after its index. Of two with one name, the first counts."""
+        first = {name: at for at, name in reversed(list(enumerate(self.names)))}
+        further = (name for name in first if name not in _COLUMNS and is_attribute_name(name))
+        return sorted((first[name], name) for name in further)
+
 
 def read_table(path: Path) -> Iterator[tuple[str, object]]:
+    """An attribute's kind depends on all its cells, so from the first on the file is read twice."""
+    notes: dict[str, str] = {}  # each doubt, and the first place that raised it
+    columns: AttributeColumns | None = None
+    for place, entry, cells in _read_rows(path, notes):
+        if cells and not columns:
+            columns = AttributeColumns((at, row) for at, _, row in _read_rows(path, {}))
+            notes |= columns.notes
+        if columns and (attributes := columns.read(cells)):
+            entry["attributes"] = attributes
+        yield place, next(iter(entry.values())) if len(entry) == 1 else entry
+    for note, place in notes.items():
+        log.warning("%s, %s: %s", path, place, note)
+
+
+def _read_rows(
+    path: Path, notes: dict[str, str]
+) -> Iterator[tuple[str, dict[str, object], dict[str, str]]]:
+    """Each row's place, its id and content, and its further cells that are not empty."""
     separators = _SEPARATORS[path.suffix.lower()]
     lines = _without_title(enumerate(read_lines(path), 1), separators)
     header: _Header | None = None
-    notes: dict[str, str] = {}  # each doubt, and the first place that raised it
     has_entries = False
     for number, line in lines:
         place = f"line {number}"
@@ -48,10 +75,11 @@ def read_table(path: Path) -> Iterator[tuple[str, object]]:
                 entry = _as_entry(header, cells)
                 if is_new and (note := _columns_not_read(header)):
                     notes.setdefault(note, header_place)
-                if found and "id" not in header.names and _is_column_name(entry):
+                if found and "id" not in entry and _name(str(entry.get("text"))) in _CONTENTS:
                     notes.setdefault("this row may be a header, but was read as an entry", place)
                 has_entries, is_new = True, False
-                yield place, entry
+                further = header.attributes
+                yield place, entry, {n: cells[at] for at, n in further if any(cells[at : at + 1])}
         except csv.Error as error:
             advice = 'put a cell that begins with " in quotes, and double each " in it'
             raise error_at(path, place, f"{error}; {advice}") from error
@@ -59,8 +87,6 @@ def read_table(path: Path) -> Iterator[tuple[str, object]]:
             raise error_at(path, place, str(error)) from error
     if header is None:
         raise LoadError(f"{path} has no header row with a text, token_ids or tokens column.")
-    for note, place in notes.items():
-        log.warning("%s, %s: %s", path, place, note)
 
 
 def _without_title(lines: Lines, separators: str) -> Lines:
@@ -84,10 +110,6 @@ def _read_row(line: str, rest: Lines, separator: str) -> list[str]:
 
 def _name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.lower())
-
-
-def _is_column_name(entry: object) -> bool:
-    return isinstance(entry, str) and _name(entry) in _CONTENTS
 
 
 def _as_header(line: str, separators: str) -> _Header | None:
@@ -132,12 +154,19 @@ def _columns_not_read(header: _Header) -> str | None:
     if others and "id" not in header.names:
         listed = ", ".join(map(quote, others))
         notes.append(f"no column is named id, so entries have no ids. Not read as ids: {listed}")
+    read = {at for at, _ in header.attributes}
+    pairs = enumerate(zip(header.cells, header.names, strict=True))
+    if unfit := [
+        cell for at, (cell, name) in pairs if name and not (at in read or name in _COLUMNS)
+    ]:
+        listed = ", ".join(map(quote, unfit))
+        notes.append(f"not read, as the name is taken or no attribute may have it: {listed}")
     if "tokens" in header.names and _has_other_contents(header):
         notes.append("the tokens column is read only in rows without text or token_ids")
     return "; ".join(notes) or None
 
 
-def _as_entry(header: _Header, cells: list[str]) -> object:
+def _as_entry(header: _Header, cells: list[str]) -> dict[str, object]:
     if any(map(_JOINED_MID_LINE.search, cells)):
         raise ValueError("another file's header begins in mid-line; put a line break before it")
     if [cell for cell in cells if cell] == [cell for cell in header.cells if cell]:
@@ -150,7 +179,7 @@ def _as_entry(header: _Header, cells: list[str]) -> object:
     row = dict(zip(header.names, cells, strict=False))
     field, value = _content(row)
     if "id" not in header.names:
-        return value
+        return {field: value}
     if not row.get("id"):
         raise ValueError("the id is empty")
     return {"id": row["id"], field: value}

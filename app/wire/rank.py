@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, cast
 from uuid import uuid4
 
 from pydantic import Field
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from ...engine.params import Prompt, RankParams
-from ...engine.results import End, Ranked, RankResult, RankUsage
+from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUsage
 from .body import Json, Neutral, expects
 from .generate import GenerateRequest
 from .messages import ChatFields
@@ -49,6 +49,10 @@ class RankRequest(ChatFields):
     """Only these ids or entries."""
     exclude: list[Any] = Field(default=[])
     """Not these ids or entries."""
+    filter: Annotated[Json, expects('an object such as {"price": {"$lt": 20}}')] | None = None
+    """Only entries whose attributes match, such as {"category": "books", "price": {"$lt": 20}}."""
+    boost: list[Any] = Field(default=[])
+    """Added to scores. Each has "by", and one of "entries", "filter" and "attribute"."""
     end: Literal["auto", "eos", "boundary", "none"] = RankParams.end
     """What is scored after an entry: an end token, any closing token, or nothing."""
     length_penalty: float = RankParams.length_penalty
@@ -63,14 +67,25 @@ class RankRequest(ChatFields):
         return self.prompt_or_chat(self.prompt), RankParams(**given)
 
 
+class RankedEntry(TypedDict):
+    entry: Entry
+    text: str
+    token_ids: list[int]
+    logprob: float
+    score: float
+    probability: float
+    attributes: NotRequired[Attributes]
+
+
 class RankResponse(TypedDict):
     id: str
     model: str
-    results: list[Ranked]
+    results: list[RankedEntry]
     proven: int
     mass: tuple[float, float]
     end: End
     usage: RankUsage
+    catalog_version: NotRequired[int]
     warning: NotRequired[str]
 
 
@@ -78,12 +93,14 @@ def ranking_json(model: str, result: RankResult) -> RankResponse:
     response: RankResponse = {
         "id": f"rank-{uuid4().hex}",
         "model": model,
-        "results": result.results,
+        "results": list(map(_ranked_json, result.results)),
         "proven": result.proven,
         "mass": result.mass,
         "end": result.end,
         "usage": result.usage,
     }
+    if result.catalog_version is not None:
+        response["catalog_version"] = result.catalog_version
     if result.warning is not None:
         response["warning"] = result.warning
     return response
@@ -91,4 +108,11 @@ def ranking_json(model: str, result: RankResult) -> RankResponse:
 
 def ranking_size(result: RankResult) -> int:
     """About how many values the response holds."""
-    return sum(5 + len(ranked.token_ids) for ranked in result.results)
+    return sum(5 + len(r.token_ids) + 2 * len(r.attributes or ()) for r in result.results)
+
+
+def _ranked_json(ranked: Ranked) -> RankedEntry:
+    data = cast(RankedEntry, vars(ranked).copy())
+    if ranked.attributes is None:
+        del data["attributes"]
+    return data

@@ -22,15 +22,9 @@ NO_ALIASES = Aliases(_NONE, _NONE, _NONE, np.empty(0, np.float32))
 
 
 def find_aliases(trie: Trie, ids: Ints) -> Aliases:
-    """`ids` has a number for each entry's id, or -1 where its tokens are its only name."""
+    """`ids` has a number for each entry's id. Some entries share one."""
     ids = ids[trie.order]
-    # Entries with the same tokens stand together, in a run that some node begins.
-    begins_run = np.zeros(len(ids), np.bool_)
-    begins_run[trie.nodes["first_entry"]] = True
-    ids = np.where(ids >= 0, ids, ids.max() + begins_run.cumsum())
     sizes = np.bincount(ids)
-    if sizes.max() == 1:
-        return NO_ALIASES
     is_shared = sizes > 1
     groups = np.where(is_shared[ids], is_shared.cumsum()[ids] - 1, -1).astype(np.int32)
     shared = np.flatnonzero(groups >= 0).astype(np.int32)

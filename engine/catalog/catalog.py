@@ -1,105 +1,108 @@
-"""A catalog: what its entries are called, and their trie for each prefix."""
+"""A catalog at one version: its entries, and their trie for each prefix."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import islice, repeat
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from .. import limits
-from ..arrays import Array, Ints, expand
+from ..arrays import Bools, Ints
+from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Prefix, Vocabulary
-from ..results import Entry
-from .aliases import Aliases, find_aliases
-from .entries import (
-    INTEGER,
-    STRING,
-    TOKEN_IDS,
-    TOKEN_NAMES,
-    Entries,
-    key_of_id,
-    name_of,
-    read_entries,
-    read_entry,
-)
-from .spelling import Sequences, Spelling, spell_contents
+from ..results import Attributes, Entry
+from .aliases import NO_ALIASES, Aliases, find_aliases
+from .delta import Delta
+from .entries import TEXT, TOKEN_IDS, Parsed, plain, read_entry
+from .ragged import Ragged
+from .rows import name_of
+from .scans import Scans
+from .spelling import Skipped, spell_contents
+from .splice import splice
+from .table import EntryTable
 from .trie import Trie
-
-_BYTES_PER_TOKEN = 20  # a node of its own, at worst
 
 
 class Catalog:
-    """Immutable, so a running request can keep one that has been replaced."""
+    """Immutable, so a running request can keep one that has been patched or replaced."""
+
+    version = 0  # until it gets a name
 
     def __init__(
         self,
-        entries: Entries,
-        prefixes: Sequence[Prefix],
         vocabulary: Vocabulary,
-        room: int,
-        skip_unspellable: bool = False,
+        entries: EntryTable,
+        tries: dict[Prefix, Trie],
+        skipped: Skipped,
     ) -> None:
-        if max(len(prefix.text) for prefix in prefixes) > (
-            most := limits.CATALOG_PREFIX_CHARACTERS
-        ):
-            raise InvalidRequest(f"A prefix takes at most {most} characters.", "prefixes")
-        self._vocabulary = vocabulary
+        """Prefixes that spell every entry alike may share a trie."""
+        self._vocabulary, self.entries, self.tries = vocabulary, entries, tries
+        self.skipped = skipped  # by the change that made this version
         self._aliases: dict[Trie, Aliases] = {}
-        self.prefixes = list(dict.fromkeys(prefix.text for prefix in prefixes))
-        spelling = Spelling(prefixes, vocabulary)
-        try:
-            self._read(entries, spelling, room, skip_unspellable)
-        except InvalidEntry as error:
-            if not isinstance(entries, Mapping):
-                raise
-            name = next(islice(entries, error.index, None))
-            raise InvalidEntry(error.index, error.reason, quote(name)) from None
-        self.skipped, self.skipped_sample = spelling.skipped, spelling.skipped_sample
-        self.has_text = spelling.texts > spelling.skipped
-        self.has_tokens = spelling.texts < self.size + spelling.skipped  # given as ids or names
-        self.has_words = spelling.marked_texts < spelling.texts  # a text that no marker begins
+        self._scans: dict[Trie, Scans] = {}
+        self.size, counts = entries.size, entries.form_counts.tolist()
+        self.has_text = sum(counts[:TOKEN_IDS]) > 0
+        self.has_tokens = sum(counts[TOKEN_IDS:]) > 0  # given as ids or names
+        self.has_words = counts[TEXT] > 0  # a text that no marker begins
 
-        tries = {
-            chunks: _build(chunks, vocabulary)
-            for chunks in set(map(tuple, spelling.chunks.values()))
-        }
-        self._tries = {prefix: tries[tuple(chunks)] for prefix, chunks in spelling.chunks.items()}
-        self.sample = {
-            prefix.text: [vocabulary.name(token) for token in _first_entry(chunks)]
-            for prefix, chunks in spelling.chunks.items()
+    @property
+    def prefixes(self) -> list[str]:
+        return list(dict.fromkeys(prefix.text for prefix in self.tries))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.entries.nbytes + sum(trie.nbytes for trie in set(self.tries.values()))
+
+    @cached_property
+    def sample(self) -> dict[str, list[str]]:
+        """The first entry's token names under each prefix."""
+        first, name = self.entries.after(NONE, 1), self._vocabulary.name
+        return {
+            prefix.text: list(map(name, trie.sequences(trie.positions[first])[0]))
+            for prefix, trie in self.tries.items()
             if prefix.before_markers
         }
-        self.longest = max(trie.longest for trie in tries.values())
-        lengths = np.strings.str_len(self._names)
-        arrays: list[Array | Trie] = [self._names, self._hashes, self._by_hash, *tries.values()]
-        # Names of more than 15 bytes are stored outside the array.
-        self.nbytes = sum(part.nbytes for part in arrays) + int(lengths[lengths > 15].sum())
+
+    def prepare(self) -> None:
+        """Indexes the names, so that a request on the event loop can look some up."""
+        self.entries.find({b""})
+
+    # Searching
 
     @cached_property
     def holds_only_ids(self) -> bool:
         """Whether every entry is token ids, token names or added tokens, and so none is prose."""
         if not self.has_text or (self.has_tokens and not self.has_words):
             return True
-        vocabulary, trie = self._vocabulary, next(iter(self._tries.values()))
-        used = set(np.flatnonzero(np.bincount(trie.nodes["token"][1:-1])).tolist())
-        return all(vocabulary.pieces[token].isspace() for token in used - vocabulary.added)
+        vocabulary, tokens = self._vocabulary, next(iter(self.tries.values())).nodes["token"][1:-1]
+        return all(
+            vocabulary.pieces[token].isspace()
+            for some in (tokens[:256], tokens)  # A few are enough to show prose.
+            for token in set(np.flatnonzero(np.bincount(some)).tolist()) - vocabulary.added
+        )
 
     @property
     def is_ready_to_rank(self) -> bool:
-        """Whether `aliases` has nothing left to work out."""
-        return self._aliases.keys() == set(self._tries.values())
+        """Whether `aliases` and `holds_only_ids` have nothing left to work out."""
+        return len(self._aliases) > 0 and "holds_only_ids" in vars(self)
+
+    def prepare_to_rank(self) -> None:
+        """Left until it is asked for: a catalog that is never ranked has no use for it."""
+        _ = self.holds_only_ids
+        if not self._aliases:
+            names = self.entries.shared_names()
+            self._aliases = {
+                trie: NO_ALIASES if names is None else find_aliases(trie, names)
+                for trie in set(self.tries.values())
+            }
 
     def aliases(self, trie: Trie) -> Aliases:
-        """Worked out when first asked for: a catalog that is never ranked has no use for them."""
-        if trie not in self._aliases:
-            names = self._names[self._by_hash]
-            numbers = np.empty(self.size, np.int64)
-            numbers[self._by_hash] = np.append(0, names[1:] != names[:-1]).cumsum()
-            numbers[(self._names == TOKEN_IDS) | (self._names == TOKEN_NAMES)] = -1
-            self._aliases = {each: find_aliases(each, numbers) for each in {*self._tries.values()}}
+        self.prepare_to_rank()
         return self._aliases[trie]
+
+    def scans(self, trie: Trie) -> Scans:
+        return self._scans.get(trie) or self._scans.setdefault(trie, Scans(self.entries, trie))
 
     def serves(self, prefix: Prefix) -> bool:
         return self._find_trie(prefix) is not None
@@ -112,84 +115,90 @@ class Catalog:
             )
         return trie
 
-    def names(self, entries: Ints, sequences: Sequence[list[int]]) -> list[Entry]:
-        """What outputs with these tokens call these entries."""
-        return list(
-            map(name_of, self._names[entries].tolist(), sequences, repeat(self._vocabulary))
-        )
+    # Reading
 
-    def look_up(self, items: Sequence[Any], prefix: Prefix) -> tuple[Ints, Ints]:
-        """The entries that `items` stand for, after the index of the item.
+    def labels(self, entries: Ints) -> list[Entry]:
+        """What outputs call these entries."""
+        return self.entries.labels(entries, self._vocabulary.name)
 
-        An item is an id; failing that, an entry's text or tokens. 7 and "7" are the same id,
-        since a CSV file cannot tell them apart.
+    def attributes(self, entries: Ints) -> list[Attributes] | None:
+        """None if no entry of the catalog has any."""
+        return self.entries.attributes(entries) if self.entries.schema else None
+
+    def objects(self, entries: Ints) -> list[dict[str, Any]]:
+        """As an upload would give them."""
+        return self.entries.objects(entries, self._vocabulary.name)
+
+    def read_item(self, item: Any, number: int) -> Parsed:
+        """An item of a list such as `exclude`: an id, or else an entry."""
+        item = item if type(item) is str else plain(item)
+        if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
+            return Parsed(item, TOKEN_IDS, [])
+        parsed = read_entry(item, number, self._vocabulary)
+        if type(parsed.content) is list:
+            if bad := [token for token in parsed.content if type(token) is not int]:
+                raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
+            if not 0 <= min(parsed.content) <= max(parsed.content) < self._vocabulary.size:
+                return parsed._replace(content=[])  # No entry has these.
+        return parsed
+
+    def look_up(self, items: Sequence[Any], prefix: Prefix) -> tuple[Bools, Ints]:
+        """Which of `items` stand for some entry, and those entries, which may repeat once.
+
+        An item is an id; failing that, an entry's text or tokens.
         """
-        parsed = [self._read_item(item, number) for number, item in enumerate(items)]
-        keys = [
-            kind + key[1:] if key.startswith((INTEGER, STRING)) else "-"
-            for key, _ in parsed
-            for kind in (INTEGER, STRING)
-        ]
-        wanted = np.fromiter(map(hash, keys), np.int64, len(keys))
-        owners, places = expand(
-            self._hashes.searchsorted(wanted, "left"), self._hashes.searchsorted(wanted, "right")
-        )
-        entries = self._by_hash[places]
-        same = self._names[entries] == np.array(keys, self._names.dtype)[owners]
-        owners, entries = owners[same] // 2, entries[same]
+        parsed = [self.read_item(item, number) for number, item in enumerate(items)]
+        # Tokens also stand for the entries that have ids, so they are looked up in the trie.
+        keys = [p.content if p.id is None and p.form < TOKEN_IDS else p.id for p in parsed]
+        names = [None if key is None else name_of(key) for key in keys]
+        entries = self.entries.find({name for name in names if name is not None})
+        known = set(self.entries.names(entries))
+        is_found = np.fromiter(map(known.__contains__, names), np.bool_, len(names))
+        if is_found.all():
+            return is_found, entries
 
-        unnamed = np.flatnonzero(np.bincount(owners, minlength=len(items)) == 0)
-        if not len(unnamed):
-            return owners, entries
+        others, trie = np.flatnonzero(~is_found), self.trie(prefix)
         # Tokens are in the trie as they were given, with no prefix.
         spelt_as = prefix if self.has_text else Prefix("")
-        spelled = spell_contents([parsed[n][1] for n in unnamed], spelt_as, self._vocabulary)
-        size, trie = self._vocabulary.size, self.trie(prefix)
-        known = [t if t and 0 <= min(t) <= max(t) < size else [] for t in spelled]
-        more_owners, more = trie.entries(trie.find(known))
-        return np.concatenate([owners, unnamed[more_owners]]), np.concatenate([entries, more])
+        contents = [parsed[at].content for at in others.tolist()]
+        spelled = spell_contents(contents, spelt_as, self._vocabulary)
+        nodes, places = np.unique(trie.find([t or [] for t in spelled]), return_inverse=True)
+        owners, more = trie.entries(nodes)
+        is_found[others] = np.bincount(owners, minlength=len(nodes))[places] > 0
+        return is_found, np.concatenate([entries, more])
 
-    def _read(self, entries: Entries, spelling: Spelling, room: int, may_skip: bool) -> None:
-        names: list[Array] = []
-        hashes: list[Ints] = []
-        for chunk in read_entries(entries, self._vocabulary):
-            keys = spelling.add(chunk)
-            room -= sum(map(len, keys))
-            if spelling.token_count * _BYTES_PER_TOKEN > room:
-                message = "The catalogs would outgrow --max-catalog-bytes: delete one, or raise it."
-                raise InvalidRequest(message, "entries")
-            names.append(np.array(keys, np.dtypes.StringDType()))
-            hashes.append(np.fromiter(map(hash, keys), np.int64, len(keys)))
-        self.size = sum(map(len, names))
-        if spelling.skipped and not (may_skip and self.size):
-            raise spelling.refusal(offer_to_skip=self.size > 0)
-        if not self.size:
-            raise InvalidRequest("A catalog needs at least one entry.", "entries")
-        self._names, unsorted = np.concatenate(names), np.concatenate(hashes)
-        self._by_hash = unsorted.argsort().astype(np.int32)
-        self._hashes = unsorted[self._by_hash]
+    # Changing
 
-    def _read_item(self, item: Any, number: int) -> tuple[str, str | list[int]]:
-        if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
-            return key_of_id(item, number), []
-        key, content = read_entry(item, number, self._vocabulary)
-        if type(content) is list and (bad := [t for t in content if type(t) is not int]):
-            raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
-        return key, content
+    def patched(self, delta: Delta) -> "Catalog":
+        entries, removed, added = self.entries.patched(delta)
+
+        @cache
+        def change(trie: Trie, tokens: Ragged) -> Trie:
+            return splice(trie, removed, added, tokens, len(entries.rows))
+
+        tries = {p: change(trie, delta.written.tokens[p]) for p, trie in self.tries.items()}
+        catalog = Catalog(self._vocabulary, entries, tries, delta.written.skipped)
+        if tries == self.tries:  # Only attributes have changed.
+            catalog._aliases = self._aliases
+        return catalog
+
+    def merged(self) -> "Catalog":
+        """The same catalog with no overlay and no deleted entries."""
+        entries, is_kept = self.entries.merged()
+        numbers = is_kept.cumsum(dtype=np.int32) - np.int32(1)
+
+        @cache
+        def renumber(trie: Trie) -> Trie:
+            return replace(trie, order=numbers[trie.order], positions=trie.positions[is_kept])
+
+        tries = {prefix: renumber(trie) for prefix, trie in self.tries.items()}
+        catalog = Catalog(self._vocabulary, entries, tries, self.skipped)
+        catalog._aliases = {renumber(trie): aliases for trie, aliases in self._aliases.items()}
+        return catalog
 
     def _find_trie(self, prefix: Prefix) -> Trie | None:
         if not self.has_text:
-            return next(iter(self._tries.values()))
-        if prefix not in self._tries and not (self.has_words or prefix.before_markers):
+            return next(iter(self.tries.values()))
+        if prefix not in self.tries and not (self.has_words or prefix.before_markers):
             prefix = Prefix("")
-        return self._tries.get(prefix)
-
-
-def _build(chunks: Sequence[Sequences], vocabulary: Vocabulary) -> Trie:
-    tokens = np.concatenate([chunk.tokens for chunk in chunks])
-    return Trie(tokens, np.concatenate([chunk.lengths for chunk in chunks]), vocabulary.size)
-
-
-def _first_entry(chunks: Sequence[Sequences]) -> list[int]:
-    first = next(chunk for chunk in chunks if len(chunk.lengths))
-    return list(first.tokens[: first.lengths[0]].tolist())
+        return self.tries.get(prefix)

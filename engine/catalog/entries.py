@@ -1,31 +1,45 @@
 """The forms in which callers give entries, read into one."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice
-from typing import Any
+from itertools import chain, count, islice, repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .. import limits
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Vocabulary
-from ..results import Entry
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from .attributes import Columns
 
-Entries = Iterable[Any] | Mapping[Any, Any]
+Entries = Iterable[Any] | Mapping[Any, Any]  # or a DataFrame or an Arrow table
+Id = str | int
 Content = str | list[int]  # text, or token ids
 
-# A key says what an output calls its entry. It is a string, so that NumPy can hold a million:
-# a sign for the kind of name, then the id or text. Tokens need no copy, as the output has them.
-INTEGER, STRING, TOKEN_NAMES, TOKEN_IDS = "#", '"', "*", ""
+# How an entry was given. A marked text begins with a marker, and so may go without a prefix.
+TEXT, MARKED_TEXT, TOKEN_IDS, TOKEN_NAMES = range(4)
 
+CONTENT_FIELDS = ("text", "token_ids", "tokens")
+FIELDS = ("id", *CONTENT_FIELDS)
 _CHUNK = 8192  # entries held as Python objects at once
-_CONTENT_FIELDS = ("text", "token_ids", "tokens")
-_FIELDS = ("id", *_CONTENT_FIELDS)
+_CHUNK_CHARACTERS = 1 << 18  # tokenized at once, so that a bad entry is soon found
+
+
+class Parsed(NamedTuple):
+    id: Id | None
+    form: int
+    content: Content
+
+
+@dataclass(frozen=True)
+class Flat:
+    """The contents of entries that are all tokens, as those of large catalogs are."""
+
+    tokens: list[int]  # end to end
+    lengths: list[int]
 
 
 @dataclass(frozen=True)
@@ -33,42 +47,30 @@ class Chunk:
     """Consecutive entries, by column: the garbage collector would walk an object for each."""
 
     first: int  # the index of the first among all entries
-    keys: list[str]
-    contents: list[Content]
+    ids: list[Id | None]
+    forms: list[int]
+    contents: list[Content] | Flat
+    attributes: "Columns | None" = None
 
 
-@dataclass(frozen=True)
-class TokenChunk:
-    """The same for entries that are all tokens, as those of large catalogs are."""
-
-    first: int
-    keys: list[str]
-    tokens: list[int]  # of all the entries, end to end
-    lengths: list[int]
-
-
-def read_entries(entries: Entries, vocabulary: Vocabulary) -> Iterator[Chunk | TokenChunk]:
-    if isinstance(entries, str | bytes):
-        raise InvalidRequest(f"entries is {quote(entries)}; give a list or a mapping.", "entries")
-    ids: Iterator[Any] | None = None
-    if isinstance(entries, Mapping):
-        _check_mapping(entries)
-        ids, entries = iter(entries), entries.values()
-    elif hasattr(entries, "columns") and hasattr(entries, "to_dict"):
-        entries = _rows(entries)
-    first, remaining = 0, iter(entries)
-    while items := list(islice(remaining, _CHUNK)):
-        if ids is None:
-            yield _read_chunk(items, first, vocabulary)
-        else:
-            yield _read_pairs(list(islice(ids, len(items))), items, first, vocabulary)
+def read_entries(entries: Entries, vocabulary: Vocabulary) -> Iterator[Chunk]:
+    first = 0
+    for ids, items, attributes in _slices(entries):
+        if ids is not None:
+            _check_second_ids(ids, items, first)
+        chunk = _read_tokens(items, first, vocabulary) or _read_each(items, first, vocabulary)
+        if ids is not None:
+            chunk = replace(chunk, ids=_read_ids(ids, first))
+        if attributes := attributes or _read_attributes(items, first):
+            attributes.check(first)
+        yield from _split(replace(chunk, attributes=attributes))
         first += len(items)
 
 
-def read_entry(entry: Any, number: int, vocabulary: Vocabulary) -> tuple[str, Content]:
-    """An entry's key, and its text or token ids. The ids' range is not checked here."""
+def read_entry(entry: Any, number: int, vocabulary: Vocabulary) -> Parsed:
+    """All but its attributes. The range of its token ids is not checked here."""
     if type(entry) not in (str, list, dict):
-        entry = _plain(entry)
+        entry = plain(entry)
     if type(entry) is dict:
         field, content = _content_of(entry, number)
     elif type(entry) is list:
@@ -87,44 +89,88 @@ def read_entry(entry: Any, number: int, vocabulary: Vocabulary) -> tuple[str, Co
     if field == "text" and len(content) > limits.ENTRY_CHARACTERS:
         raise InvalidEntry(number, f"is longer than {limits.ENTRY_CHARACTERS} characters")
 
-    key = STRING + content if field == "text" else TOKEN_NAMES if field == "tokens" else TOKEN_IDS
-    if type(entry) is dict and "id" in entry:
-        key = key_of_id(entry["id"], number)
-    return key, _ids_of(content, number, vocabulary) if field == "tokens" else content
+    name = read_id(entry["id"], number) if type(entry) is dict and "id" in entry else None
+    if field == "text":
+        return Parsed(name, MARKED_TEXT if vocabulary.markers.begins(content) else TEXT, content)
+    if field == "tokens":
+        return Parsed(name, TOKEN_NAMES, _ids_of(content, number, vocabulary))
+    return Parsed(name, TOKEN_IDS, content)
 
 
-def key_of_id(name: Any, number: int) -> str:
-    if type(name) not in (str, int) and type(name := _plain(name)) not in (str, int):
+def read_id(name: Any, number: int) -> Id:
+    if type(name) not in (str, int) and type(name := plain(name)) not in (str, int):
         raise InvalidEntry(number, f"has the id {quote(name)}; give a string or integer")
-    return f"{INTEGER if type(name) is int else STRING}{name}"
+    assert isinstance(name, str | int)
+    return name
 
 
-def name_of(key: str, tokens: list[int], vocabulary: Vocabulary) -> Entry:
-    """What an output with these tokens calls its entry."""
-    if key == TOKEN_IDS:
-        return tokens
-    if key == TOKEN_NAMES:
-        return [vocabulary.name(token) for token in tokens]
-    return int(key[1:]) if key[0] == INTEGER else key[1:]
+def as_objects(entries: Entries) -> list[Any]:
+    """The entries in a list, each of which carries its own id and attributes."""
+    if _is_table(entries):
+        from .frames import Frame
+
+        return list(Frame(entries, needs_content=False).objects())
+    objects: list[Any] = []
+    for ids, items, _ in _slices(entries):
+        if ids is not None:
+            _check_second_ids(ids, items, len(objects))
+        objects += items if ids is None else map(_with_id, ids, map(plain, items))
+    return objects
 
 
-def _read_chunk(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk | TokenChunk:
-    if tokens := _read_tokens(items, first, vocabulary):
-        return tokens
-    chunk = Chunk(first, [], [])
-    for number, item in enumerate(items, first):
-        key, content = read_entry(item, number, vocabulary)
-        chunk.keys.append(key)
-        chunk.contents.append(content)
-    return chunk
+def is_null(value: Any) -> bool:
+    is_nan = type(value) is float and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ == "NAType"  # pandas' own null
 
 
-def _read_tokens(items: list[Any], first: int, vocabulary: Vocabulary) -> TokenChunk | None:
+def plain(value: Any) -> Any:
+    """NumPy's values and tuples, as JSON would have given them."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(value) if type(value) is tuple else value
+
+
+def _is_table(entries: Entries) -> bool:
+    """Iterating over a DataFrame would give the names of its columns."""
+    is_series = hasattr(entries, "iloc") and not hasattr(entries, "columns")
+    return hasattr(entries, "__arrow_c_stream__") and not is_series
+
+
+def _slices(entries: Entries) -> Iterator[tuple[list[Any] | None, list[Any], "Columns | None"]]:
+    """Some entries at a time, with the ids and attributes that were given beside them."""
+    if isinstance(entries, str | bytes):
+        raise InvalidRequest(f"entries is {quote(entries)}; give a list or a mapping.", "entries")
+    if _is_table(entries):
+        from .frames import Frame
+
+        yield from ((None, items, columns) for items, columns in Frame(entries).slices(_CHUNK))
+        return
+    ids: Iterator[Any] | None = None
+    if isinstance(entries, Mapping):
+        _check_mapping(entries)
+        ids, entries = iter(entries), entries.values()
+    remaining = iter(entries)
+    while items := list(islice(remaining, _CHUNK)):
+        yield None if ids is None else list(islice(ids, len(items))), items, None
+
+
+def _read_each(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk:
+    ids, forms, contents = zip(
+        *map(read_entry, items, count(first), repeat(vocabulary)), strict=True
+    )
+    return Chunk(first, list(ids), list(forms), list(contents))
+
+
+def _read_tokens(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk | None:
     """Without a step for each entry, if all are token ids or all are names, and none is faulty."""
     ids, field = None, None
-    if set(map(type, items)) == {dict} and set(map(len, items)) == {2}:
-        field = "tokens" if "tokens" in items[0] else "token_ids"
-        ids, items = [item.get("id") for item in items], [item.get(field) for item in items]
+    if set(map(type, items)) == {dict}:
+        keys = set(chain.from_iterable(items)) - {"attributes"}
+        field = "tokens" if "tokens" in keys else "token_ids"
+        if keys - {"id"} != {field}:
+            return None
+        ids = list(map(dict.get, items, repeat("id"))) if "id" in keys else None
+        items = list(map(dict.get, items, repeat(field)))
     if set(map(type, items)) != {list} or not all(items):
         return None
     tokens = list(chain.from_iterable(items))
@@ -133,32 +179,69 @@ def _read_tokens(items: list[Any], first: int, vocabulary: Vocabulary) -> TokenC
         return None
     if are_names and None in (tokens := list(map(vocabulary.token_ids.get, tokens))):
         return None
-    unnamed = TOKEN_NAMES if are_names else TOKEN_IDS
-    keys = _keys_of_ids(ids, first) if ids else [unnamed] * len(items)
-    return TokenChunk(first, keys, tokens, list(map(len, items)))
+    return Chunk(
+        first,
+        _read_ids(ids, first) if ids else [None] * len(items),
+        [TOKEN_NAMES if are_names else TOKEN_IDS] * len(items),
+        Flat(tokens, list(map(len, items))),
+    )
 
 
-def _read_pairs(
-    ids: list[Any], items: list[Any], first: int, vocabulary: Vocabulary
-) -> Chunk | TokenChunk:
-    """Part of a mapping from id to entry."""
+def _read_ids(ids: list[Any], first: int) -> list[Id | None]:
+    return ids if set(map(type, ids)) <= {int, str} else list(map(read_id, ids, count(first)))
+
+
+def _read_attributes(items: list[Any], first: int) -> "Columns | None":
+    if dict not in map(type, items):
+        return None
+    objects: list[Any] = [item.get("attributes") if type(item) is dict else None for item in items]
+    if set(map(type, objects)) != {dict} and objects.count(None) < len(objects):
+        objects = list(map(read_attributes, objects, count(first)))
+    if not any(objects):
+        return None
+    from .attributes import to_columns
+
+    return to_columns(objects, first)
+
+
+def read_attributes(attributes: Any, number: int) -> dict[Any, Any]:
+    if not isinstance(attributes, Mapping) and not is_null(attributes):
+        raise InvalidEntry(number, f"has the attributes {quote(attributes)}; give an object")
+    return {} if is_null(attributes) else dict(attributes)
+
+
+def _split(chunk: Chunk) -> Iterator[Chunk]:
+    contents = chunk.contents
+    if isinstance(contents, Flat) or sum(map(len, contents)) <= _CHUNK_CHARACTERS:
+        yield chunk
+        return
+    pieces = np.fromiter(map(len, contents), np.int64).cumsum() // _CHUNK_CHARACTERS
+    for rows in np.split(np.arange(len(contents)), np.flatnonzero(np.diff(pieces)) + 1):
+        part, columns = slice(rows[0], rows[-1] + 1), chunk.attributes
+        first, attributes = chunk.first + int(rows[0]), columns and columns.take(rows)
+        yield Chunk(first, chunk.ids[part], chunk.forms[part], contents[part], attributes)
+
+
+def _with_id(name: Any, entry: Any) -> Any:
+    if type(entry) is dict:
+        return entry | {"id": name}
+    if type(entry) is list:
+        field = "tokens" if entry and isinstance(entry[0], str) else "token_ids"
+        return {"id": name, field: entry}
+    return {"id": name, "text": entry}
+
+
+def _check_second_ids(ids: list[Any], items: list[Any], first: int) -> None:
     if dict in map(type, items):
         for number, (name, item) in enumerate(zip(ids, items, strict=True), first):
             if type(item) is dict and str(item.get("id", name)) != str(name):
                 raise InvalidEntry(number, f"has a second id, {quote(item['id'])}")
-    return replace(_read_chunk(items, first, vocabulary), keys=_keys_of_ids(ids, first))
-
-
-def _keys_of_ids(ids: list[Any], first: int) -> list[str]:
-    if len(kinds := set(map(type, ids))) == 1 and kinds <= {int, str}:
-        sign = INTEGER if int in kinds else STRING
-        return [f"{sign}{name}" for name in ids]
-    return list(map(key_of_id, ids, count(first)))
 
 
 def _check_mapping(entries: Mapping[Any, Any]) -> None:
     """One entry, or a table by columns, would read as ids called "id" and "text"."""
-    if 0 < len(entries) <= len(_FIELDS) and set(entries) <= {*_FIELDS, "entries"}:
+    keys = {*FIELDS, "attributes", "entries"}
+    if 0 < len(entries) < len(keys) and set(entries) <= keys:
         raise InvalidRequest(
             f"entries is a mapping with the keys {list(entries)}, which would become ids. "
             "Give a list of entries, or a mapping from id to entry.",
@@ -166,30 +249,17 @@ def _check_mapping(entries: Mapping[Any, Any]) -> None:
         )
 
 
-def _rows(table: Any) -> list[dict[str, Any]]:
-    """A pandas DataFrame's rows. Iterating over it would give the names of its columns."""
-    if "id" not in table.columns and table.index.name == "id":
-        table = table.reset_index()
-    columns = list(table.columns)
-    if not any(field in columns for field in _CONTENT_FIELDS):
-        message = f"The table has the columns {quote(columns)}; it needs text, token_ids or tokens."
-        raise InvalidRequest(message, "entries")
-    read = [column for column in columns if column in _FIELDS]
-    if "id" not in columns and (others := [c for c in columns if c not in read]):
-        log.warning("The table has no column id, and these were not read as ids: %s", others)
-    return list(table[read].to_dict("records"))
-
-
 def _content_of(entry: dict[Any, Any], number: int) -> tuple[str, Any]:
     """The field of an object that holds its content. pandas fills the others with null or NaN."""
-    fields = [name for name, value in entry.items() if name != "id" and not _is_null(value)]
-    if len(fields) != 1 or fields[0] not in _CONTENT_FIELDS:
-        keys = quote([name for name in entry if name == "id" or name in fields])
-        reason = f"has the keys {keys}; give one of text, token_ids and tokens, and maybe id"
-        raise InvalidEntry(number, reason)
+    beside = ("id", "attributes")
+    fields = [name for name, value in entry.items() if name not in beside and not is_null(value)]
+    if len(fields) != 1 or fields[0] not in CONTENT_FIELDS:
+        keys = quote([name for name in entry if name in beside or name in fields])
+        wanted = "one of text, token_ids and tokens, and maybe id and attributes"
+        raise InvalidEntry(number, f"has the keys {keys}; give {wanted}")
     field, content = fields[0], entry[fields[0]]
     kind = str if field == "text" else list
-    if type(content) is not kind and type(content := _plain(content)) is not kind:
+    if type(content) is not kind and type(content := plain(content)) is not kind:
         raise InvalidEntry(number, f"has a {field} of the wrong type: {quote(content)}")
     return field, content
 
@@ -199,15 +269,3 @@ def _ids_of(names: Sequence[Any], number: int, vocabulary: Vocabulary) -> list[i
         if not isinstance(name, str) or name not in vocabulary.token_ids:
             raise InvalidEntry(number, f"holds {quote(name)}, which names no token of this model")
     return [vocabulary.token_ids[name] for name in names]
-
-
-def _is_null(value: Any) -> bool:
-    is_nan = type(value) is float and math.isnan(value)
-    return value is None or is_nan or type(value).__name__ == "NAType"  # pandas' own null
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's values and tuples, as JSON would have given them."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return list(value) if type(value) is tuple else value

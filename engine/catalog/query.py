@@ -1,5 +1,6 @@
 """Which entries one request may return: of which catalog, in which spelling, less which."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.place import Place
 from ..model.vocabulary import Prefix
 from .aliases import Aliases
+from .bitmap import NO_BITMAP, count_members
 from .catalog import Catalog
 from .entries import Entries
+from .filters import FilterReader
 from .store import Catalogs
 from .walk import TrieView
 
@@ -28,6 +31,7 @@ class Query:
     prefix: str | None = None
     include: list[Item] | None = None
     exclude: list[Item] | None = None
+    filter: Mapping[str, Any] | None = None
     skip_unspellable: bool = False
 
 
@@ -51,33 +55,42 @@ class Scope:
         self.trie = self.catalog.trie(self.prefix)
 
         self.warning: str | None = None
-        if query.name is None and (count := self.catalog.skipped):
-            shown = ", ".join(map(quote, self.catalog.skipped_sample))
+        if query.name is None and (count := self.catalog.skipped.entries):
+            shown = ", ".join(map(quote, self.catalog.skipped.sample))
             self.warning = f"The catalog left out {count} that cannot be spelled, such as {shown}."
-        self.narrowed_by = "exclude" if query.exclude else "include"  # to blame if none is left
+        self.filters = FilterReader(self.catalog.entries.schema)
+        self.filter = None if query.filter is None else self.filters.read(query.filter)
+        # The field to blame if no entry is left.
+        self.narrowed_by = "filter" if self.filter else "exclude" if query.exclude else "include"
         self._lists_open = query.include is not None
-        self._listed = self._positions(query.exclude or [], "exclude")
+        listed = self.positions(query.exclude or [], "exclude")
         if query.include is not None:
-            self._listed = np.setdiff1d(self._positions(query.include, "include"), self._listed)
+            listed = np.setdiff1d(self.positions(query.include, "include"), listed)
+        self._passing = NO_BITMAP
+        if self.filter:
+            self._passing = self.catalog.scans(self.trie).passing(self.filter)
+            listed = listed[count_members(self._passing, listed, listed + 1) > 0]
+        self._listed = listed
 
     def view(self, scores_end: bool) -> TrieView:
-        return TrieView(self.trie, self._listed, self._lists_open, scores_end)
+        return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)
 
     def aliases(self) -> Aliases:
         return self.catalog.aliases(self.trie)
 
-    def _positions(self, items: list[Item], field: str) -> Ints:
-        """Sorted, of the entries that `items` stand for."""
+    def positions(self, items: list[Item], path: str) -> Ints:
+        """Sorted, of the entries that `items` stand for. `path` names the list in errors."""
         if not len(items):
             return np.empty(0, np.int32)
         try:
-            owners, entries = self.catalog.look_up(items, self.prefix)
+            is_found, entries = self.catalog.look_up(items, self.prefix)
         except InvalidEntry as error:
-            raise InvalidRequest(f"{field}[{error.index}] {error.reason}.", field) from error
+            message = f"{path}[{error.index}] {error.reason}."
+            raise InvalidRequest(message, path.partition("[")[0]) from error
         # What is not in the catalog is excluded already, but cannot be included.
-        if field == "include" and len(missing := np.setdiff1d(np.arange(len(items)), owners)):
-            message = f"include names {quote(items[missing[0]])}, which is no entry."
-            raise InvalidRequest(message, field)
+        if path == "include" and not is_found.all():
+            message = f"include names {quote(items[is_found.argmin()])}, which is no entry."
+            raise InvalidRequest(message, path)
         return np.unique(self.trie.positions[entries])
 
 

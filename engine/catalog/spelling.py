@@ -1,90 +1,85 @@
 """Entries as tokens, under each prefix that requests may ask for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain, compress
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import limits
-from ..arrays import Ints
+from ..arrays import offsets
 from ..errors import InvalidEntry, quote
 from ..model.spelling import Spelled
 from ..model.vocabulary import Prefix, Vocabulary
-from .entries import Chunk, Content, TokenChunk
+from .entries import MARKED_TEXT, TEXT, Chunk, Content, Flat
+from .ragged import Ragged
 
 _SHOWN = 5  # of the entries that cannot be spelled
 
 
-@dataclass(frozen=True, eq=False)
-class Sequences:
-    tokens: Ints  # of all the entries, end to end
-    lengths: Ints
+class Skipped(NamedTuple):
+    """The entries that were left out, since the vocabulary cannot spell them."""
+
+    entries: int
+    sample: list[str]  # the first few
 
 
 class Spelling:
     """Spells a catalog chunk by chunk, leaving out and counting the entries that it cannot."""
 
     def __init__(self, prefixes: Sequence[Prefix], vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        # Prefixes that spell a chunk alike share one object for it.
-        self.chunks: dict[Prefix, list[Sequences]] = {prefix: [] for prefix in prefixes}
-        self.token_count = 0  # over the distinct spellings
-        self.texts = self.marked_texts = 0  # text entries, and those that begin with a marker
-        self.skipped = 0
-        self._first_skipped: list[tuple[int, str]] = []
+        self._prefixes, self._vocabulary = prefixes, vocabulary
+        self.left_out: list[int] = []  # the entries' indices
+        self._sample: list[str] = []
 
     @property
-    def skipped_sample(self) -> list[str]:
-        return [text for _, text in self._first_skipped]
+    def skipped(self) -> Skipped:
+        return Skipped(len(self.left_out), self._sample.copy())
 
-    def add(self, chunk: Chunk | TokenChunk) -> list[str]:
-        """The keys of the entries that were kept."""
-        numbers: Sequence[int] = range(chunk.first, chunk.first + len(chunk.keys))
-        if isinstance(chunk, TokenChunk):
-            sequences = self._pack(chunk.tokens, chunk.lengths, numbers)
-            self.token_count += len(chunk.tokens)
-            for chunks in self.chunks.values():
-                chunks.append(sequences)
-            return chunk.keys
+    def spell(self, chunk: Chunk) -> tuple[dict[Prefix, Ragged], list[bool] | None]:
+        """The tokens of the entries that were kept, and which those are, unless all were.
 
-        texts = [content for content in chunk.contents if type(content) is str]
-        marked = sum(map(self._vocabulary.markers.begins, texts))
-        self.texts, self.marked_texts = self.texts + len(texts), self.marked_texts + marked
-        effects = {prefix: _effect(prefix, len(texts), marked) for prefix in self.chunks}
+        Prefixes that spell the chunk alike share one object.
+        """
+        numbers: Sequence[int] = range(chunk.first, chunk.first + len(chunk.ids))
+        contents = chunk.contents
+        if isinstance(contents, Flat):
+            tokens = self._pack(contents.tokens, contents.lengths, numbers)
+            return dict.fromkeys(self._prefixes, tokens), None
+
+        marked = chunk.forms.count(MARKED_TEXT)
+        texts = chunk.forms.count(TEXT) + marked
+        effects = {prefix: _effect(prefix, texts, marked) for prefix in self._prefixes}
         spelled = {
-            effect: spell_contents(chunk.contents, effect, self._vocabulary)
+            effect: spell_contents(contents, effect, self._vocabulary)
             for effect in dict.fromkeys(effects.values())
         }
-        kept = list(map(all, zip(*spelled.values(), strict=True))) if texts else None
-        keys = chunk.keys
-        if kept and not all(kept):
-            self._skip(chunk, kept)
-            numbers, keys = list(compress(numbers, kept)), list(compress(keys, kept))
+        kept = list(map(all, zip(*spelled.values(), strict=True)))
+        if not all(kept):
+            self._skip(chunk.first, contents, kept)
+            numbers = list(compress(numbers, kept))
             spelled = {effect: list(compress(rows, kept)) for effect, rows in spelled.items()}
         packed = {effect: self._pack_rows(rows, numbers) for effect, rows in spelled.items()}
-        self.token_count += sum(len(sequences.tokens) for sequences in packed.values())
-        for prefix, effect in effects.items():
-            self.chunks[prefix].append(packed[effect])
-        return keys
+        by_prefix = {prefix: packed[effect] for prefix, effect in effects.items()}
+        return by_prefix, None if all(kept) else kept
 
     def refusal(self, offer_to_skip: bool) -> InvalidEntry:
         """The error for the entries that were left out."""
-        (number, text), *others = self._first_skipped
+        number, (text, *others) = self.left_out[0], self._sample
         reason = f"{self._vocabulary.speller.why_not(text)}: {quote(text)}"
         if others:
-            shown = ", ".join(quote(text, 40) for _, text in others)
-            reason += f". In all, {self.skipped} entries cannot be spelled, such as {shown}"
+            shown = ", ".join(quote(text, 40) for text in others)
+            reason += f". In all, {len(self.left_out)} entries cannot be spelled, such as {shown}"
         return InvalidEntry(number, reason + ". skip_unspellable loads the rest" * offer_to_skip)
 
-    def _skip(self, chunk: Chunk, kept: list[bool]) -> None:
+    def _skip(self, first: int, contents: list[Content], kept: list[bool]) -> None:
         for at in (at for at, is_kept in enumerate(kept) if not is_kept):
-            self.skipped += 1
-            if len(self._first_skipped) < _SHOWN:
-                self._first_skipped.append((chunk.first + at, str(chunk.contents[at])))
+            self.left_out.append(first + at)
+            if len(self._sample) < _SHOWN:
+                self._sample.append(str(contents[at]))
 
-    def _pack_rows(self, rows: Sequence[Spelled], numbers: Sequence[int]) -> Sequences:
+    def _pack_rows(self, rows: Sequence[Spelled], numbers: Sequence[int]) -> Ragged:
         sequences = list(filter(None, rows))
         tokens = list(chain.from_iterable(sequences))
         if set(map(type, tokens)) - {int}:
@@ -93,7 +88,7 @@ class Spelling:
                     raise self._no_token_id(number, bad[0])
         return self._pack(tokens, list(map(len, sequences)), numbers)
 
-    def _pack(self, tokens: list[int], lengths: list[int], numbers: Sequence[int]) -> Sequences:
+    def _pack(self, tokens: list[int], lengths: list[int], numbers: Sequence[int]) -> Ragged:
         """`numbers` are the entries' indices, for errors."""
         size, counts = self._vocabulary.size, np.array(lengths, np.int32)
         if len(long := np.flatnonzero(counts > limits.ENTRY_TOKENS)):
@@ -102,7 +97,7 @@ class Spelling:
             at = next(at for at, token in enumerate(tokens) if not 0 <= token < size)
             owner = int(counts.cumsum().searchsorted(at, "right"))
             raise self._no_token_id(numbers[owner], tokens[at])
-        return Sequences(np.array(tokens, np.int32), counts)
+        return Ragged(offsets(counts), np.array(tokens, np.int32))
 
     def _no_token_id(self, number: int, value: object) -> InvalidEntry:
         last = self._vocabulary.size - 1

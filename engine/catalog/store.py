@@ -2,51 +2,117 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from ..errors import InvalidRequest, LoadError, Unavailable, UnknownCatalog, nearest, quote
+from .. import limits
+from ..compiled import NONE
+from ..errors import InvalidRequest, ReadOnly, UnknownCatalog, nearest, quote
 from ..kernels.host import give_back_memory
 from ..model.vocabulary import Prefix, Vocabulary
 from ..options import Options
+from .build import TOO_LARGE, Builder
 from .catalog import Catalog
+from .delta import Delta
 from .entries import Entries
+from .keeper import Keeper
+from .patch import Patch, names_of
+from .schema import Kind
+from .storage import Role
 
 _NAME = re.compile(r"\w[\w.-]{0,127}")
+_CURSOR = re.compile(r"[0-9]{1,18}")
 _MOST_PREFIXES = 8
 
 
 @dataclass(frozen=True)
 class CatalogInfo:
     name: str
+    version: int
     entries: int
+    attributes: Mapping[str, Kind]
     prefixes: Sequence[str]
     longest: int  # tokens
     bytes: int
     sample: Mapping[str, list[str]]  # the first entry's token names under each prefix
-    skipped: int  # entries that were left out, since the vocabulary cannot spell them
+    skipped: int  # entries that the last change left out, since the vocabulary cannot spell them
     skipped_sample: Sequence[str]  # the first few of those
 
 
+@dataclass(frozen=True)
+class Page:
+    entries: list[dict[str, Any]]
+    next: str | None  # the cursor of the following page
+    version: int
+
+
 class Catalogs:
-    """Safe to use from any thread. Changes replace the whole mapping, so readers need no lock."""
+    """Safe to use from any thread. Changes block, and a failed one leaves all as it was."""
 
     def __init__(self, vocabulary: Vocabulary, max_bytes: int) -> None:
         self._vocabulary, self._max_bytes = vocabulary, max_bytes
-        self._catalogs: dict[str, Catalog] = {}
-        self._changing = threading.Lock()
-        self._is_closed = False
+        self._builder = Builder(vocabulary, threading.Event())
+        self._uploading = threading.Lock()  # One build at a time bounds the memory.
+        self.keeper = Keeper(self._builder)
 
     @classmethod
     def open(cls, vocabulary: Vocabulary, options: Options) -> Self:
+        """With the catalogs of `options.catalog_dir`. Raises `LoadError`."""
+        catalogs = cls(vocabulary, options.max_catalog_bytes)
         if options.catalog_dir is not None:
-            raise LoadError("--catalog-dir is not available yet.")
-        return cls(vocabulary, options.max_catalog_bytes)
+            role: Role = "follower" if options.catalog_dir_read_only else "owner"
+            catalogs.keeper.open_folder(options.catalog_dir, role)
+        return catalogs
 
     def close(self) -> None:
-        """Refuses further changes."""
-        self._is_closed = True
+        """Ends the builds that are under way, refuses further changes, and frees the folder."""
+        self.keeper.close()
+
+    # Reading
+
+    def get(self, name: str) -> Catalog:
+        if (catalog := self.keeper.get(name)) is None:
+            known = self.keeper.catalogs()
+            raise UnknownCatalog(f"There is no catalog {quote(name)}. {nearest(name, known)}")
+        return catalog
+
+    def describe(self, name: str) -> CatalogInfo:
+        return _describe(name, self.get(name))
+
+    def entries(
+        self,
+        name: str,
+        ids: Sequence[Any] | None = None,
+        *,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> Page:
+        """As they were given, in the catalog's order: those of `ids`, or else a page."""
+        catalog, following = self.get(name), None
+        table = catalog.entries
+        if ids is not None:
+            if limit is not None or cursor is not None:
+                raise InvalidRequest("Give either ids, or limit and cursor.", "id")
+            found = table.find(names_of(ids, catalog, "id"))
+        else:
+            limit = 100 if limit is None else limit
+            if not 1 <= limit <= limits.PAGE_ENTRIES:
+                raise InvalidRequest(f"limit must be between 1 and {limits.PAGE_ENTRIES}.", "limit")
+            if cursor is not None and not _CURSOR.fullmatch(cursor):
+                message = f"cursor is {quote(cursor)}; give the next of an earlier page."
+                raise InvalidRequest(message, "cursor")
+            found = table.after(NONE if cursor is None else int(cursor), limit + 1)
+            if len(found) > limit:
+                found, following = found[:limit], str(table.serials[found[limit - 1]])
+        return Page(catalog.objects(found), following, catalog.version)
+
+    def build(self, entries: Entries, prefix: Prefix, skip_unspellable: bool) -> Catalog:
+        """A catalog for one request."""
+        return self._builder.build(entries, [prefix], self._max_bytes, skip_unspellable)
+
+    # Changing
 
     def put(
         self,
@@ -56,24 +122,18 @@ class Catalogs:
         *,
         skip_unspellable: bool = False,
     ) -> CatalogInfo:
-        """Builds, which blocks, then swaps. A failure leaves the old catalog in place."""
-        if not _NAME.fullmatch(name):
-            message = f"{quote(name)} is no catalog name: use up to 128 letters, digits and _.-"
-            raise InvalidRequest(message, "name")
-        prefixes = ("", " ") if prefixes is None else prefixes
-        if not 1 <= len(prefixes) <= _MOST_PREFIXES:
-            raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
-        spellings = [Prefix(text) for text in prefixes]
-        if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
-            spellings.append(Prefix(" ", before_markers=False))
-        with self._changing:
-            if self._is_closed:
-                raise Unavailable("The engine has been shut down.")
-            others = sum(old.nbytes for key, old in self._catalogs.items() if key != name)
-            room = self._max_bytes - others
-            catalog = Catalog(entries, spellings, self._vocabulary, room, skip_unspellable)
-            self._catalogs = {**self._catalogs, name: catalog}
-        give_back_memory()
+        """Creates or replaces. The old catalog serves until the new one is built."""
+        self._check_writable()
+        with self._built(name, entries, prefixes, skip_unspellable) as catalog:
+            self.keeper.replace(name, catalog)
+        return _describe(name, catalog)
+
+    def preload(
+        self, name: str, entries: Entries, *, skip_unspellable: bool = False
+    ) -> CatalogInfo:
+        """A catalog that every start gives again, which is stored only once it is patched."""
+        with self._built(name, entries, None, skip_unspellable) as catalog:
+            self.keeper.preload(name, catalog)
         return _describe(name, catalog)
 
     def patch(
@@ -84,38 +144,65 @@ class Catalogs:
         *,
         skip_unspellable: bool = False,
     ) -> CatalogInfo:
-        raise InvalidRequest("Patches are not available yet.")
+        """An upsert replaces every entry of its id, or merges attributes if it has only those."""
+        self._check_writable()
+        patch = Patch.read(upsert, delete, skip_unspellable)
 
-    def build(self, entries: Entries, prefix: Prefix, skip_unspellable: bool) -> Catalog:
-        """A catalog for one request."""
-        return Catalog(entries, [prefix], self._vocabulary, self._max_bytes, skip_unspellable)
+        def apply() -> tuple[Catalog, Delta]:
+            old, room = self.get(name), self._room(name)
+            delta = patch.resolve(old, self._builder, room)
+            new = old.patched(delta)
+            if new.nbytes > room and len(delta.serials):
+                raise InvalidRequest(TOO_LARGE, "upsert")
+            return new, delta
 
-    def get(self, name: str) -> Catalog:
-        catalogs = self._catalogs
-        if name not in catalogs:
-            raise UnknownCatalog(f"There is no catalog {quote(name)}. {nearest(name, catalogs)}")
-        return catalogs[name]
-
-    def describe(self, name: str) -> CatalogInfo:
-        return _describe(name, self.get(name))
+        return _describe(name, self.keeper.patch(name, apply))
 
     def delete(self, name: str) -> None:
-        with self._changing:
-            self.get(name)
-            self._catalogs = {key: old for key, old in self._catalogs.items() if key != name}
+        self._check_writable()
+        self.keeper.delete(name, check=lambda: self.get(name))
+
+    @contextmanager
+    def _built(
+        self, name: str, entries: Entries, prefixes: Sequence[str] | None, skip_unspellable: bool
+    ) -> Iterator[Catalog]:
+        if not _NAME.fullmatch(name):
+            message = f"{quote(name)} is no catalog name: use up to 128 letters, digits and _.-"
+            raise InvalidRequest(message, "name")
+        prefixes = ("", " ") if prefixes is None else prefixes
+        if not 1 <= len(prefixes) <= _MOST_PREFIXES:
+            raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
+        spellings = [Prefix(text) for text in dict.fromkeys(prefixes)]
+        if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
+            spellings.append(Prefix(" ", before_markers=False))
+        with self._uploading:
+            yield self._builder.build(entries, spellings, self._room(name), skip_unspellable)
+        give_back_memory()
+
+    def _room(self, name: str) -> int:
+        others = (catalog for key, catalog in self.keeper.catalogs().items() if key != name)
+        return self._max_bytes - sum(catalog.nbytes for catalog in others)
+
+    def _check_writable(self) -> None:
+        if self.keeper.is_read_only:
+            raise ReadOnly(
+                "This server only follows its catalogs (--catalog-dir-read-only). Send the change "
+                "to the one that writes the folder."
+            )
 
     def list(self) -> list[CatalogInfo]:
-        return [_describe(name, catalog) for name, catalog in sorted(self._catalogs.items())]
+        return [_describe(*item) for item in sorted(self.keeper.catalogs().items())]
 
 
 def _describe(name: str, catalog: Catalog) -> CatalogInfo:
     return CatalogInfo(
         name,
+        catalog.version,
         catalog.size,
+        {key: attribute.kind for key, attribute in sorted(catalog.entries.schema.items())},
         catalog.prefixes,
-        catalog.longest,
+        max(trie.longest for trie in catalog.tries.values()),
         catalog.nbytes,
         catalog.sample,
-        catalog.skipped,
-        catalog.skipped_sample,
+        *catalog.skipped,
     )

@@ -1,12 +1,14 @@
 """Token sequences as a trie in one flat array."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import numpy as np
 
 from ..arrays import Array, Bools, Ints, expand, offsets
-from ..compiled import I16, I32, NONE, Record, compiled, part
+from ..compiled import I16, I32, NONE, Record, compiled, compiled_without_gil, part
+from .ragged import Ragged
 
 
 class TrieNode(Record):
@@ -21,22 +23,31 @@ class TrieNode(Record):
 TRIE_NODE = TrieNode.dtype
 
 
+@dataclass(frozen=True, eq=False)
 class Trie:
     """Nodes are numbered level by level from the root, 0, so that a node's children are one run,
     sorted by token. An entry's *position* is its place when all are sorted by their tokens, so
     that the entries below a node are one run too.
     """
 
-    def __init__(self, tokens: Ints, lengths: Ints, vocab: int) -> None:
-        """`tokens` holds the entries end to end."""
-        self.longest = int(lengths.max())
-        starts, lengths = offsets(lengths)[:-1], lengths.astype(np.int16)
+    nodes: Array
+    order: Ints  # position to entry
+    positions: Ints  # entry to position; NONE for one that has been deleted
+    nested: int  # nodes at which one entry ends and another goes on
+    most_shared: int  # the most entries that have the same tokens
+
+    @staticmethod
+    def build(entries: Ragged, between_levels: Callable[[], None] = lambda: None) -> "Trie":
+        """From each entry's tokens. `between_levels` may raise, to give up."""
+        tokens, starts, lengths = entries.values, entries.bounds, entries.lengths.astype(np.int16)
+        vocab = int(tokens.max()) + 1
         leaves = np.zeros(len(lengths), np.int64)  # where each entry has got to, within its level
         first_entries = np.zeros(len(lengths), np.int32)  # of the node where each entry ends
         going = np.arange(len(lengths))
         levels, count = [_level(np.array([NONE]), leaves, lengths)], 1
         levels[0]["stop_entry"] = len(lengths)
-        for depth in range(self.longest):
+        for depth in range(lengths.max()):
+            between_levels()
             steps = leaves * vocab + tokens[starts[going] + depth]
             keys, leaves, sizes = np.unique(steps, return_inverse=True, return_counts=True)
             level = _level(keys % vocab, leaves, lengths[going])
@@ -47,12 +58,27 @@ class Trie:
             levels.append(level)
         levels.append(np.zeros(1, TRIE_NODE))  # only to end the last node's children
         levels[-1]["first_child"] = levels[-2]["first_child"] = count
-        self.nodes: Array = np.concatenate(levels)
-        self.order = first_entries.argsort(kind="stable").astype(np.int32)  # position to entry
-        self.positions = np.empty_like(self.order)  # entry to position
-        self.positions[self.order] = np.arange(len(self.order))
-        inner = np.flatnonzero(np.diff(self.nodes["first_child"]))
-        self.is_nested = bool((self._own_stops(inner) > self.nodes["first_entry"][inner]).any())
+        order = first_entries.argsort(kind="stable").astype(np.int32)
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order))
+        nodes = np.concatenate(levels)
+        inner = nodes[np.flatnonzero(np.diff(nodes["first_child"]))]
+        is_nested = nodes["first_entry"][inner["first_child"]] > inner["first_entry"]
+        most_shared = int(np.bincount(first_entries).max())
+        return Trie(nodes, order, positions, int(is_nested.sum()), most_shared)
+
+    @staticmethod
+    def of_one_token() -> "Trie":
+        """For compiling the functions that take a trie."""
+        return Trie.build(Ragged(np.arange(2), np.zeros(1, np.int32)))
+
+    @property
+    def longest(self) -> int:
+        return int(self.nodes[0]["longest"])
+
+    @property
+    def is_nested(self) -> bool:
+        return self.nested > 0
 
     @property
     def nbytes(self) -> int:
@@ -82,23 +108,29 @@ class Trie:
         starts = self.nodes["first_entry"][nodes]
         return expand(starts, np.where(nodes == NONE, starts, self._own_stops(nodes)))
 
+    def count_ending_at(self, nodes: Ints) -> Ints:
+        counts: Ints = self._own_stops(nodes) - self.nodes["first_entry"][nodes]
+        return counts
+
     def entries(self, nodes: Ints) -> tuple[Ints, Ints]:
         """The same, with each entry's number in place of its position."""
         owners, positions = self.ending_at(nodes)
         return owners, self.order[positions]
 
-    def sequences(self, positions: Ints) -> list[list[int]]:
-        """The tokens of the entries at these positions."""
-        tokens = _spell(self.nodes, np.array(positions, np.int64))
-        ends = np.flatnonzero(tokens == NONE).tolist()
-        flat = tokens.tolist()
-        return [flat[start + 1 : stop] for start, stop in pairwise([-1, *ends])]
+    def tokens(self, positions: Ints) -> Ragged:
+        """Of the entries at these positions."""
+        return Ragged(*_spell(self.nodes, np.array(positions, np.int64)))
 
-    def greatest_below(self, values: Array) -> Array:
-        """For each node, the greatest of `values`, which are by position, among its entries."""
-        bounds = np.stack([self.nodes["first_entry"], self.nodes["stop_entry"]], axis=1)[:-1]
-        # `reduceat` also reduces the stretches between the nodes' own, which are of no use.
-        greatest: Array = np.maximum.reduceat(np.append(values, 0), bounds.ravel())[::2]
+    def sequences(self, positions: Ints) -> list[list[int]]:
+        """The same, as lists."""
+        tokens = self.tokens(positions)
+        flat = tokens.values.tolist()
+        return [flat[start:stop] for start, stop in pairwise(tokens.bounds.tolist())]
+
+    def greatest_below(self, values: Ints) -> Ints:
+        """For each node, the greatest count among its entries. `values` are by position."""
+        greatest = np.zeros(len(self.nodes) - 1, np.int32)
+        _find_greatest(self.nodes, values.astype(np.int32), greatest)
         return greatest
 
     def _own_stops(self, nodes: Ints) -> Ints:
@@ -141,11 +173,29 @@ def child_for(trie: Array, node: int, token: int) -> int:
     return NONE
 
 
+@part
+def own_stop(trie: Array, node: int) -> int:
+    """The position after those of the entries that end at a node."""
+    if trie[node + 1].first_child > trie[node].first_child:
+        return int(trie[trie[node].first_child].first_entry)
+    return int(trie[node].stop_entry)
+
+
+@compiled_without_gil
+def _find_greatest(trie: Array, values: Ints, greatest: Ints) -> None:
+    for node in range(len(greatest) - 1, -1, -1):  # Children come after their parent.
+        for position in range(trie[node].first_entry, own_stop(trie, node)):
+            greatest[node] = max(greatest[node], values[position])
+        for child in range(trie[node].first_child, trie[node + 1].first_child):
+            greatest[node] = max(greatest[node], greatest[child])
+
+
 @compiled
-def _spell(trie: Array, positions: Ints) -> Ints:
-    """Each entry's tokens, and a NONE after them."""
-    tokens, count = np.empty(len(positions) * (trie[0].longest + 1), np.int32), 0
-    for position in positions:
+def _spell(trie: Array, positions: Ints) -> tuple[Ints, Ints]:
+    """The bounds of each entry's tokens, and those."""
+    tokens, count = np.empty(len(positions) * trie[0].longest, np.int32), 0
+    bounds = np.zeros(len(positions) + 1, np.int64)
+    for at, position in enumerate(positions):
         low, high = int(trie[0].first_child), int(trie[1].first_child)
         while low < high and trie[low].first_entry <= position:  # Else it ends above these.
             while high - low > 1:
@@ -156,9 +206,8 @@ def _spell(trie: Array, positions: Ints) -> Ints:
             tokens[count] = trie[low].token
             count += 1
             low, high = int(trie[low].first_child), int(trie[low + 1].first_child)
-        tokens[count] = NONE
-        count += 1
-    return tokens[:count]
+        bounds[at + 1] = count
+    return bounds, tokens[:count]
 
 
 @compiled

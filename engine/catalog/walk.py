@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Bools, Ints
+from ..arrays import Array, Bools, Ints
 from ..compiled import count_below, part, view
 from ..state import CatalogState, State
-from .trie import TRIE_NODE, Trie
+from .bitmap import WORD, count_members, members_before
+from .trie import TRIE_NODE, Trie, own_stop
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,14 @@ class TrieView:
     """An entry is *open* if the request may return it, and a node if some entry below it is."""
 
     trie: Trie
-    listed: Ints  # int32 positions, sorted and distinct
+    passing: Array  # the bitmap of the entries that pass a filter; empty without one
+    listed: Ints  # int32 positions, sorted and distinct, of entries that pass
     lists_open: bool  # whether the listed entries are the only open ones, or the closed ones
     scores_end: bool  # whether an end token follows the entry
 
     def attach(self, state: State) -> None:
         """From then on the step walks the trie itself, with the functions below."""
-        state.refer(trie=self.trie.nodes, listed=self.listed)
+        state.refer(trie=self.trie.nodes, passing=self.passing, listed=self.listed)
         state.set(lists_open=self.lists_open, scores_end=self.scores_end)
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
@@ -42,7 +44,10 @@ class TrieView:
 
     def _any_open(self, starts: Ints, stops: Ints) -> Bools:
         listed = self.listed.searchsorted(stops) - self.listed.searchsorted(starts)
-        return listed > 0 if self.lists_open else listed < stops - starts
+        if self.lists_open:
+            return listed > 0
+        passing = self.passing
+        return listed < (count_members(passing, starts, stops) if len(passing) else stops - starts)
 
 
 @part
@@ -53,16 +58,21 @@ def has_catalog(request: CatalogState) -> bool:
 @part
 def count_open(request: CatalogState, start: int, stop: int) -> int:
     """Of the entries at these positions."""
-    listed = view(request.listed, np.int32)
+    listed, passing = view(request.listed, np.int32), view(request.passing, WORD)
     count = count_below(listed, stop) - count_below(listed, start)
-    return count if request.lists_open else stop - start - count
+    if request.lists_open:
+        return count
+    if len(passing):
+        return members_before(passing, stop) - members_before(passing, start) - count
+    return stop - start - count
 
 
 @part
 def is_open(request: CatalogState, number: int) -> bool:
     node = view(request.trie, TRIE_NODE)[number]
     size = node.stop_entry - node.first_entry
-    if not request.lists_open and size > len(view(request.listed, np.int32)):
+    only_excludes = not (request.lists_open or len(view(request.passing, WORD)))
+    if only_excludes and size > len(view(request.listed, np.int32)):
         return True
     return count_open(request, node.first_entry, node.stop_entry) > 0
 
@@ -74,21 +84,7 @@ def has_children(request: CatalogState, number: int) -> bool:
 
 
 @part
-def own_stop(request: CatalogState, number: int) -> int:
-    """The position after those of the entries that end at a node."""
-    trie = view(request.trie, TRIE_NODE)
-    node = trie[number]
-    return int(
-        trie[node.first_child].first_entry if has_children(request, number) else node.stop_entry
-    )
-
-
-@part
 def is_entry(request: CatalogState, number: int) -> bool:
     """Whether an open entry ends at a node."""
-    return (
-        count_open(
-            request, view(request.trie, TRIE_NODE)[number].first_entry, own_stop(request, number)
-        )
-        > 0
-    )
+    trie = view(request.trie, TRIE_NODE)
+    return count_open(request, trie[number].first_entry, own_stop(trie, number)) > 0

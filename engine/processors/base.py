@@ -4,6 +4,7 @@ A state is an array with one row for each beam, and a value: the chain gathers i
 every fork, and `advance` returns a new one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,7 +18,7 @@ from ..errors import InvalidRequest
 from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from ..params import Params
-from ..results import Entry
+from ..results import Attributes, Entry
 from .mask import Mask
 
 
@@ -44,6 +45,15 @@ class Plan:
 
     tokens: int  # how many a constraint has to work with
     closed: bool  # whether a catalog or grammar decides the tokenization
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What a catalog calls some outputs."""
+
+    entries: list[list[Entry]]  # for each output, all that have its tokens
+    attributes: Sequence[Attributes | None] | None  # of each output's first entry
+    version: int | None  # of a named catalog
 
 
 class Processor:
@@ -102,7 +112,7 @@ class Constraint(Restriction):
     def check(self, params: Params) -> None:
         """Refuses a search that cannot serve it."""
 
-    def entries_of(self, outputs: list[list[int]]) -> list[list[Entry]] | None:
+    def entries_of(self, outputs: list[list[int]]) -> Naming | None:
         """What it calls these complete outputs, if it names them. They begin where it does."""
         return None
 

@@ -9,7 +9,7 @@ from ..catalog.query import Item, Query, Scope
 from ..errors import InvalidRequest
 from ..params import Params
 from ..results import Entry
-from .base import Constraint, Setting
+from .base import Constraint, Naming, Setting
 from .mask import Mask
 
 
@@ -28,6 +28,7 @@ class InCatalog(Constraint):
         include: list[Item] | None = None,
         exclude: list[Item] | None = None,
         skip_unspellable: bool = False,
+        filter: dict[str, Any] | None = None,
     ) -> None:
         if (name is None) == (entries is None):
             raise InvalidRequest("give either name or entries.")
@@ -48,6 +49,7 @@ class InCatalog(Constraint):
             prefix=prefix,
             include=include,
             exclude=exclude,
+            filter=filter,
             skip_unspellable=skip_unspellable,
         )
         scope = Scope(query, setting.catalogs, setting.place)
@@ -55,6 +57,7 @@ class InCatalog(Constraint):
         self._view = self.trie = scope.view(self._scores_end)
         self.fits_place, self.warning = scope.fits_place, scope.warning
         self.longest = scope.trie.longest + self._scores_end
+        self.most_entries = scope.trie.most_shared
         self.ends_without_token = not self._scores_end
 
     def check(self, params: Params) -> None:
@@ -65,17 +68,22 @@ class InCatalog(Constraint):
                 "logits_processors",
             )
 
-    def entries_of(self, outputs: list[list[int]]) -> list[list[Entry]]:
+    def entries_of(self, outputs: list[list[int]]) -> Naming:
         sequences = [tokens[:-1] for tokens in outputs] if self._scores_end else outputs
         owners, entries = self._view.entries(self._trie.find(sequences))
-        rows = owners.tolist()
-        names = self._catalog.names(entries, [sequences[row] for row in rows])
+        catalog, version = self._catalog, self._catalog.version or None
+        names, rows = catalog.labels(entries), owners.tolist()
         if rows == list(range(len(outputs))):
-            return [[name] for name in names]
+            return Naming([[name] for name in names], catalog.attributes(entries), version)
         found: list[dict[str, Entry]] = [{} for _ in outputs]
         for row, name in zip(rows, names, strict=True):
             found[row][repr(name)] = name  # An entry that is listed twice is reported once.
-        return [list(each.values()) for each in found]
+        named, firsts = np.unique(owners, return_index=True)
+        attributes = dict(
+            zip(named.tolist(), catalog.attributes(entries[firsts]) or (), strict=False)
+        )
+        by_output = list(map(attributes.get, range(len(outputs))))
+        return Naming([list(each.values()) for each in found], by_output, version)
 
     # The step walks `trie` itself. These three are for a catalog beside a plugin or another one.
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..arrays import Array, Floats, Ints
 from ..cache.tree import add_early_tip, let_go
-from ..catalog.trie import TRIE_NODE, child_for
-from ..catalog.walk import count_open, is_entry, is_open, own_stop
+from ..catalog.trie import TRIE_NODE, child_for, own_stop
+from ..catalog.walk import count_open, is_entry, is_open
 from ..compiled import F64, I8, I32, NONE, Flag, Record, compiled, contains, part, view
 from ..state import BEAM, Forest, RequestState
 
@@ -28,6 +28,7 @@ class Cell(Record):
     end_token: I32  # the likeliest, of a scored cell that ends in one
     is_new: Flag  # whether the last pass found it
     adds_mass: Flag  # It does not if a shorter entry, with no end to set it apart, begins it.
+    boost: F64  # at least that of any of its entries
     hope: F64  # the best score that it could still be part of
     fate: I8
 
@@ -90,7 +91,7 @@ def _read_tip(
         child = child_for(trie, node.trie_node, token)
         start, is_whole = int(trie[child].first_entry), False
         if not request.scores_end:
-            is_whole, start = is_entry(request, child), own_stop(request, child)
+            is_whole, start = is_entry(request, child), own_stop(trie, child)
         if is_whole:
             _fill(cells[count], child, trie[child].first_entry, start, node.depth + 1, total)
             cells[count].adds_mass = adds_mass
@@ -105,7 +106,7 @@ def _read_tip(
             node.users += 1
             count += 1
     if end_token != NONE:
-        start, stop = trie[node.trie_node].first_entry, own_stop(request, node.trie_node)
+        start, stop = trie[node.trie_node].first_entry, own_stop(trie, node.trie_node)
         _fill(cells[count], node.trie_node, start, stop, node.depth, ending)
         cells[count].end_token = end_token
         count += 1
@@ -134,8 +135,8 @@ def needs_row(request: RequestState, trie_node: int) -> bool:
     """Whether some open entry's score depends on the logits after this node."""
     if request.scores_end:
         return is_open(request, trie_node)
-    stop = view(request.trie, TRIE_NODE)[trie_node].stop_entry
-    return count_open(request, own_stop(request, trie_node), stop) > 0
+    trie = view(request.trie, TRIE_NODE)
+    return count_open(request, own_stop(trie, trie_node), trie[trie_node].stop_entry) > 0
 
 
 @compiled

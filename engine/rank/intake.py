@@ -5,6 +5,7 @@ import numpy as np
 from .. import limits
 from ..cache.slots import Slots
 from ..cache.trunk import Trunk
+from ..catalog.boosts import read_boosts
 from ..catalog.query import Query, Scope
 from ..catalog.store import Catalogs
 from ..compiled import NONE
@@ -31,7 +32,9 @@ class RankIntake:
         self._prompts = PromptReader(model, slots.capacity)
 
     def is_ready_for(self, params: RankParams) -> bool:
-        """Whether nothing has to be compiled or built first."""
+        """Whether nothing has to be compiled, built or scanned first."""
+        if params.filter is not None or params.boost:
+            return False
         if params.catalog is None or not warm_up.cache_info().currsize:
             return False
         return self._catalogs.get(params.catalog).is_ready_to_rank
@@ -58,7 +61,8 @@ class RankIntake:
         budget = Budget(rows, self._rows_in_a_pass, slots)
 
         warm_up()
-        ranking = Ranking(scope.view(end != "none"), scope.aliases(), count, budget)
+        boosting = read_boosts(params.boost, scope)
+        ranking = Ranking(scope.view(end != "none"), scope.aliases(), boosting, count, budget)
         if not ranking.entries:
             raise NoLegalOutput("No entry of the catalog is left to rank.", scope.narrowed_by)
         if ranking.count * path > limits.RESPONSE_VALUES:
@@ -97,6 +101,7 @@ class RankIntake:
             prefix=params.prefix,
             include=None if params.include is None else list(params.include),
             exclude=list(params.exclude),
+            filter=params.filter,
         )
         try:
             return Scope(query, self._catalogs, place)

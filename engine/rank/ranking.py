@@ -15,6 +15,9 @@ from ..arrays import Array, Bools, Ints
 from ..cache.nodes import History
 from ..cache.slots import Slots
 from ..catalog.aliases import NO_ALIASES, Aliases
+from ..catalog.bitmap import NO_BITMAP
+from ..catalog.boosts import Boosting
+from ..catalog.peaks import NO_BOOSTS
 from ..catalog.trie import Trie
 from ..catalog.walk import TrieView
 from ..compiled import NONE
@@ -37,10 +40,12 @@ class Budget:
 
 
 class Ranking(Search):
-    def __init__(self, view: TrieView, aliases: Aliases, count: int, budget: Budget) -> None:
+    def __init__(
+        self, view: TrieView, aliases: Aliases, boosting: Boosting, count: int, budget: Budget
+    ) -> None:
         """The caller writes the rules of scoring into `state`."""
         super().__init__()
-        self._view, self._aliases, self.budget = view, aliases, budget
+        self._view, self._aliases, self._boosting, self.budget = view, aliases, boosting, budget
         self.rows = 0
         self.standings: Array = np.empty(0, STANDING)
         self.ran_out_of: str | None = None  # "rows" or "slots"
@@ -82,7 +87,7 @@ class Ranking(Search):
         cells = read_pass(forest, seat, self._cells, bounds, probed.tokens, probed.values)
         if self._aliases is not NO_ALIASES:
             cells = cells.take(cells["first_entry"].argsort(kind="stable"))
-        self.standings = appraise(forest, seat, cells, self._aliases)
+        self.standings = appraise(forest, seat, cells, self._aliases, self._boosting.boosts)
         self._cells = self._move_on(forest, seat, cells)
 
     def leaders(self) -> Array:
@@ -183,9 +188,9 @@ def warm_up() -> None:
     stack, none = Slots(1).stack, np.empty(0, np.int64)
     forest = Forest(np.zeros(1, REQUEST), np.zeros(1, NODE), stack, stack)
     cells = read_pass(forest, 0, np.empty(0, CELL), none, none, np.empty(0, np.float32))
-    appraise(forest, 0, cells, NO_ALIASES)
+    appraise(forest, 0, cells, NO_ALIASES, NO_BOOSTS)
     move_on(forest, 0, cells, none, 0, False)
-    trie, state = Trie(np.zeros(1, np.int32), np.ones(1, np.int32), 1), State()
-    TrieView(trie, stack[:0], False, False).attach(state)
+    trie, state = Trie.of_one_token(), State()
+    TrieView(trie, NO_BITMAP, stack[:0], False, False).attach(state)
     measure(state.as_array(), 0)
     trie.sequences(none)

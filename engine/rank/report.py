@@ -2,6 +2,7 @@
 
 import math
 import time
+from itertools import repeat
 
 from ..catalog.catalog import Catalog
 from ..catalog.trie import Trie
@@ -43,7 +44,9 @@ class RankReport:
                 'needs end "none"; if none does, try the server with --dtype float32.'
             )
         sequences = self._trie.sequences(leaders["position"])
-        names = self._catalog.names(self._trie.order[leaders["position"]], sequences)
+        entries = self._trie.order[leaders["position"]]
+        names = self._catalog.labels(entries)
+        attributes = self._catalog.attributes(entries) or repeat(None, len(entries))
         columns = (leaders[name].tolist() for name in ("end_token", "logprob", "score"))
         results = [
             Ranked(
@@ -53,9 +56,10 @@ class RankReport:
                 logprob,
                 score,
                 math.exp(min(logprob - most, 0)),
+                own,
             )
-            for name, tokens, end_token, logprob, score in zip(
-                names, sequences, *columns, strict=True
+            for name, own, tokens, end_token, logprob, score in zip(
+                names, attributes, sequences, *columns, strict=True
             )
         ]
         proven, passes = ranking.proven(leaders), int(request.state.record["passes"])
@@ -68,6 +72,7 @@ class RankReport:
             RankUsage(len(request.prompt), request.cached_tokens, ranking.rows, passes),
             request.timing(time.monotonic()),
             " ".join(filter(None, warnings)) or None,
+            self._catalog.version or None,
         )
 
     def _shortfall(self, proven: int, found: int) -> str | None:

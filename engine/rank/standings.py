@@ -4,6 +4,8 @@ import numpy as np
 
 from ..arrays import Array, Bools
 from ..catalog.aliases import Aliases
+from ..catalog.bitmap import WORD
+from ..catalog.peaks import Boosts, boost_of, greatest_boost
 from ..catalog.trie import TRIE_NODE
 from ..catalog.walk import count_open
 from ..compiled import F64, I32, NONE, Record, compiled, part, view
@@ -28,26 +30,29 @@ STANDING = Standing.dtype
 
 
 @compiled
-def appraise(forest: Forest, seat: int, cells: Array, aliases: Aliases) -> Array:
+def appraise(forest: Forest, seat: int, cells: Array, aliases: Aliases, boosts: Boosts) -> Array:
     """The standings. Also gives each cell its `hope`.
 
     If there are aliases, the cells must be sorted by position.
     """
     request, size = forest.requests[seat], 0
+    passing = view(request.passing, WORD)
     for cell in cells:
-        cell.hope, cell.fate = _hope(request, cell, aliases), STAYS
+        if cell.is_new:
+            cell.boost = greatest_boost(boosts, passing, cell.first_entry, cell.stop_entry)
+        cell.hope, cell.fate = _hope(request, cell, aliases) + cell.boost, STAYS
         size += cell.stop_entry - cell.first_entry if cell.parent == NONE else 0
     standings, count = np.empty(size, STANDING), 0
     is_done = np.zeros(len(aliases.bounds), np.bool_)
     for cell in cells:
         if cell.parent == NONE:
-            count = _stand(request, cell, cells, aliases, is_done, standings, count)
+            count = _stand(request, cell, cells, aliases, boosts, is_done, standings, count)
     return standings[:count]
 
 
 @part
 def _hope(request: RequestState, cell: Cell, aliases: Aliases) -> float:
-    """An id with `a` entries is at most `a` times as likely as its best one."""
+    """Without its boost. An id with `a` entries is at most `a` times as likely as its best one."""
     if cell.parent == NONE:
         return score_of(request, cell.sum, _length(request, cell.depth))
     node = view(request.trie, TRIE_NODE)[cell.trie_node]
@@ -61,6 +66,7 @@ def _stand(
     cell: Cell,
     cells: Array,
     aliases: Aliases,
+    boosts: Boosts,
     is_done: Bools,
     standings: Array,
     count: int,
@@ -76,17 +82,20 @@ def _stand(
             standing.position, standing.end_token = position, cell.end_token
             standing.logprob = cell.sum
             standing.score = score_of(request, cell.sum, _length(request, cell.depth))
+            standing.score += boost_of(boosts, position)
             standing.least = standing.most = standing.score
         else:
             is_done[group] = True
             members = aliases.members[aliases.bounds[group] : aliases.bounds[group + 1]]
-            _add_up(request, members, cells, standing)
+            _add_up(request, members, cells, boosts, standing)
     return count
 
 
 @part
-def _add_up(request: RequestState, members: Array, cells: Array, standing: Standing) -> None:
-    """For an id with several entries. Its length is that of the likeliest."""
+def _add_up(
+    request: RequestState, members: Array, cells: Array, boosts: Boosts, standing: Standing
+) -> None:
+    """For an id with several entries. Its length and its boost are those of the likeliest."""
     scored, unscored, best, depth, last = -np.inf, -np.inf, -np.inf, 0, NONE
     for position in members:
         at = _cell_of(request, cells, position)
@@ -98,15 +107,20 @@ def _add_up(request: RequestState, members: Array, cells: Array, standing: Stand
                 best, depth = cells[at].sum, cells[at].depth
                 standing.position, standing.end_token = position, cells[at].end_token
 
+    # An entry that has not been scored may yet turn out to be the likeliest.
     shortest = longest = depth
+    boost = least_boost = most_boost = boost_of(boosts, standing.position)
     for position in members:
         at = _cell_of(request, cells, position)
         if at != NONE and cells[at].parent != NONE and cells[at].sum >= best:
             node = view(request.trie, TRIE_NODE)[cells[at].trie_node]
             shortest, longest = min(shortest, node.shortest), max(longest, node.longest)
-    standing.logprob, standing.score = scored, score_of(request, scored, _length(request, depth))
-    standing.least = _scores(request, scored, shortest, longest)[0]
-    standing.most = _scores(request, log_add(scored, unscored), shortest, longest)[1]
+            other = boost_of(boosts, position)
+            least_boost, most_boost = min(least_boost, other), max(most_boost, other)
+    standing.logprob = scored
+    standing.score = score_of(request, scored, _length(request, depth)) + boost
+    standing.least = _scores(request, scored, shortest, longest)[0] + least_boost
+    standing.most = _scores(request, log_add(scored, unscored), shortest, longest)[1] + most_boost
 
     for position in members:  # Every cell of this id matters for as long as the id does.
         at = _cell_of(request, cells, position)

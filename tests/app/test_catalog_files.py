@@ -24,12 +24,12 @@ def read(tmp_path):
     [
         ("a.csv", 'id,text\n007,"Paris, Texas"\n8,Zürich\n'),
         ("A.CSV", '\ufeffID, Text\r\n\r\n007, "Paris, Texas"\r\n,\r\n8,Zürich '),
-        ("a.csv", "Our cities;;\n\ntext;note;id\nParis, Texas;small;007\nZürich;;8\n"),
+        ("a.csv", "Our cities;;\n\ntext;note;id\nParis, Texas;;007\nZürich;;8\n"),
         ("a.csv", "id\ttext\r007\tParis, Texas\r8\tZürich\r"),
         ("a.csv", 'Cities, text\nid,text\n007,"Paris, Texas"\n8,Zürich\n'),
         ("a.csv", "Text, cities\n\nid;text\n007;Paris, Texas\n8;Zürich\n"),
         ("a.csv", '\ufeffid,text\n007,"Paris, Texas"\n\ufeffid,text\n8,Zürich\n'),
-        ("a.csv", 'id,text,size\n007,"Paris, Texas",1\nText;ID\nZürich;8\n'),
+        ("a.csv", 'id,text,size\n007,"Paris, Texas",\nText;ID\nZürich;8\n'),
         ("a.csv", 'id,text,tokens\n007,"Paris, Texas",3\n8,Zürich,2\n'),
         ("a.tsv", 'Cities, text\nid\ttext\n007\tParis, Texas\n8\t"Zürich"\n'),
         ("a.json", json.dumps(CITIES, indent=1)),
@@ -41,6 +41,53 @@ def read(tmp_path):
 )
 def test_files_as_people_save_them(read, name, content):
     assert read(name, content) == CITIES
+
+
+BOOKS = [
+    {"id": "1", "text": "Emma", "attributes": {"price": 9.5, "in_stock": True, "tags": ["a", "b"]}},
+    {"id": "2", "text": "Kim", "attributes": {"price": 12, "in_stock": False, "zip": "01234"}},
+]
+FLAT = [{"id": book["id"], "text": book["text"], **book["attributes"]} for book in BOOKS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.csv",
+            'id,text,price,in_stock,tags,zip\n1,Emma,9.5,true,"[""a"", ""b""]"\n'
+            "2,Kim,12,false,,01234",
+        ),
+        (
+            "a.csv",
+            "Books\nID;Text;Price;In stock;Tags;ZIP;\n1;Emma;9.50;TRUE;['a' 'b'];;\n"
+            "2;Kim;12;False;;01234;",
+        ),
+        ("a.json", json.dumps(BOOKS)),
+        ("a.json", json.dumps(FLAT)),
+        ("a.json", json.dumps({book["id"]: book for book in FLAT})),
+        ("a.jsonl", "\n".join(map(json.dumps, [BOOKS[0], FLAT[1]]))),
+    ],
+)
+def test_further_columns_and_keys_are_attributes(read, name, content):
+    assert read(name, content) == BOOKS
+
+
+@pytest.mark.parametrize(
+    "odd", ["n/a", "true", "007", "1,5", "1e999", "12345678901234567890", "[x]"]
+)
+def test_a_column_of_mixed_types_is_text(read, odd, caplog):
+    entries = read("a.tsv", f"id\ttext\tsize\n1\ta\t1.50\n2\tb\t{odd}\n")
+    assert [entry["attributes"]["size"] for entry in entries] == ["1.50", odd]
+    assert "line 3: the column 'size' is read as text" in caplog.text
+
+
+def test_a_table_still_loads_if_its_columns_are_past_the_limits(read, caplog):
+    names = ["$ref", "twice", "twice", "essay", *(f"c{n}" for n in range(200))]
+    cells = ["x", "first", "second", "é" * 20_000, *"1" * 200]
+    [entry] = read("a.csv", f"id,text,{','.join(names)}\n1,a,{','.join(cells)}\n")
+    assert entry["attributes"] == {"twice": "first"} | {f"c{n}": 1 for n in range(126)}
+    assert all(f"'{name}'" in caplog.text for name in ("$ref", "twice", "essay", "c199"))
 
 
 def test_entries_without_ids(read):
@@ -86,7 +133,8 @@ def test_an_entry_may_be_the_name_of_a_column(read, caplog):
 
 
 def test_the_log_names_columns_that_were_not_read_as_ids(read, caplog):
-    assert read("a.csv", "Cities, text\nitem_id,text\n7,Paris\n8,Lyon\n") == ["Paris", "Lyon"]
+    [paris] = read("a.csv", "Cities, text\nitem_id,text\n7,Paris\n")
+    assert paris == {"text": "Paris", "attributes": {"item_id": 7}}
     [message] = caplog.messages
     assert re.search(r"a\.csv, line 2: .*Not read as ids: 'item_id'$", message)
 
@@ -140,7 +188,9 @@ def test_an_array_of_anything_else_is_refused(tmp_path, array, words):
         ("a.json", '"a"\n"b"\n', "name the file .jsonl"),
         ("a.npy", "5 17 3\n6 17 4\n", "np.save"),
         ("a.npy", "", "np.save"),
-        ("a.xlsx", "", ".csv, .tsv or .npy"),
+        ("a.parquet", "id,text\n1,a\n", "as Parquet"),
+        ("a.jsonl", '{"text": "a", "n": 1, "attributes": {"n": 2}}', "line 1: 'n' stands both"),
+        ("a.xlsx", "", ".tsv, .parquet or .npy"),
     ],
 )
 def test_bad_file_is_refused_with_its_cause(read, name, content, words):

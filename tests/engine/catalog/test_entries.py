@@ -3,6 +3,8 @@
 import math
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from hornbeam.engine.errors import InvalidEntry, InvalidRequest
@@ -11,26 +13,6 @@ from tests.engine.rig import Rig, processor
 from tests.vocabularies import save_recommender
 
 INDEX = {"7": ["<a_1>", "<b_2>"], "B08": ["<a_12>", "<item_1>"]}
-
-
-class Table:
-    """What is used of a pandas DataFrame."""
-
-    class index:
-        name = None
-
-    def __init__(self, **columns):
-        self.columns = columns
-
-    def __iter__(self):
-        return iter(self.columns)
-
-    def __getitem__(self, names):
-        return Table(**{name: self.columns[name] for name in names})
-
-    def to_dict(self, orient):
-        rows = zip(*self.columns.values(), strict=True)
-        return [dict(zip(self.columns, row, strict=True)) for row in rows]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +40,8 @@ def ask(rig, **args):
             {"id": name, "text": "".join(tokens), "token_ids": None}
             for name, tokens in INDEX.items()
         ],
-        Table(id=INDEX, tokens=map(np.array, INDEX.values()), text=[math.nan] * 2, price=[1, 2]),
+        pd.DataFrame({"id": [*INDEX], "tokens": map(np.array, INDEX.values()), "text": math.nan}),
+        pa.table({"id": [*INDEX], "tokens": [*INDEX.values()]}),
     ],
 )
 def test_names_mappings_and_tables_equal_token_ids(rig, entries):
@@ -66,7 +49,7 @@ def test_names_mappings_and_tables_equal_token_ids(rig, entries):
     expected = ask(rig, entries=[{"id": i, "token_ids": to_ids(t)} for i, t in INDEX.items()])
     assert rig.catalogs.put("items", entries).sample[""] == INDEX["7"]
     assert_same_answer(ask(rig, name="items"), expected)
-    if not isinstance(entries, Table):
+    if isinstance(entries, list | dict):
         assert_same_answer(ask(rig, entries=entries), expected)
     assert {o.entry: o.text for o in expected.outputs} == {i: "".join(t) for i, t in INDEX.items()}
 
@@ -86,7 +69,7 @@ def test_token_names_are_reported_and_excluded_as_given(rig):
         ({"B07": {"id": "B08", "text": "Paris"}}, "has a second id"),
         ({"id": "Q90", "text": "Paris"}, "would become ids"),
         ([{"text": "Paris", "tokens": ["<a_1>"]}], "give one of text, token_ids and tokens"),
-        (Table(title=["Paris"]), r"has the columns \['title'\]"),
+        (pd.DataFrame({"title": ["Paris"]}), r"has the columns \['title'\]"),
         ("Paris", "give a list or a mapping"),
     ],
 )
