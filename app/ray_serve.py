@@ -1,18 +1,15 @@
 """Hornbeam on Ray Serve: an engine in each replica, behind the routes of `hornbeam serve`.
 
-Replicas share only their catalogs. The ledger and every replica keep the latest change to each,
-and `sync` copies it to whichever side lacks it, so any of them may die and come back.
+Replicas share only their catalogs, through `catalog_dir` or else through the ledger. Any of them
+may make a change, and then has the others read it.
 """
 
 import asyncio
 import logging
-import pickle
 import sys
-import threading
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fastapi import Request, Response
@@ -23,22 +20,20 @@ from ray.exceptions import RayActorError
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..engine.errors import HornbeamError, LoadError, Unavailable, UnknownCatalog, nearest, quote
+from ..engine.errors import LoadError, Unavailable, nearest, quote
 from .flags import read_settings
+from .ledger import Ledger, LedgerStorage
 from .logs import log_as_json
 from .server import create_app
 from .service import Service
 from .settings import Settings
 
 if TYPE_CHECKING:  # The ledger has no use for torch.
-    from ..engine.catalog.entries import Entries
     from ..engine.catalog.store import CatalogInfo
 
 log = logging.getLogger(__name__)
 
-_SYNC_PERIOD = 2  # seconds, as are the next two
-_LEDGER_TIMEOUT = 60
-_SCRAPE_TIMEOUT = 5
+_SCRAPE_TIMEOUT = 5  # seconds
 _QUIET = {"enable_access_log": False}  # Hornbeam logs each request itself.
 
 
@@ -59,122 +54,56 @@ def build(args: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=settings.drain_timeout,
         logging_config=_QUIET,
     )
-    return replica.bind(settings.model_dump(exclude_unset=True), ledger.bind())
-
-
-@dataclass(frozen=True)
-class Change:
-    name: str
-    stamp: int  # Of two changes to one catalog, the one with the greater stamp wins.
-    upload: bytes | None = field(repr=False)  # `put_catalog`'s arguments, pickled; None deletes
-
-
-@dataclass
-class Changes:
-    """The latest change to each catalog."""
-
-    latest: dict[str, Change] = field(default_factory=dict)
-
-    def stamps(self) -> dict[str, int]:
-        return {name: change.stamp for name, change in self.latest.items()}
-
-    def after(self, stamps: Mapping[str, int]) -> list[Change]:
-        """Oldest first, so that a deletion makes room before the upload that needed it."""
-        newer = (c for name, c in self.latest.items() if c.stamp > stamps.get(name, 0))
-        return sorted(newer, key=lambda change: change.stamp)
-
-
-class Ledger:
-    def __init__(self) -> None:
-        self._changes = Changes()
-
-    async def compare(self, stamps: Mapping[str, int]) -> tuple[list[Change], dict[str, int]]:
-        """What a replica with these stamps lacks, and the ledger's own stamps."""
-        return self._changes.after(stamps), self._changes.stamps()
-
-    async def record(self, change: Change) -> None:
-        if change.stamp > self._changes.stamps().get(change.name, 0):
-            self._changes.latest[change.name] = change
+    given = settings.model_dump(exclude_unset=True)
+    return replica.bind(given, None if settings.catalog_dir else ledger.bind())
 
 
 class ReplicatedService(Service):
     """Answers a change to a catalog only once every running replica has it."""
 
-    def __init__(self, settings: Settings, ledger: Any, replicas: Any) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, ledger: Any | None, replicas: Any) -> None:
+        # Every replica may write to the folder, which an engine would claim for itself alone.
+        self._folder = None if settings.catalog_dir_read_only else settings.catalog_dir
+        super().__init__(
+            settings.model_copy(update={"catalog_dir": None}) if self._folder else settings
+        )
         self._ledger, self._replicas = ledger, replicas
-        self._changes = Changes()
-        self._changing = threading.Lock()
 
-    def put_catalog(
-        self,
-        name: str,
-        entries: "Entries",
-        prefixes: Sequence[str] | None,
-        skip_unspellable: bool = False,
-    ) -> "CatalogInfo":
-        entries = dict(entries) if isinstance(entries, Mapping) else list(entries)
-        with self._changing:
-            info = super().put_catalog(name, entries, prefixes, skip_unspellable)
-            self._note(name, pickle.dumps((entries, prefixes, skip_unspellable)))
-        self._publish()
-        return info
+    def load(self) -> None:
+        super().load()
+        if self._folder:
+            self.engine.catalogs.keeper.open_folder(self._folder, "partner")
+        elif self._ledger:
+            self.engine.catalogs.keeper.open(LedgerStorage(self._ledger), "partner")
+
+    def put_catalog(self, *args: Any, **kwargs: Any) -> "CatalogInfo":
+        with self._everywhere():
+            return super().put_catalog(*args, **kwargs)
+
+    def patch_catalog(self, *args: Any, **kwargs: Any) -> "CatalogInfo":
+        with self._everywhere():
+            return super().patch_catalog(*args, **kwargs)
 
     def delete_catalog(self, name: str) -> None:
-        with self._changing:
+        with self._everywhere():
             super().delete_catalog(name)
-            self._note(name, None)
-        self._publish()
 
-    def sync(self) -> None:
-        """Blocks."""
-        with self._changing:
-            answer = self._ledger.compare.remote(self._changes.stamps())
-            news, stamps = answer.result(timeout_s=_LEDGER_TIMEOUT)
-            for change in news:
-                self._apply(change)
-            for change in self._changes.after(stamps):
-                self._ledger.record.remote(change).result(timeout_s=_LEDGER_TIMEOUT)
+    @contextmanager
+    def _everywhere(self) -> Iterator[None]:
+        if self._ledger:  # One that has just restarted first needs what the replicas hold.
+            self._refresh_all("Nothing has changed: a replica cannot reach the ledger.")
+        self.engine.catalogs.keeper.refresh()
+        yield
+        self._refresh_all("The change has not reached every replica.")
 
-    def keep_in_sync(self) -> None:
-        """For changes made while this replica was starting, and for a ledger that restarts."""
-        while not self.failure():
-            try:
-                self.sync()
-            except Exception as error:
-                log.warning("Cannot reach the ledger of catalogs: %s", type(error).__name__)
-            time.sleep(_SYNC_PERIOD)
-
-    def _note(self, name: str, upload: bytes | None) -> None:
-        # Machines' clocks differ, and a change must still beat those that it has seen.
-        stamp = max(time.time_ns(), 1 + max(self._changes.stamps().values(), default=0))
-        self._changes.latest[name] = Change(name, stamp, upload)
-
-    def _publish(self) -> None:
+    def _refresh_all(self, failure: str) -> None:
         try:
-            self.sync()
-            for outcome in self._replicas.broadcast("sync").results(return_exceptions=True):
+            for outcome in self._replicas.broadcast("refresh").results(return_exceptions=True):
                 if outcome and not isinstance(outcome, RayActorError):  # The dead need nothing.
                     raise outcome
         except Exception as error:
-            log.exception("A change to a catalog did not reach every replica")
-            raise Unavailable("The change has not reached every replica. Send it again.") from error
-
-    def _apply(self, change: Change) -> None:
-        if change.upload:
-            try:
-                super().put_catalog(change.name, *pickle.loads(change.upload))
-            except HornbeamError as error:
-                # Uploads that raced may not fit together. No catalog beats an outdated one.
-                log.error("Dropping the catalog %s: %s", change.name, error.message)
-                self._drop(change.name)
-        else:
-            self._drop(change.name)
-        self._changes.latest[change.name] = change
-
-    def _drop(self, name: str) -> None:
-        with suppress(UnknownCatalog):
-            super().delete_catalog(name)
+            log.exception("A replica could not refresh its catalogs")
+            raise Unavailable(f"{failure} Send it again.") from error
 
 
 class Replica:
@@ -192,8 +121,6 @@ class Replica:
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
         self._service = ReplicatedService(settings, ledger, self._replicas)
         await asyncio.to_thread(self._service.load)
-        await self.sync()
-        threading.Thread(target=self._service.keep_in_sync, daemon=True).start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         app = create_app(self._service)
@@ -204,8 +131,8 @@ class Replica:
         if failure := self._service.failure():
             raise Unavailable(failure)
 
-    async def sync(self) -> None:
-        await asyncio.to_thread(self._service.sync)
+    async def refresh(self) -> None:
+        await asyncio.to_thread(self._service.engine.catalogs.keeper.refresh)
 
     async def collect(self) -> list[Metric]:
         metrics = list(self._service.metrics.registry.collect())

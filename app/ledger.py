@@ -1,0 +1,124 @@
+"""Storage for the catalogs of Ray replicas that share no folder: in memory, in every process.
+
+One deployment, the ledger, decides the order of changes. Each replica keeps a copy of all that the
+ledger holds, and gives it back to a ledger that has restarted, so any of them may die.
+"""
+
+import io
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from ..engine.catalog.storage import NOTHING, Head, Outdated
+from ..engine.errors import Unavailable
+
+_TIMEOUT = 60  # seconds
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is stored under a name, or the part of it that somebody lacks."""
+
+    head: Head = NOTHING
+    snapshot: bytearray | None = field(default=None, repr=False)
+    patches: tuple[bytes, ...] = field(default=(), repr=False)  # up to the head's version
+
+    def since(self, known: Head) -> "Record":
+        lacking = self.head.version + 1 - self.head.first_patch_after(known)
+        snapshot = None if self.head.continues(known) else self.snapshot
+        return Record(self.head, snapshot, self.patches[len(self.patches) - lacking :])
+
+    def updated(self, news: "Record") -> "Record":
+        head, patches = news.head, self.patches + news.patches
+        snapshot = self.snapshot if head.snapshot == self.head.snapshot else news.snapshot
+        return Record(head, snapshot, patches[len(patches) - (head.version - head.base) :])
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._records: dict[str, Record] = {}
+
+    async def heads(self) -> dict[str, Head]:
+        return {name: record.head for name, record in self._records.items()}
+
+    async def read(self, name: str, known: Head) -> Record:
+        return self._records.get(name, Record()).since(known)
+
+    async def commit(self, name: str, old: Head, news: Record) -> bool:
+        record = self._records.get(name, Record())
+        if record.head == old:
+            self._records[name] = record.updated(news)
+        return record.head == old
+
+
+class LedgerStorage:
+    """A replica's copy, as a `Storage`. `ledger` is Ray's handle to the deployment."""
+
+    def __init__(self, ledger: Any) -> None:
+        self._ledger = ledger
+        self._records: dict[str, Record] = {}
+        self._written: dict[str, bytearray] = {}  # snapshots that no head names yet
+        self._lock = threading.Lock()
+
+    def names(self) -> list[str]:
+        self._synchronize()
+        return list(self._records)
+
+    def where(self, name: str) -> str:
+        return "the ledger"
+
+    def read_log(self, name: str, known: Head) -> tuple[Head, list[bytes]]:
+        news = self._records.get(name, Record()).since(known)
+        return news.head, list(news.patches)
+
+    def read_snapshot(self, name: str, snapshot: str) -> memoryview:
+        record = self._records[name]
+        if record.snapshot is None or record.head.snapshot != snapshot:
+            raise Outdated
+        return memoryview(record.snapshot)
+
+    def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
+        write(file := io.BytesIO())
+        self._written[snapshot] = bytearray(file.getbuffer())
+
+    def commit(self, name: str, old: Head, new: Head, patch: bytes | None) -> None:
+        news = Record(new, self._written.get(new.snapshot or ""), () if patch is None else (patch,))
+        with self._lock:
+            record = self._records.get(name, Record())
+            if record.head == old and self._ask("commit", name, old, news):
+                self._records[name] = record.updated(news)
+                return
+        self._synchronize()
+        raise Outdated
+
+    def discard(self, name: str, snapshot: str) -> None:
+        self._written.pop(snapshot, None)
+
+    def close(self) -> None:
+        pass
+
+    def _synchronize(self) -> None:
+        """Copies each record to whichever side has the older one."""
+        with self._lock:
+            heads: dict[str, Head] = self._ask("heads")
+            for name in {*heads, *self._records}:
+                own, theirs = self._records.get(name, Record()), heads.get(name, NOTHING)
+                if _age(own.head) > _age(theirs):
+                    self._ask("commit", name, theirs, own.since(theirs))
+                elif own.head != theirs:
+                    news: Record = self._ask("read", name, own.head)
+                    if _age(news.head) >= _age(own.head):  # Else the ledger has just restarted.
+                        self._records[name] = own.updated(news)
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._ledger, method).remote(*arguments).result(timeout_s=_TIMEOUT)
+        except Exception as error:
+            cause = type(error).__name__
+            raise Unavailable(f"The ledger of catalogs is out of reach ({cause}).") from error
+
+
+def _age(head: Head) -> tuple[int, int]:
+    """A merge raises the base and keeps the version."""
+    return head.version, head.base
