@@ -32,6 +32,7 @@ class CallForm:
 
 
 PLAIN = CallForm('<tool_call>{"name": "', '", "arguments": ', "}</tool_call>")
+_TOOLS = "You can call these tools:\n<tools>{}</tools>\nTo call one, reply in this format:\n{}"
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,14 @@ def in_plain_form(chat: Chat) -> Chat:
 
 
 def _describe(tools: Sequence[Message]) -> str:
-    lines = ["Tools:"]
+    lines = []
     for tool in tools:
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or "name" not in function:
+        if not isinstance(function, Mapping):
             raise InvalidRequest('A tool is {"type": "function", "function": {...}}.', "tools")
-        parameters = _json(function.get("parameters") or {}, separators=(",", ":"))
-        about = f": {function['description']}" if function.get("description") else ""
-        lines.append(f"{function['name']}({parameters}){about}")
-    return "\n".join([*lines, f"To call one, write {PLAIN.write('NAME', '{...}')}"])
+        shown = {key: value for key, value in function.items() if key != "strict"}
+        lines.append(_json(shown, separators=(",", ":")))
+    return _TOOLS.format("\n".join(lines), PLAIN.write("NAME", "{...}"))
 
 
 def _plain_calls(messages: Sequence[Message]) -> list[Message]:

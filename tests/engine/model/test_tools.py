@@ -25,9 +25,11 @@ HISTORY = [
     {"role": "tool", "tool_call_id": IDS["Rome"], "content": "20 C"},
     {"role": "user", "content": "Well?"},
 ]
-LISTED = """Tools:
-weather({"type":"object","properties":{"city":{"type":"string"}}}): Today's weather.
-To call one, write <tool_call>{"name": "NAME", "arguments": {...}}</tool_call>"""
+LISTED = """You can call these tools:
+<tools>{"name":"weather","description":"Today's weather.",\
+"parameters":{"type":"object","properties":{"city":{"type":"string"}}}}</tools>
+To call one, reply in this format:
+<tool_call>{"name": "NAME", "arguments": {...}}</tool_call>"""
 CALLED = """I will look.
 
 <tool_call>{"name": "weather", "arguments": {"city": "Köln"}}</tool_call>
