@@ -17,7 +17,7 @@ from ..engine.blocking import CONCURRENCY
 from ..engine.errors import HornbeamError
 from .batch import Batch
 from .defaults import Defaults, prompt_fields
-from .evaluation.cases import read_cases
+from .evaluation.cases import check_for_beams, read_cases
 from .evaluation.plot import check_plot, draw
 from .evaluation.searches import evaluate, read_widths
 from .flags import flag_of, flags_of, read_settings, request_fields
@@ -173,6 +173,8 @@ def evaluate_cases(
     defaults = Defaults(request_fields(RankRequest, flags), template, chat)
     beam_widths = read_widths(widths or [], settings.max_beam_width)
     cases = read_cases(source, defaults.ranking_only_catalog(settings), settings.model, k)
+    if beam_widths:
+        check_for_beams(source, cases)
     if plot:
         check_plot(plot)
     with load_engine(settings) as engine:

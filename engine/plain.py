@@ -1,7 +1,7 @@
 """What Python callers pass, as the plain values that JSON would have given."""
 
 import sys
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -17,14 +17,26 @@ _WRONG = object()
 
 
 def plain(value: Any) -> Any:
-    """Arrays, tensors and sets become lists, and their scalars Python's own, at any depth."""
-    if type(value) in _SCALARS:
+    """An array, a tensor or another collection as a list, and their scalars as Python's own.
+
+    A string, a mapping or a table is not taken for a list.
+    """
+    if type(value) in _PLAIN:
         return value
-    if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
-    if not isinstance(value := _outermost(value), list | tuple):
-        return value
-    return list(value if _SCALARS.issuperset(map(type, value)) else map(plain, value))
+    if hasattr(value, "tolist"):  # NumPy, torch and pandas
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)  # of an enum, say
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)  # The order of a set's strings changes from run to run.
+    is_list = isinstance(value, Iterable) and not isinstance(value, bytes | Mapping)
+    return list(value) if is_list and not is_table(value) else value
+
+
+def deeply_plain(value: Any) -> Any:
+    if isinstance(value := plain(value), Mapping):
+        return {plain(key): deeply_plain(item) for key, item in value.items()}
+    return list(map(deeply_plain, value)) if isinstance(value, list) else value
 
 
 def is_table(value: object) -> bool:
@@ -75,11 +87,11 @@ def _members(kind: Any) -> tuple[Any, ...]:
 
 def _convert(value: Any, kind: Any) -> Any:
     members = _members(kind)
-    if type(value := _outermost(value)) in members:
+    if type(value := plain(value)) in members:
         return value
     for member in members:
         origin, arguments = get_origin(member), get_args(member)
-        if origin is Sequence and isinstance(value, list | tuple):
+        if origin is Sequence and isinstance(value, list):
             return _convert_all(value, arguments[0])
         if origin is Mapping and isinstance(value, Mapping):
             if arguments[1] in _OPEN:
@@ -108,20 +120,6 @@ def _stands_for(value: Any, kind: Any) -> bool:
     if kind is bool:
         return isinstance(value, int) and value in (0, 1)
     return kind is float and isinstance(value, int | float) and abs(value) <= sys.float_info.max
-
-
-def _outermost(value: Any) -> Any:
-    """`plain` for one level. A string, a mapping or a table is not taken for a list."""
-    if type(value) in _PLAIN:
-        return value
-    if hasattr(value, "tolist"):  # NumPy, torch and pandas
-        return value.tolist()
-    if isinstance(value, str):
-        return str.__str__(value)  # of an enum, say
-    if isinstance(value, Set) and not hasattr(value, "mapping"):  # A dict's keys have an order.
-        return sorted(value, key=str)  # The order of a set's strings changes from run to run.
-    is_list = isinstance(value, Iterable) and not isinstance(value, list | tuple | bytes | Mapping)
-    return list(value) if is_list and not is_table(value) else value
 
 
 def _words(kind: Any) -> str:

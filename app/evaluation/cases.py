@@ -37,6 +37,13 @@ def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]
     return cases
 
 
+def check_for_beams(path: Path, cases: list[Case]) -> None:
+    for case in cases:
+        if case.request and case.request[1].boost:
+            problem = "beam search takes no boost. Leave out the boost, or --widths"
+            raise error_at(path, f"line {case.line}", problem)
+
+
 def _read_case(number: int, row: str, defaults: Defaults, model: str, k: int) -> Case:
     case = Case(number)
     try:

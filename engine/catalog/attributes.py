@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from .. import limits
 from ..arrays import Bools, Floats, Ints
 from ..errors import InvalidEntry, quote
+from ..plain import plain
 from ..results import Attributes
-from .entries import is_null, plain
+from .entries import is_null
 from .schema import (
     KINDS,
     LARGEST_NUMBER,

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import limits
 from ..errors import InvalidRequest, quote
-from .entries import plain
+from ..plain import plain
 from .peaks import NO_BOOSTS, Boosts
 from .query import Scope
 from .scans import Rule, Terms

@@ -11,10 +11,11 @@ from ..arrays import Bools, Ints
 from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Prefix, Vocabulary
+from ..plain import plain
 from ..results import Attributes, Entry
 from .aliases import NO_ALIASES, Aliases, find_aliases
 from .delta import Delta
-from .entries import TEXT, TOKEN_IDS, Parsed, plain, read_entry
+from .entries import TEXT, TOKEN_IDS, Parsed, read_entry
 from .ragged import Ragged
 from .rows import name_of
 from .scans import Scans

@@ -11,6 +11,7 @@ import numpy as np
 from .. import limits
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Vocabulary
+from ..plain import plain
 
 if TYPE_CHECKING:
     from .attributes import Columns
@@ -123,13 +124,6 @@ def is_null(value: Any) -> bool:
     return value is None or is_nan or type(value).__name__ == "NAType"  # pandas' own null
 
 
-def plain(value: Any) -> Any:
-    """NumPy's values and tuples, as JSON would have given them."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return list(value) if type(value) is tuple else value
-
-
 def _is_table(entries: Entries) -> bool:
     """Iterating over a DataFrame would give the names of its columns."""
     is_series = hasattr(entries, "iloc") and not hasattr(entries, "columns")
@@ -138,13 +132,13 @@ def _is_table(entries: Entries) -> bool:
 
 def _slices(entries: Entries) -> Iterator[tuple[list[Any] | None, list[Any], "Columns | None"]]:
     """Some entries at a time, with the ids and attributes that were given beside them."""
-    if isinstance(entries, str | bytes):
-        raise InvalidRequest(f"entries is {quote(entries)}; give a list or a mapping.", "entries")
     if _is_table(entries):
         from .frames import Frame
 
         yield from ((None, items, columns) for items, columns in Frame(entries).slices(_CHUNK))
         return
+    if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
+        raise InvalidRequest(f"entries is {quote(entries)}; give a list or a mapping.", "entries")
     ids: Iterator[Any] | None = None
     if isinstance(entries, Mapping):
         _check_mapping(entries)

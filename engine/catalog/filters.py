@@ -10,7 +10,7 @@ import numpy as np
 from .. import limits
 from ..arrays import Bools
 from ..errors import InvalidRequest, nearest, quote
-from .entries import plain
+from ..plain import plain
 from .schema import KINDS, LARGEST_NUMBER, Kind, Schema
 from .table import EntryTable
 

@@ -134,6 +134,20 @@ def test_ids_that_share_tokens_and_cases_with_their_own_labels(evaluate):
     assert [(s["mrr"], s["agreement"]) for s in printed["searches"]] == [(0.75, 1)] * 3
 
 
+def test_a_filter_holds_for_every_search_and_a_boost_for_the_exact_one(evaluate, model):
+    entries = [entry | {"attributes": {"number": int(entry["id"])}} for entry in ENTRIES]
+    order = true_order(model, PROMPTS[0])
+    cases = [{"prompt": PROMPTS[0], "expected": order[at]} for at in (0, -1)]
+    only_last = json.dumps({"number": int(order[-1])})
+    done = evaluate(cases, "--filter", only_last, "--widths", "2", "--json", entries=entries)
+    printed = json.loads(done.out)
+    assert [(s["mrr"], s["agreement"]) for s in printed["searches"]] == [(0.5, 1)] * 2
+    assert printed["problems"] == []
+    boost = json.dumps({"entries": [order[-1]], "by": 100})
+    [exact] = json.loads(evaluate(cases, "--boost", boost, "--json").out)["searches"]
+    assert exact["mrr"] == (1 / 2 + 1) / 2
+
+
 def test_status_is_1_if_no_case_could_be_scored(evaluate):
     done = evaluate([{"prompt": [5], "expected": "gone"}])
     assert (done.status, "line 1: expected 'gone'" in done.err) == (1, True)
@@ -147,6 +161,7 @@ def test_status_is_1_if_no_case_could_be_scored(evaluate):
         (["[", {"prompt": "a"}, "]"], [], "one whole value on each line"),
         ([{"prompt": "a", "expected": 1}], ["--widths", "10,x"], "'x' is none"),
         ([{"prompt": "a", "expected": 1}], ["--widths", "0"], "'0' is none"),
+        ([{"prompt": "a", "expected": 1, "boost": [{}]}], ["--widths", "2"], "takes no boost"),
         ([{"prompt": "a", "expected": 1}], ["--plot", "a.gif"], ".png"),
         ([{"prompt": "a", "expected": 1}], ["--plot", "no/folder.png"], "Cannot write"),
     ],
