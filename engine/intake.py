@@ -21,19 +21,22 @@ from .model.batch import EMPTY
 from .model.loaded import Model
 from .model.place import Place, place_as_given
 from .options import Options
-from .params import Params, Prompt
-from .processors.base import Constraint, Processor, Setting
+from .params import Chat, Params, Prompt
+from .processors.base import Constraint, Setting
 from .processors.chain import Bounds, Chain, longest_output
 from .processors.opening import Opening, build_opening
 from .processors.registry import Registry
 from .processors.require import check_all_phrases
-from .prompts import PromptReader
+from .prompts import PromptReader, Start
 from .request import Request
 from .search.endings import Endings
 from .search.generation import Generation
 from .search.prompt_scores import PromptScores
 from .shared_parts import SharedParts
 from .sizes import ResponseSize, check_search_size, values_per_step
+from .thought import Thought, open_block_warning, specs_before_marker, would_constrain_a_thought
+
+_ANSWER_TOKENS = 64  # to leave for an output that has no limit of its own
 
 
 def _go_on() -> None:
@@ -69,7 +72,7 @@ class Intake:
         read = []
         for prompt in prompts:
             checkpoint()
-            read.append(self._prompts.read(prompt, step))
+            read.append(self._prompts.read(prompt, params, step, _expected_output(params)))
             check_search_size(params, params.max_tokens or 0, len(read[-1]))
         requests, response = [], ResponseSize(params)
         for prompt, tokens in zip(prompts, read, strict=True):
@@ -99,12 +102,16 @@ class Intake:
         self, prompt: Prompt, tokens: Ints, step: int, shared: SharedParts, response: ResponseSize
     ) -> Request:
         info, params = self._info, shared.params
-        setting = self._setting(params, tokens, place_as_given(prompt, self._vocabulary))
-        opening = build_opening(prompt, params.logits_processors, setting, shared.processor)
-        tokens = self._prompts.read_at(opening.place, prompt, tokens, step)
+        start = self._prompts.start(prompt, params)
+        setting = self._setting(params, tokens, start, place_as_given(prompt, self._vocabulary))
+        opening = build_opening(prompt, specs_before_marker(params), setting, shared.processor)
+        tokens = self._prompts.read_at(
+            opening.place, prompt, tokens, params, step, _expected_output(params)
+        )
         source, history = (tokens, setting.history) if info.is_encoder_decoder else (EMPTY, tokens)
 
-        chain = self._chain(shared, replace(setting, history=history, place=opening.place), opening)
+        setting = replace(setting, history=history, place=opening.place)
+        chain = self._chain(shared, setting, opening, start)
         check_search_size(params, chain.bounds.max_tokens, len(tokens))
         response.add(chain, len(tokens))
         search = self._search(shared, chain, opening.place, history)
@@ -125,20 +132,29 @@ class Intake:
         )
         speculation = self._speculation(search, shared, source, history)
         request = Request(tokens, trunk, search, speculation, scores)
-        request.warning = " ".join(p.warning for p in chain.processors if p.warning) or None
+        warnings = [start.warning, *(processor.warning for processor in chain.processors)]
+        if isinstance(prompt, Chat) and would_constrain_a_thought(params):
+            warnings.append(open_block_warning(tokens, self._vocabulary))
+        request.warning = " ".join(filter(None, warnings)) or None
         return request
 
-    def _setting(self, params: Params, tokens: Ints, place: Place) -> Setting:
+    def _setting(self, params: Params, tokens: Ints, start: Start, place: Place) -> Setting:
         info, vocabulary = self._info, self._vocabulary
         own_ends = () if params.ignore_eos else info.end_tokens
         ends = np.array(sorted({*own_ends, *params.stop_token_ids}), np.int64)
-        history = tokens if info.decoder_start is None else np.array([info.decoder_start])
+        history = tokens if start.token is None else np.array([start.token])
         return Setting(next(self._numbers), vocabulary, history, ends, place, self._catalogs)
 
-    def _chain(self, shared: SharedParts, setting: Setting, opening: Opening) -> Chain:
+    def _chain(
+        self, shared: SharedParts, setting: Setting, opening: Opening, start: Start
+    ) -> Chain:
         info, params, ends = self._info, shared.params, setting.end_tokens
+        thought = (
+            Thought(params.constrain_after, shared, setting) if params.constrain_after else None
+        )
+        built = opening.constraints | (thought.constraints if thought else {})
         processors = shared.allowed_tokens(setting) + [
-            opening.constraints.get(at) or shared.processor(at, setting)
+            built.get(at) or shared.processor(at, setting)
             for at in range(len(params.logits_processors))
         ]
 
@@ -146,23 +162,21 @@ class Intake:
             constraint.check(params)
             if constraint.ends_without_token:  # It may hold any tokens, the model's end included.
                 ends = np.array(sorted(set(params.stop_token_ids)), np.int64)
-        max_tokens = self._max_tokens(params, processors, len(setting.history))
+        room = info.context - len(setting.history)
+        longest = longest_output(processors, start.forced_first)
+        if thought:
+            max_tokens, free = thought.share_out(longest, room)
+            processors = thought.defer(processors, free)
+        else:
+            max_tokens = _max_tokens(params, longest, room)
+        self._check_max_tokens(params, max_tokens, room)
         forced_last = None if params.ignore_eos else info.forced_last
         bounds = Bounds(
-            info.vocab_size, ends, params.min_tokens, max_tokens, info.forced_first, forced_last
+            info.vocab_size, ends, params.min_tokens, max_tokens, start.forced_first, forced_last
         )
         return Chain(processors, bounds)
 
-    def _max_tokens(self, params: Params, processors: list[Processor], before: int) -> int:
-        room = self._info.context - before
-        if params.max_tokens is not None:
-            max_tokens = params.max_tokens
-        elif longest := longest_output(processors, self._info.forced_first):
-            max_tokens = max(longest, params.min_tokens)
-        elif params.default_max_tokens is not None:
-            max_tokens = params.default_max_tokens
-        else:
-            max_tokens = max(1, min(room, limits.RESPONSE_VALUES // values_per_step(params)))
+    def _check_max_tokens(self, params: Params, max_tokens: int, room: int) -> None:
         if max_tokens > room:
             raise InvalidRequest(
                 f"max_tokens is {max_tokens}, but the prompt leaves {room} of the model's context "
@@ -173,7 +187,6 @@ class Intake:
         if params.min_tokens > max_tokens:
             message = f"min_tokens {params.min_tokens} exceeds max_tokens {max_tokens}."
             raise InvalidRequest(message, "min_tokens")
-        return max_tokens
 
     def _search(self, shared: SharedParts, chain: Chain, place: Place, history: Ints) -> Generation:
         params = shared.params
@@ -187,7 +200,9 @@ class Intake:
                 f"{most_rows}. Lower beam_width or n.",
                 "beam_width" if params.uses_beams else "n",
             )
-        search = Generation(params, chain, Endings(chain, shared.text_rules(chain, place)), history)
+        search = Generation(
+            params, chain, Endings(chain, shared.text_rules(chain, place), params), history
+        )
         shared.share_bias(search.state)
         if params.uses_beams and search.most_candidates > limits.CANDIDATES:
             raise InvalidRequest(
@@ -213,3 +228,25 @@ class Intake:
         elif options.speculate:
             drafter = Lookup() if options.speculate == "lookup" else Lookahead(known)
         return Speculation(search, drafter, known, self._draft_depth)
+
+
+def _max_tokens(params: Params, longest: int | None, room: int) -> int:
+    """`longest` is the limit that the constraints set, if they do."""
+    if params.max_tokens is not None:
+        return params.max_tokens
+    if longest:
+        return max(longest, params.min_tokens)
+    if params.default_max_tokens is not None:
+        return params.default_max_tokens
+    return max(1, min(room, limits.RESPONSE_VALUES // values_per_step(params)))
+
+
+def _expected_output(params: Params) -> int:
+    """The tokens to leave free when a prompt is cut to fit, before any constraint is built."""
+    if params.max_tokens is not None:
+        return params.max_tokens
+    answer = max(params.default_max_tokens or _ANSWER_TOKENS, params.min_tokens)
+    if params.constrain_after is None:
+        return answer
+    free = _ANSWER_TOKENS if params.max_free_tokens is None else params.max_free_tokens
+    return free + len(params.constrain_after.encode(errors="replace")) + answer

@@ -24,7 +24,24 @@ Prompt = str | Sequence[int] | Chat
 
 
 @dataclass(frozen=True, kw_only=True)
-class Params:
+class PromptParams:
+    """How a prompt is read, whatever is then done with it."""
+
+    source_language: str | None = None
+    target_language: str | None = None
+    truncate_prompt_tokens: int | None = None  # -1 is as many as fit
+    add_special_tokens: bool | None = None  # None is true for text, and false for a chat
+
+    def __post_init__(self) -> None:
+        kept = self.truncate_prompt_tokens
+        rule = "must be at least 1, or -1 for as many as fit"
+        _require(kept is None or kept >= 1 or kept == -1, "truncate_prompt_tokens", rule)
+        is_bare = self.source_language is not None and self.add_special_tokens is False
+        _require(not is_bare, "source_language", "is a special token: drop add_special_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(PromptParams):
     """The fields of `POST /generate`; docs/api.md gives their meanings."""
 
     beam_width: int | Sequence[int] = 1
@@ -36,6 +53,7 @@ class Params:
     renormalize: bool = False
     beam_groups: int = 1
     diversity_penalty: float = 0.0
+    stochastic_beams: bool = False
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -49,6 +67,8 @@ class Params:
     prompt_logprobs: int | None = None
     # Names, or {"name": ..., "args": {...}}.
     logits_processors: Sequence[str | Mapping[str, Any]] = ()
+    constrain_after: str | None = None
+    max_free_tokens: int | None = None
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -68,7 +88,7 @@ class Params:
 
     @property
     def uses_beams(self) -> bool:
-        return max(self.widths) > 1
+        return max(self.widths) > 1 or self.stochastic_beams
 
     @property
     def output_count(self) -> int:
@@ -84,8 +104,11 @@ class Params:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check_ranges()
+        self._check_stochastic_beams()
         self._check_beams()
+        self._check_marker()
         for name, items, most in (
             ("beam_width", self.widths, limits.WIDTHS),
             ("stop", self.stops, limits.STOPS),
@@ -110,6 +133,7 @@ class Params:
             # Scoring a prompt is the one reason to generate nothing.
             "max_tokens": (1 if self.prompt_logprobs is None else 0, math.inf),
             "min_tokens": (0, math.inf),
+            "max_free_tokens": (0, math.inf),
             "length_penalty": (-limits.LENGTH_PENALTY, limits.LENGTH_PENALTY),
             "beam_groups": (1, math.inf),
             "diversity_penalty": (0, 1e6),
@@ -136,6 +160,22 @@ class Params:
             'must be true, false or "never"',
         )
 
+    def _check_marker(self) -> None:
+        if self.constrain_after is None:
+            _require(self.max_free_tokens is None, "max_free_tokens", "needs constrain_after")
+            return
+        size, most = len(self.constrain_after.encode(errors="replace")), limits.MARKER_BYTES
+        _require(0 < size <= most, "constrain_after", f"must be 1 to {most} bytes long")
+
+    def _check_stochastic_beams(self) -> None:
+        for is_used, other in (
+            (self.beam_groups > 1, "beam_groups: a draw is already diverse"),
+            (len(self.widths) > 1, "a list as beam_width: a draw has one size"),
+            (self.early_stopping, "early_stopping: it stops once its draw is settled"),
+        ):
+            is_both = self.stochastic_beams and bool(is_used)
+            _require(not is_both, "stochastic_beams", f"cannot be used with {other}")
+
     def _check_beams(self) -> None:
         _require(min(self.widths, default=0) >= 1, "beam_width", "must be at least 1 at every step")
         final = self.widths[-1]
@@ -154,7 +194,7 @@ class Params:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankParams:
+class RankParams(PromptParams):
     """The fields of `POST /rank`; docs/ranking.md gives their meanings."""
 
     catalog: str | None = None
@@ -171,6 +211,7 @@ class RankParams:
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.catalog is None) == (self.candidates is None):
             raise InvalidRequest(
                 "Give either catalog, the name of an uploaded catalog, or candidates, a list of "

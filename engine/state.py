@@ -29,6 +29,9 @@ class Node(Record):
     beam: I32  # which of its step's beams it continued
     sum: F64  # what the search has added up, from the root to here
     logprob: F32  # the model's own, if the request reports or sums those
+    # In stochastic beam search only: what it competes by, and its log-probability in the draw.
+    perturbed: F32
+    drawn: F32
 
     trie_node: I32  # where it stands in the request's catalog
     slot: I32  # of its keys and values, while it is computed and has users
@@ -83,6 +86,7 @@ class CatalogState(Record):
     trie: Ref  # empty without a catalog
     passing: Ref  # the bitmap of the entries that pass a filter; empty without one
     listed: Ref  # sorted positions of entries that pass
+    trie_begins_late: Flag  # after a marker: masks say what is legal, and Python moves `trie_node`
     lists_open: Flag  # whether the listed entries are the only legal ones, or the illegal ones
     scores_end: Flag  # whether an end follows the entry
     ends_at_boundary: Flag  # whether that end is a boundary, which adds no token to the output
@@ -98,6 +102,7 @@ class SearchState(Record):
     max_rows: I32  # the most beams that can be live at once
     spare: I32  # candidates to rank for each beam that is wanted
     is_sampling: Flag
+    is_stochastic: Flag  # beams that are a sample without replacement
     length_penalty: F64
     diversity_penalty: F64
     early_stopping: I8
@@ -110,7 +115,7 @@ class SearchState(Record):
     is_closed: Flag  # An output is complete only when a constraint ends it.
     ends_without_token: Flag
     merges_texts: Flag
-    has_phrases: Flag
+    has_phrases: Flag  # or anything else for whose progress it keeps beams
 
     length: I32  # steps taken
     beams: Ref

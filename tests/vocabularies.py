@@ -4,6 +4,7 @@ import io
 import json
 
 import sentencepiece
+import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer, LlamaTokenizer, MarianTokenizer, PreTrainedTokenizerFast
 
@@ -100,3 +101,28 @@ def save_marian(folder):
         decoder_vocab_size=sizes[1],
         share_encoder_decoder_embeddings=False,
     )
+
+
+def save_translator(folder, family):
+    """With the family's own tokenizer class, and fairseq's order of the special tokens."""
+    ids = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
+    model = train_sentencepiece(CORPUS + _GERMAN, model_type="bpe", vocab_size=120, **ids)
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+    names = [pieces.id_to_piece(token) for token in range(len(pieces))]
+    vocab = {name: token for token, name in enumerate(names)}
+    if family == "m2m100":
+        (folder / "pieces.model").write_bytes(model)
+        (folder / "pieces.json").write_text(json.dumps(vocab))
+        files = str(folder / "pieces.json"), str(folder / "pieces.model")
+        tokenizer = transformers.M2M100Tokenizer(*files)
+    elif family == "nllb":
+        splits = [(name[:at], name[at:]) for name in names[4:] for at in range(1, len(name))]
+        merges = [pair for pair in splits if set(pair) <= vocab.keys()]
+        tokenizer = transformers.NllbTokenizer(vocab, merges)
+    else:
+        kind = transformers.MBartTokenizer if family == "mbart" else transformers.MBart50Tokenizer
+        tokenizer = kind(vocab=[(name, -1.0) for name in [*names, "en_XX"]])
+    size = max([len(tokenizer) - 1, *getattr(tokenizer, "lang_code_to_id", {}).values()]) + 1
+    architecture = "mbart" if family.startswith("mbart") else "m2m100"
+    config = {"vocab_size": size, "bos_token_id": 0, "pad_token_id": 1}
+    return save_model(folder / "model", architecture, tokenizer=tokenizer, **config)

@@ -40,8 +40,10 @@ async def completions(
     await _submit(jobs, asked)
     echoes = []
     if body.echo:
-        size = sum(map(len, body.prompts))
-        echoes = await run_tokenizer(partial(_echoes, jobs.engine, body.prompts), size)
+        # A prompt that may have been cut is echoed as the model read it.
+        read = jobs.prompt_ids
+        shown = body.prompts if body.truncate_prompt_tokens is None else read
+        echoes = await run_tokenizer(partial(_echoes, jobs.engine, shown, read), jobs.prompt_tokens)
     choices = CompletionChoices(model, body, asked.params, body.logprobs is not None, echoes)
     return await _answer(jobs, asked.prompts, choices)
 
@@ -112,12 +114,14 @@ async def _submit_turn(
     return asked
 
 
-def _echoes(engine: "Engine", prompts: Sequence[str | list[int]]) -> list[Echo]:
+def _echoes(
+    engine: "Engine", prompts: Sequence[str | list[int]], read: list[list[int]]
+) -> list[Echo]:
     vocabulary, echoes = engine.vocabulary, []
-    for prompt in prompts:
+    for prompt, ids in zip(prompts, read, strict=True):
         text = prompt if isinstance(prompt, str) else vocabulary.decode_prompt(prompt)
         # An encoder's tokens get no log-probabilities, and may be of another vocabulary.
-        first = 0 if vocabulary.has_encoder else vocabulary.encode_prompt(prompt)[0]
+        first = 0 if vocabulary.has_encoder else ids[0]
         token = TokenLogprob(first, vocabulary.label(first), vocabulary.bytes_of(first), 0.0)
         echoes.append(Echo(text, token))
     return echoes

@@ -13,12 +13,12 @@ from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUs
 from .body import Json, Neutral, expects
 from .generate import GenerateRequest
 from .messages import ChatFields
-from .search import Integer, TokenIds
+from .search import Integer, PromptFields, TokenIds
 
 _PARAMS = {field.name for field in fields(RankParams)}
 
 
-class RankRequest(ChatFields):
+class RankRequest(ChatFields, PromptFields):
     neutral: ClassVar[Neutral] = {"stream": (False,)}
     misplaced: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(GenerateRequest.model_fields, "Leave it out, or use /generate."),
@@ -26,6 +26,7 @@ class RankRequest(ChatFields):
         "max_tokens": "Entries are always scored whole. Leave it out; max_rows bounds the work.",
         "renormalize": "Leave it out: each result's probability is its share among the entries.",
         "logits_processors": "Send catalog or candidates, with the other arguments beside it.",
+        "constrain_after": "Generate the thought first, and send it as the end of the prompt.",
         "entries": "Send the entries as candidates.",
         "name": "Send the catalog's name as catalog.",
     }

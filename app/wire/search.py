@@ -20,7 +20,18 @@ TokenIds = Items[Int64]
 _PARAMS = {field.name for field in fields(Params)}
 
 
-class SearchFields(Body):
+class PromptFields(Body):
+    source_language: str | None = None
+    """For NLLB, M2M100 and mBART: the prompt's language, by the checkpoint's own code."""
+    target_language: str | None = None
+    """For the same models: the output's language."""
+    truncate_prompt_tokens: Integer | None = None
+    """Keep only this many tokens: a decoder's last, an encoder's first. -1 is as many as fit."""
+    add_special_tokens: bool | None = None
+    """Whether the tokenizer adds its start and end tokens. By default to text, not to a chat."""
+
+
+class SearchFields(PromptFields):
     model: str | None = None
     """If given, a name that the model is served under."""
     beam_width: Annotated[
@@ -43,6 +54,8 @@ class SearchFields(Body):
     """Groups for diverse beam search."""
     diversity_penalty: float = Params.diversity_penalty
     """What a group pays for a token that an earlier group chose at the same step."""
+    stochastic_beams: bool = Params.stochastic_beams
+    """Draw beam_width different outputs at random, without replacement."""
     temperature: float = Params.temperature
     """Above 0, width 1 samples. Under beams it scales the logits."""
     top_k: Integer | None = None
@@ -65,6 +78,10 @@ class SearchFields(Body):
         default=[]
     )
     """Names, or {"name", "args"}, applied in order."""
+    constrain_after: str | None = None
+    """A marker such as </think>. Text is free up to it; catalogs, grammars and require follow."""
+    max_free_tokens: Integer | None = None
+    """After this many tokens, the marker of constrain_after is forced."""
     repetition_penalty: float = Params.repetition_penalty
     """Above 1, makes the tokens of the prompt and output less likely."""
     presence_penalty: float = Params.presence_penalty

@@ -82,7 +82,7 @@ def _plant(nodes: Array, free: Ints, token: int) -> int:
     free[0] -= 1
     node = nodes[root]
     node.token, node.users = token, 1
-    node.depth = node.trie_node = node.sum = 0
+    node.depth = node.trie_node = node.sum = node.perturbed = node.drawn = 0
     node.parent = node.slot = node.next = node.first_child = NONE
     return root
 

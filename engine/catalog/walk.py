@@ -52,7 +52,8 @@ class TrieView:
 
 @part
 def has_catalog(request: CatalogState) -> bool:
-    return len(view(request.trie, TRIE_NODE)) > 0
+    """Whether the step walks one."""
+    return len(view(request.trie, TRIE_NODE)) > 0 and not request.trie_begins_late
 
 
 @part

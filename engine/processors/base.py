@@ -32,6 +32,7 @@ class Setting:
     end_tokens: Ints
     place: Place
     catalogs: Catalogs
+    shown: frozenset[int] = frozenset()  # special tokens that the text keeps, whatever it asks for
 
     def require_end_token(self) -> None:
         if not len(self.end_tokens):
@@ -108,12 +109,25 @@ class Constraint(Restriction):
     # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.
     fits_place = False
     trie: TrieView | None = None  # its outputs, if it has them in a form that the step can walk
+    begins_late = False  # Each beam enters it at a step of its own, so the step cannot walk `trie`.
 
     def check(self, params: Params) -> None:
         """Refuses a search that cannot serve it."""
 
     def entries_of(self, outputs: list[list[int]]) -> Naming | None:
         """What it calls these complete outputs, if it names them. They begin where it does."""
+        return None
+
+    def outputs(self, most: int) -> list[list[int]] | None:
+        """If it `merges_texts` and allows no more than `most` texts: each in its usual tokens."""
+        return None
+
+    def trie_nodes(self, states: Array) -> Ints:
+        """If it has a `trie`: where each beam stands in it."""
+        return states
+
+    def is_free(self, states: Array) -> Bools | None:
+        """If outputs begin with free text: which beams are still in it."""
         return None
 
     def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:

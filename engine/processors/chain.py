@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from ..arrays import Array, Ints
+from ..arrays import Array, Bools, Ints
 from ..errors import InvalidRequest
 from .base import Constraint, Goal, Plan, Processor, Remembering, Restriction
 from .mask import Mask
@@ -53,7 +53,9 @@ class Chain:
             message = 'catalog: end "boundary" goes for all of a request\'s catalogs, or for none.'
             raise InvalidRequest(message, "logits_processors")
         # A plugin must see the effect of the processors before it, so beside one all run here.
-        self._own = [p for p in processors if p is not walked or self.has_plugins]
+        self._walked, self.trie_begins_late = walked, bool(walked and walked.begins_late)
+        all_run_here = self.has_plugins or self.trie_begins_late
+        self._own = [p for p in processors if p is not walked or all_run_here]
         self.has_states = bool(self._own)
         self.has_masks = self.has_states and not self.has_plugins
         self.has_constraints = any(isinstance(processor, Constraint) for processor in self._own)
@@ -116,6 +118,16 @@ class Chain:
             else:
                 self._states[at] = processor.advance(self._states[at][parents], tokens)
         self.length += 1
+
+    def is_free(self) -> Bools | None:
+        """Which beams are still writing the free text before a marker, if there is one."""
+        each = (constraint.is_free(states) for constraint, states in self.each(Constraint))
+        return next((is_free for is_free in each if is_free is not None), None)
+
+    def trie_nodes(self) -> Ints:
+        """Where each beam stands in a trie that begins late, and which the step cannot walk."""
+        assert self._walked
+        return self._walked.trie_nodes(self._states[self._own.index(self._walked)])
 
     def offers(self) -> tuple[Ints, Ints]:
         """(beam, token) for each token that brings a beam nearer to some goal."""

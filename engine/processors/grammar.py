@@ -43,6 +43,7 @@ class _Matching(Constraint):
         self.shows = self._vocabulary.special_markers
         named = self._vocabulary.special_within([lark.replace("\\", "")])
         self._named = np.array(list(named), np.int64)
+        self._outputs: dict[int, list[list[int]] | None] = {}
         self._begin(lark, setting.place)
 
     def _begin(self, lark: str, place: Place) -> None:
@@ -93,6 +94,23 @@ class _Matching(Constraint):
         matcher = self._body.deep_copy()
         tokens = self._compiler.tokenize(text.removeprefix(self._lead))
         return bool(matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting())
+
+    def outputs(self, most: int) -> list[list[int]] | None:
+        from .language import few_texts
+
+        if most not in self._outputs:  # All the prompts of a request ask.
+            texts = few_texts(self._body, self._compiler.tokens, most)
+            self._outputs[most] = (
+                None if texts is None else [t for t in map(self._spell, texts) if t is not None]
+            )
+        return self._outputs[most]
+
+    def _spell(self, body: bytes) -> list[int] | None:
+        text = body.decode(errors="replace")
+        is_bare = self._bare_markers is not None and self._vocabulary.markers.begins(text)
+        if not (is_bare or self._start is self._body):
+            text = self._lead.decode() + text
+        return self._vocabulary.spell_exactly(text) if text else []
 
     def runs(self, states: Array, limit: int) -> Ints:
         if self._bare_markers is not None and states[0, 0] is self._start:

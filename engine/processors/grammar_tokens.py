@@ -175,7 +175,7 @@ class GrammarTokens:
             matcher, stem = paths.pop()
             if matcher.is_accepting():
                 return False
-            ways = {_shape(stem + chr(byte)): byte for byte in self._next_bytes(matcher)}
+            ways = {_shape(stem + chr(byte)): byte for byte in self.next_bytes(matcher)}
             if len(ways) > 1:
                 ways.pop(_shape(stem), None)  # One more digit shows nothing new.
             for shape, byte in ways.items():
@@ -185,7 +185,7 @@ class GrammarTokens:
                     return False
         return False
 
-    def _next_bytes(self, matcher: LLMatcher) -> list[int]:
+    def next_bytes(self, matcher: LLMatcher) -> list[int]:
         if forced := matcher.compute_ff_bytes():
             return [forced[0]]
         words = np.frombuffer(matcher.compute_bitmask(), np.uint32)

@@ -61,6 +61,12 @@ class InCatalog(Constraint):
         self.ends_without_token = not self._scores_end
 
     def check(self, params: Params) -> None:
+        if self._trie.is_nested and not self._scores_end and params.stochastic_beams:
+            raise InvalidRequest(
+                'catalog: some entries begin others, so under end "none" their probabilities '
+                'overlap, and stochastic_beams cannot draw from them. Use end "eos".',
+                "logits_processors",
+            )
         if self._trie.is_nested and not (self._scores_end or params.uses_beams):
             raise InvalidRequest(
                 'catalog: some entries begin others, which end "none" cannot choose between '

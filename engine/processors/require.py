@@ -35,7 +35,7 @@ class Require(Goal):
         forms = {text: vocabulary.forms(text, "phrases") for text in texts}
         self._groups = [[form for text in group for form in forms[text]] for group in groups]
         self.shows = vocabulary.special_within(texts) & vocabulary.special_markers
-        self._automaton = Automaton(self._groups, vocabulary.showing(self.shows))
+        self._automaton = Automaton(self._groups, vocabulary.showing(setting.shown or self.shows))
 
         usual = [token for text in texts for token in _usual(text, forms[text][-1], vocabulary)]
         self._offers = np.setdiff1d(usual, self._end_tokens)

@@ -20,6 +20,7 @@ from ..processors.text import TextRules
 from ..prompts import PromptReader
 from ..request import Request
 from ..results import End
+from ..thought import open_block_warning
 from .ranking import Budget, Ranking, warm_up
 from .report import RankReport
 
@@ -41,18 +42,19 @@ class RankIntake:
 
     def prepare(self, prompt: Prompt, params: RankParams) -> tuple[Request, RankReport]:
         info, vocabulary = self._info, self._vocabulary
-        tokens, place = self._prompts.read(prompt, step=1), find_place(prompt, vocabulary)
+        tokens = self._prompts.read(prompt, params, step=1, output=0)
+        start, place = self._prompts.start(prompt, params), find_place(prompt, vocabulary)
         scope = self._scope(params, place)
         place = place if scope.fits_place else place.as_given
-        tokens = self._prompts.read_at(place, prompt, tokens, step=1)
         end = self._end(params, prompt, scope)
+        path = scope.trie.longest + (end != "none")  # the rows of the longest entry
+        tokens = self._prompts.read_at(place, prompt, tokens, params, step=1, output=path - 1)
 
         # A forced first token costs an entry nothing, so it counts as part of the decoder's prompt.
-        forced = [] if info.forced_first is None else [info.forced_first]
+        forced = [] if start.forced_first is None else [start.forced_first]
         source, history = EMPTY, tokens
-        if info.decoder_start is not None:
-            source, history = tokens, np.array([info.decoder_start, *forced])
-        path = scope.trie.longest + (end != "none")  # the rows of the longest entry
+        if start.token is not None:
+            source, history = tokens, np.array([start.token, *forced])
         count = params.n or (limits.RANK_RESULTS if params.catalog is None else 10)
         slots = self._slots.capacity - len(source) - len(history) + 1
         self._check_fit(prompt, path, len(history), slots)
@@ -90,7 +92,8 @@ class RankIntake:
             salt=params.cache_salt,
         )
         request = Request(tokens, trunk, ranking)
-        request.warning = scope.warning
+        thinks = open_block_warning(tokens, vocabulary) if isinstance(prompt, Chat) else None
+        request.warning = " ".join(filter(None, [start.warning, scope.warning, thinks])) or None
         text = TextRules(vocabulary.showing(vocabulary.special_markers), place.lead.encode(), ())
         return request, RankReport(request, ranking, scope.catalog, scope.trie, end, text, forced)
 

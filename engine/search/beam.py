@@ -2,6 +2,7 @@
 
 Every generating search is this one. Diverse beam search (Vijayakumar et al., 2018) has several
 groups, which choose in turn. Greedy search and sampling have a group of width 1 for each sample.
+Stochastic beam search (Kool, van Hoof and Welling, 2019) ranks by perturbed values, not by scores.
 """
 
 import numpy as np
@@ -78,7 +79,7 @@ def cut_short(forest: Forest, seat: int, endings: Ints, texts: Ints) -> None:
     for at in range(request.beam_count if request.length else request.group_count):
         beam = at if request.length else 0
         node, group = beams[beam].node, beams[beam].group if request.length else at
-        score = score_of(request, forest.nodes[node].sum, request.length)
+        score = _rank(request, forest.nodes[node].sum, forest.nodes[node].perturbed, request.length)
         place = _make_place(request, group, score, endings[beam], texts[beam])
         if place != NONE:
             view(request.finished, HYPOTHESIS)[place].node = node
@@ -177,7 +178,7 @@ def _allocate(
 
 @part
 def _finish(forest: Forest, request: RequestState, candidate: Candidate) -> None:
-    score = score_of(request, candidate.sum, length_of(request, candidate.ending))
+    score = _rank(request, candidate.sum, candidate.perturbed, length_of(request, candidate.ending))
     place = _make_place(request, candidate.group, score, candidate.ending, candidate.text)
     if place != NONE:
         number = add_node(forest, request, candidate.parent, candidate.token)
@@ -229,10 +230,18 @@ def _is_done(request: RequestState, group: int, rivals: Array) -> bool:
     if request.early_stopping == STOP_WHEN_FULL:
         return True
     may_grow = request.early_stopping == STOP_WHEN_SURE and request.length_penalty > 0
-    length, best = request.max_tokens if may_grow else request.length + 1, -np.inf
+    length = request.max_tokens if may_grow else request.length + 1
+    best = perturbed = -np.inf
     for candidate in rivals:
-        best = max(best, candidate.sum) if candidate.is_chosen else best
-    return bool(score_of(request, best, length) <= finished[(group + 1) * size - 1].score)
+        if candidate.is_chosen:
+            best, perturbed = max(best, candidate.sum), max(perturbed, candidate.perturbed)
+    return bool(_rank(request, best, perturbed, length) <= finished[(group + 1) * size - 1].score)
+
+
+@part
+def _rank(request: RequestState, total: float, perturbed: float, length: int) -> float:
+    """What finished outputs compete by."""
+    return perturbed if request.is_stochastic else score_of(request, total, length)
 
 
 @part
@@ -275,4 +284,8 @@ def _fork(
 def _take_over(forest: Forest, number: int, candidate: Candidate) -> None:
     node = forest.nodes[number]
     node.beam, node.sum, node.logprob = candidate.beam, candidate.sum, candidate.logprob
-    node.trie_node = candidate.trie_node
+    node.trie_node, node.perturbed, node.drawn = (
+        candidate.trie_node,
+        candidate.perturbed,
+        candidate.drawn,
+    )

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..arrays import Array, Floats, Ints
 from ..catalog.trie import TRIE_NODE, child_for
-from ..catalog.walk import has_children, is_entry
+from ..catalog.walk import has_catalog, has_children, is_entry
 from ..compiled import F32, F64, I8, I32, I64, NONE, Flag, Record, compiled, contains, part, view
 from ..state import END_TOKEN, ENTRY, GOES_ON, LENGTH, Forest, RequestState
 from .rows import Group, forced_token
@@ -15,6 +15,8 @@ class Candidate(Record):
     token: I32
     sum: F64
     logprob: F32  # the model's own, if the request reports or sums those
+    perturbed: F32  # these two as in `Node`; until `judge`, `drawn` is the last token's alone
+    drawn: F32
 
     # What `judge` finds, and the request's Python may amend. A candidate may end, go on, do both
     # (an entry that begins a longer one) or neither.
@@ -105,6 +107,10 @@ def _judge(
         candidate.text = candidate.distance = 0
         if request.is_sampling:  # The key only drew it. A sample adds up the model's own values.
             candidate.sum = parent.sum + candidate.logprob
+        elif request.is_stochastic:  # The key is its perturbed value.
+            candidate.perturbed, candidate.drawn = candidate.sum, parent.drawn + candidate.drawn
+            own = parent.sum + (0 if is_forced else candidate.logprob)
+            candidate.sum = candidate.drawn if request.renormalize else own
 
         is_end = contains(view(request.end_tokens, np.int32), candidate.token)
         candidate.goes_on = not is_end
@@ -112,13 +118,14 @@ def _judge(
         candidate.trie_node = parent.trie_node
         if is_forced:  # Constraints begin after a forced first token.
             continue
-        if len(trie) and not (is_end and request.scores_end):
+        if has_catalog(request) and not (is_end and request.scores_end):
             candidate.trie_node = child_for(trie, parent.trie_node, candidate.token)
         if request.ends_without_token:
-            is_whole = is_entry(request, candidate.trie_node)
-            is_whole &= request.length + 1 >= request.min_tokens
+            is_whole = request.length + 1 >= request.min_tokens
+            if has_catalog(request):  # Else the request's Python knows which are entries.
+                is_whole &= is_entry(request, candidate.trie_node)
+                candidate.goes_on &= has_children(request, candidate.trie_node)
             candidate.ending = ENTRY if is_whole else GOES_ON
-            candidate.goes_on &= has_children(request, candidate.trie_node)
         elif is_end and request.is_closed:
             # A beam ends by its best end token alone, or its entry would be returned twice.
             candidate.ending = GOES_ON if has_ended[candidate.row] else candidate.ending

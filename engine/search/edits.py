@@ -19,7 +19,7 @@ from ..kernels.transfer import upload
 from ..state import Forest
 from .blocks import blocks
 from .narrowing import cutoffs
-from .noise import add_noise
+from .noise import add_noise, condition_on_parents
 
 _MOST_PAIRS = 1 << 20  # of a row and a token, that are listed at once
 
@@ -37,7 +37,7 @@ class Edits:
     def process(self, table: SelectionTable, run_plugins: RunPlugins) -> None:
         """All that comes before the narrowing. `table` gives the rows' legal tokens."""
         requests, scores = self._requests, self._scores
-        is_beam = ~requests["is_sampling"]
+        is_beam = ~(requests["is_sampling"] | requests["draws"])
         for some in self._listing("bias_tokens"):
             some._add_bias()
         self._divide_by_temperature(is_beam)
@@ -66,12 +66,23 @@ class Edits:
             scores[rows].masked_fill_(outside, -math.inf)
         return lost
 
-    def draw(self, samples: Ints) -> None:
-        """Adds noise, so that a sampled row's best token is a draw. `samples` numbers the rows."""
-        requests = self._requests
+    def draw(self, samples: Ints) -> Tensor | None:
+        """Adds noise, so that a sampled row's best token is a draw. `samples` numbers the rows.
+
+        If there are stochastic beams, returns the log-probabilities that the rows had before.
+        """
+        requests, scores, drawn = self._requests, self._scores, None
+        if len(beams := np.flatnonzero(requests["is_stochastic"])):
+            self._log_softmax(requests["is_stochastic"] & requests["narrows"])
+            drawn = scores.clone()
+            samples = np.where(requests["is_stochastic"], self._rows["beam"], samples)
         if len(rows := np.flatnonzero(requests["draws"])):
             seeds, positions = requests["seed"][rows], requests["length"][rows]
-            add_noise(self._scores, rows, seeds, positions, samples[rows])
+            add_noise(scores, rows, seeds, positions, samples[rows])
+        if len(beams):
+            nodes = self._forest.nodes[self._rows["node"][beams]]
+            condition_on_parents(scores, beams, nodes["perturbed"] - nodes["drawn"])
+        return drawn
 
     def _listing(self, field: str) -> list["Edits"]:
         """All the rows, in runs for which the tokens of this field make a short list."""

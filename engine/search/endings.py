@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, Bools, Ints
+from ..params import Params
 from ..processors.automaton import Automaton
 from ..processors.base import Constraint
 from ..processors.chain import Chain
 from ..processors.text import TextRules
 from ..state import CUT_OFF, END_TOKEN, ENTRY, GOES_ON, LENGTH, STOP_STRING
+from .spellings import Spellings
 
 
 class Endings:
-    def __init__(self, chain: Chain, rules: TextRules) -> None:
+    def __init__(self, chain: Chain, rules: TextRules, params: Params) -> None:
         self._chain, self.pieces, self.lead, self._stops = (
             chain,
             rules.pieces,
@@ -32,6 +34,7 @@ class Endings:
         lone_catalog = chain.trie is not None and len(constraints) == 1
         self._keeps_texts = bool(constraints) and (self.has_stops or not lone_catalog)
         self.reads_texts = self._keeps_texts or self.has_stops
+        self._spellings = Spellings(params) if chain.merges_texts and params.uses_beams else None
         # Each live beam's text and its state among the stop strings. From `review` until
         # `advance`, they are each candidate's.
         self._texts: Array = np.array([b""], object)
@@ -61,8 +64,13 @@ class Endings:
             keys = list(zip(candidates["group"][going].tolist(), texts[going], strict=True))
             merged = np.delete(going, first_of_each(keys))
             candidates["is_merged"][merged], candidates["goes_on"][merged] = True, False
+            if self._spellings and not is_last:
+                late = self._spellings.surplus(candidates, texts, chain.length)
+                candidates["is_merged"][late], candidates["goes_on"][late] = True, False
 
-    def advance(self, kept: Ints) -> None:
+    def advance(self, candidates: Array, kept: Ints) -> None:
+        if self._spellings:
+            self._spellings.note(candidates, self._texts, kept, self._chain.length)
         if self.reads_texts:
             self._texts, self._matches = self._texts[kept], self._matches[kept]
 
@@ -119,6 +127,8 @@ class Endings:
         chain, tokens, texts = self._chain, candidates["token"], self._texts
         at_lead = bool(self.lead) and chain.length == (chain.bounds.forced_first is not None)
         self._matches, hits = automaton.walk(self._matches, tokens, at_lead)
+        if (is_free := chain.is_free()) is not None:  # Stop strings wait for the marker too.
+            self._matches[is_free[candidates["beam"]]] = hits[is_free[candidates["beam"]]] = 0
         if chain.length < chain.bounds.min_tokens:
             return
         stopped = np.flatnonzero((hits > 0) & is_text)

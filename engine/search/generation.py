@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from .. import limits
 from ..arrays import Array, Ints
 from ..compiled import NONE
 from ..params import Params
 from ..processors.chain import Chain
 from ..processors.mask import Mask
-from ..state import BEAM, CUT_OFF, HYPOTHESIS, LENGTH, Forest
+from ..state import BEAM, CUT_OFF, END_TOKEN, HYPOTHESIS, LENGTH, Forest
 from .beam import cut_short
+from .coverage import Coverage
 from .endings import Endings, first_of_each, hashes
 from .phrases import probes_for
 from .rows import Table
@@ -33,8 +35,12 @@ class Generation(Search):
         self._was_cut = False
         self._first_scores: Tensor | None = None
 
-        write_search(state, params, chain, endings.has_stops)
-        write_scoring(state, params, chain, history)
+        # Keeping beams for progress toward a phrase would spoil a draw.
+        self._seeks_goals = chain.has_goals and params.uses_beams and not params.stochastic_beams
+        self._coverage = _coverage(params, chain, endings)
+        steers = self._seeks_goals or self._coverage is not None
+        write_search(state, params, chain, endings.has_stops, steers)
+        write_scoring(state, params, chain, history, steers)
         groups = int(state.record["group_count"])
         self._beams = np.zeros(params.max_rows, BEAM)
         self._finished = np.empty(params.widths[-1] if params.uses_beams else groups, HYPOTHESIS)
@@ -81,14 +87,18 @@ class Generation(Search):
         return self._first_scores
 
     def probes(self, table: Table, at: int) -> Probes:
-        return (
-            probes_for(table, at, *self.chain.offers()) if self.chain.forced is None else NO_PROBES
-        )
+        if self.chain.forced is not None:
+            return NO_PROBES
+        offers = [self.chain.offers()] if self._seeks_goals else []
+        offers += [self._coverage.offers()] if self._coverage else []
+        return probes_for(table, at, *map(np.concatenate, zip(*offers, strict=True)))
 
     def review(self, candidates: Array) -> None:
         self.endings.review(candidates)
-        if self.state.record["has_phrases"] and self.chain.forced is None:
+        if self._seeks_goals and self.chain.forced is None:
             candidates["distance"] = self.chain.distances(candidates["beam"], candidates["token"])
+        if self._coverage and self.chain.forced is None:
+            self._coverage.review(candidates)
 
     def follow(self, forest: Forest, findings: Findings, at: int, candidates: Array) -> None:
         chosen = np.flatnonzero(candidates["beam_after"] != NONE)
@@ -101,8 +111,12 @@ class Generation(Search):
             self.records.append(TraceRecord.of(candidates, kept, findings.stuck(beams)))
         self._first_scores = None
         if len(kept):
-            self.endings.advance(kept)
+            self.endings.advance(candidates, kept)
+            if self._coverage and self.chain.forced is None:
+                self._coverage.advance(candidates)
             self.chain.advance(candidates["beam"][kept], candidates["token"][kept], self.generated)
+            if self.chain.trie_begins_late:
+                forest.nodes["trie_node"][self.live()["node"]] = self.chain.trie_nodes()
 
     def cut_short(self, forest: Forest, seat: int) -> None:
         texts = self.endings.texts(int(self.state.record["beam_count"]))
@@ -110,8 +124,12 @@ class Generation(Search):
         self._was_cut = True
 
     def outputs(self) -> Array:
-        """Best first under beams; else by the number of the sample."""
+        """Best first under beams; else in the order in which they were drawn."""
         found = self.finished()
+        if self.params.stochastic_beams and len(found):  # They hold their perturbed values.
+            paths = self.history.paths(found["node"])
+            lengths = paths.lengths - self.chain.ends_at_boundary * (found["ending"] == END_TOKEN)
+            found["score"] = paths.sums / lengths.clip(1) ** float(self.params.length_penalty)
         if self.params.beam_groups > 1:  # Groups may find the same output, which is returned once.
             found = found[np.lexsort((-found["score"], found["ending"] == CUT_OFF))]
             keys: Sequence[object] = found["text"].tolist()
@@ -125,9 +143,25 @@ class Generation(Search):
         params = self.params
         frequency, presence = params.frequency_penalty, params.presence_penalty
         sums_fall = self.chain.only_lowers_scores and frequency >= 0 and presence + frequency >= 0
-        if not params.uses_beams or params.beam_groups > 1 or not sums_fall:
+        seeks_best = params.uses_beams and params.beam_groups == 1 and not params.stochastic_beams
+        if not (seeks_best and sums_fall):
             return None
         # What a full cache has cut short is no output that the request asked for.
         is_whole = outputs["ending"] < (LENGTH if self._was_cut else CUT_OFF)
         is_proven = is_whole & (outputs["score"] >= self.state.record["bound"])
         return len(outputs) if is_proven.all() else int(is_proven.argmin())
+
+
+def _coverage(params: Params, chain: Chain, endings: Endings) -> Coverage | None:
+    """Where the texts outnumber the beams, their usual spellings compete as a catalog's entries
+    do. That is not done beside a draw or required phrases, which have their own use for the beams.
+    """
+    if not (chain.merges_texts and params.uses_beams and params.beam_groups == 1):
+        return None
+    most = max(params.widths)
+    if not (params.stochastic_beams or chain.has_goals):
+        most = max(most, limits.FEW_TEXTS)
+    for constraint in chain.constraints:
+        if outputs := constraint.outputs(most):
+            return Coverage(outputs, endings.pieces, chain.bounds.end_tokens)
+    return None

@@ -4,12 +4,16 @@ It is a hash of the seed, the sample, the position and the token, so no neighbou
 draft can change it.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ..arrays import Ints
+from ..arrays import Floats, Ints
 from ..kernels.transfer import upload
+from .blocks import blocks
 
 _VALUES = 1 << 21  # drawn at once
 
@@ -36,6 +40,23 @@ def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples:
         # The winners come from near 0, where a float is finest.
         uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
         scores.index_add_(0, some_rows, uniform.neg_().log1p_().neg_().log_().neg_())
+
+
+def condition_on_parents(scores: Tensor, rows: Ints, parent_noise: Floats) -> None:
+    """For stochastic beam search. `rows` of `scores` hold log-probabilities plus noise, and become
+    how far each token's perturbed value lies below its beam's.
+
+    A beam's perturbed value is the greatest of all the outputs below it, so its best token must
+    inherit it. The others move as in Kool, van Hoof and Welling (2019).
+    `parent_noise` is each beam's perturbed value less its log-probability.
+    """
+    for block in blocks(len(rows), scores):
+        index, noise = upload([rows[block], parent_noise[block]], scores.device)
+        noisy = scores[index]
+        gaps = (noisy - noisy.amax(1, keepdim=True)).expm1_().neg_().log_()
+        below = functional.softplus(gaps.sub_(noisy).add_(noise[:, None])).neg_()
+        # NaN comes from rows that are all -inf.
+        scores[index] = below.nan_to_num_(nan=-math.inf, neginf=-math.inf)
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What required phrases add to a step. The tokens that make progress toward a phrase are seldom
-among the likeliest, so they are probed for, and join the candidates whatever their rank.
+among the likeliest, so they are probed for, and join the candidates whatever their rank. The
+tokens of `coverage.py` join them in the same way.
 """
 
 import numpy as np
@@ -27,6 +28,7 @@ def with_probed(findings: Findings, has_phrases: Bools) -> Array:
     rows, groups, probed = findings.table.rows, findings.table.groups, findings.probed
     added = np.empty(len(probed.rows), CANDIDATE)
     added["row"], added["token"], added["logprob"] = probed.rows, probed.tokens, probed.logprobs
+    added["drawn"] = probed.drawn
     added["sum"] = probed.values + rows["sum"][probed.rows]
     joins = has_phrases[rows["seat"][probed.rows]] & (added["sum"] > -np.inf)
     both = np.concatenate([findings.candidates, added[joins]])

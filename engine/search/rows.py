@@ -175,6 +175,8 @@ def _fill_rows(forest: Forest, seat: int, first_logits: int, rows: Array) -> Non
         row.seat, row.node, row.group = seat, beam.node, beam.group + repeat
         row.logits = first_logits + forest.nodes[beam.node].row
         row.sum = 0 if request.is_sampling else forest.nodes[beam.node].sum
+        if request.is_stochastic:
+            row.sum = forest.nodes[beam.node].perturbed
         row.normalize, row.is_forced = normalize, is_forced
 
 

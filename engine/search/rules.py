@@ -26,7 +26,8 @@ _EARLY_STOPPING = {False: STOP_BY_HEURISTIC, True: STOP_WHEN_FULL, "never": STOP
 _SECOND_CHOICES = 32  # that a sample draws, for when a stop string would break a constraint
 
 
-def write_search(state: State, params: Params, chain: Chain, has_stops: bool) -> None:
+def write_search(state: State, params: Params, chain: Chain, has_stops: bool, steers: bool) -> None:
+    """If it `steers`, it offers candidates of its own, and keeps beams for them."""
     bounds = chain.bounds
     if params.uses_beams:
         groups, widths = params.beam_groups, [w // params.beam_groups for w in params.widths]
@@ -44,6 +45,7 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool) ->
         max_rows=params.max_rows,
         spare=spare,
         is_sampling=not params.uses_beams,
+        is_stochastic=params.stochastic_beams,
         length_penalty=params.length_penalty,
         diversity_penalty=params.diversity_penalty,
         early_stopping=_EARLY_STOPPING[params.early_stopping if params.uses_beams else True],
@@ -55,8 +57,8 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool) ->
         is_closed=chain.closed,
         ends_without_token=chain.ends_without_token,
         merges_texts=chain.merges_texts,
-        has_phrases=chain.has_goals and params.uses_beams,
-        has_probes=chain.has_goals and params.uses_beams,
+        has_phrases=steers,
+        has_probes=steers,
         ends_at_boundary=chain.ends_at_boundary,
         tokens_around=(bounds.forced_first is not None) + ends_in_token,
         has_masks=chain.has_masks,
@@ -67,20 +69,21 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool) ->
     )
     if chain.trie:
         chain.trie.attach(state)
+        state.set(trie_begins_late=chain.trie_begins_late)
 
 
-def write_scoring(state: State, params: Params, chain: Chain, history: Ints) -> None:
+def write_scoring(state: State, params: Params, chain: Chain, history: Ints, steers: bool) -> None:
     """`history` is what comes before the output."""
     beams, top_k = params.uses_beams, max(params.top_k or 0, 0)
-    draws = not beams and params.temperature > 0
+    draws = params.stochastic_beams or (not beams and params.temperature > 0)
     narrows = (beams or draws) and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
     penalizes = (
         params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     )
     edits = bool(params.logit_bias or penalizes or chain.has_plugins or narrows or draws)
-    edits |= beams and (params.temperature not in (0, 1) or chain.has_goals)
-    # At width 1 the sum is the model's own, which edits would otherwise lose.
-    if params.logprobs is not None or (edits and not beams):
+    edits |= beams and (params.temperature not in (0, 1) or steers)
+    # At width 1 and in a draw, the sum is the model's own, which edits would otherwise lose.
+    if params.logprobs is not None or draws or (edits and not beams):
         treatment = LOGPROBS_AND_EDITS if edits else LOGPROBS
     elif edits:
         treatment = EDITS

@@ -40,6 +40,7 @@ NO_PROBES = Probes(np.empty(0, np.int64), np.empty(0, np.int64))
 class Probed(Probes):
     values: Floats  # what the token would add to its beam's sum
     logprobs: Floats  # the model's own, if its request reports them
+    drawn: Floats  # what a stochastic beam would draw it with
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class _Readings:
 
     keys: list[Tensor] = field(default_factory=list)
     logprobs: list[Tensor] = field(default_factory=list)  # for each key; NaN where not wanted
+    drawn: list[Tensor] = field(default_factory=list)  # the same, if there are stochastic beams
     top_tokens: list[Tensor] = field(default_factory=list)
     top_logprobs: list[Tensor] = field(default_factory=list)
     narrowed: list[Tensor] = field(default_factory=list)  # for each edited row
@@ -88,6 +90,7 @@ class _Readings:
     probe_tokens: list[Tensor] = field(default_factory=list)
     probe_values: list[Tensor] = field(default_factory=list)
     probe_logprobs: list[Tensor] = field(default_factory=list)
+    probe_drawn: list[Tensor] = field(default_factory=list)
 
     def download(self) -> Download:
         return Download([tensor for kind in vars(self).values() for tensor in kind])
@@ -126,6 +129,9 @@ class Selection:
         starts = table.treatment_rows
         self._reported = slice(starts[LOGPROBS], starts[EDITS])
         self._edited = slice(starts[LOGPROBS_AND_EDITS], starts[SPARSE])
+        self._has_stochastic_beams = self._edited.start < self._edited.stop and bool(
+            forest.requests["is_stochastic"][table.seats].any()
+        )
         self._readings = _Readings()
 
     def launch(self, logits: Logits, select: Select, run_plugins: RunPlugins) -> None:
@@ -144,9 +150,12 @@ class Selection:
     def collect(self) -> Findings:
         table, rows, groups = self._table, self._table.rows, self._table.groups
         readings = self._readings.receive(self._download)
-        keys, logprobs, top_tokens, top_logprobs, narrowed, best, *probed = readings
+        keys, logprobs, drawn, top_tokens, top_logprobs, narrowed, best, *probed = readings
         runs = self._run_bounds, self._run_rows
         candidates = read_candidates(groups, *runs, keys, logprobs, self._vocab)
+        if len(drawn):  # The same candidates, with these in place of the model's own values.
+            again = read_candidates(groups, *runs, keys, drawn, self._vocab)
+            candidates["drawn"] = again["logprob"]
         if len(narrowed):
             edited = rows[self._edited]
             np.maximum.at(groups["unseen"], edited["group"], narrowed + edited["sum"])
@@ -186,7 +195,7 @@ class Selection:
             counts=piece.counts,
         )
 
-        own = None
+        own = drawn = None
         if reported.start < reported.stop:
             own = logits.gather(values, places[reported]).log_softmax(1)
             self._read_top(own)
@@ -196,14 +205,18 @@ class Selection:
             if own is not None:
                 boundaries.fold(own, reported.start)
         if edited.start < edited.stop:
-            table = self._edit(rows, values, table, edited, run_plugins)
+            table, drawn = self._edit(rows, values, table, edited, run_plugins)
 
         selected = select(values, table)
         readings.keys.append(selected.keys)
         if self._reported.start < self._reported.stop:
-            readings.logprobs.append(self._own_logprobs(selected.keys, table, own, reported))
+            readings.logprobs.append(self._at_keys(selected.keys, table, own, reported))
+        if self._has_stochastic_beams:
+            readings.drawn.append(self._at_keys(selected.keys, table, drawn, edited))
         if len(self._probes.rows):
-            self._probe(piece.rows, values, places, selected.totals, own, reported)
+            self._probe(
+                piece.rows, values, places, selected.totals, [(own, reported), (drawn, edited)]
+            )
 
     def _read_top(self, own: Tensor) -> None:
         most = int(self._forest.requests["top_logprobs"][self._table.seats].max())
@@ -213,8 +226,10 @@ class Selection:
 
     def _edit(
         self, rows: Array, values: Tensor, table: SelectionTable, edited: slice, run: RunPlugins
-    ) -> SelectionTable:
-        """Returns the table that is left for the kernel: edited rows have had their masks."""
+    ) -> tuple[SelectionTable, Tensor | None]:
+        """Returns the table that is left for the kernel, since edited rows have had their masks.
+        And what `Edits.draw` does.
+        """
         legal = np.array([table.mask_rows, table.list_starts, table.list_stops])
 
         def with_legal(columns: Ints) -> SelectionTable:
@@ -226,9 +241,9 @@ class Selection:
         edits.process(with_legal(legal[:, edited]), run)
         self._readings.narrowed.append(edits.narrow())
         self._readings.best.append(values[edited].amax(1))
-        edits.draw(self._table.groups["number"][rows["group"][edited]])
+        drawn = edits.draw(self._table.groups["number"][rows["group"][edited]])
         legal[:, edited] = NONE
-        return with_legal(legal)
+        return with_legal(legal), drawn
 
     def _legal_columns(self, rows: Array) -> Ints | None:
         """The only logits that sparse rows will read, if they are few."""
@@ -240,18 +255,18 @@ class Selection:
         columns = np.flatnonzero(is_legal)
         return columns if len(columns) <= self._vocab // 4 else None
 
-    def _own_logprobs(
-        self, keys: Tensor, table: SelectionTable, own: Tensor | None, reported: slice
+    def _at_keys(
+        self, keys: Tensor, table: SelectionTable, values: Tensor | None, rows: slice
     ) -> Tensor:
-        """`own` holds the model's own values for the `reported` rows of `table`."""
-        logprobs = torch.full(keys.shape, torch.nan, device=keys.device)
-        if own is not None:
+        """Each key's place in `values`, which are for these `rows` of `table`; else NaN."""
+        found = torch.full(keys.shape, torch.nan, device=keys.device)
+        if values is not None:
             first_rows = table.group_bounds[:-1].repeat(table.counts)
-            wanted = slice(*first_rows.searchsorted([reported.start, reported.stop]))
-            (firsts,) = upload([(first_rows[wanted] - reported.start) * self._vocab], keys.device)
+            wanted = slice(*first_rows.searchsorted([rows.start, rows.stop]))
+            (firsts,) = upload([(first_rows[wanted] - rows.start) * self._vocab], keys.device)
             places = (~keys[wanted] & 0xFFFFFFFF) + firsts
-            logprobs[wanted] = own.take(places.clamp(max=own.numel() - 1))
-        return logprobs
+            found[wanted] = values.take(places.clamp(max=values.numel() - 1))
+        return found
 
     def _probe(
         self,
@@ -259,9 +274,9 @@ class Selection:
         values: Tensor,
         places: Ints,
         totals: Tensor,
-        own: Tensor | None,
-        reported: slice,
+        sources: list[tuple[Tensor | None, slice]],
     ) -> None:
+        """`sources` are those of `Probed.logprobs` and `Probed.drawn`, each with its rows."""
         here = slice(*self._probes.rows.searchsorted([piece.start, piece.stop]))
         asked, wanted = self._probes.rows[here] - piece.start, self._probes.tokens[here]
         rows, logit_rows, tokens = upload(
@@ -269,12 +284,15 @@ class Selection:
         )
         if (wanted == BEST).any():
             tokens = torch.where(tokens == BEST, values.argmax(1)[logit_rows], tokens)
-        found = logprobs = values[logit_rows, tokens] - totals[rows]
-        if own is not None:  # Other rows get values that nobody reads.
-            logprobs = own[(rows - reported.start).clamp(0, len(own) - 1), tokens]
-        self._readings.probe_tokens.append(tokens)
-        self._readings.probe_values.append(found)
-        self._readings.probe_logprobs.append(logprobs)
+        found, readings = values[logit_rows, tokens] - totals[rows], self._readings
+        readings.probe_tokens.append(tokens)
+        readings.probe_values.append(found)
+        targets = readings.probe_logprobs, readings.probe_drawn
+        for target, (source, own) in zip(targets, sources, strict=True):
+            if source is None:
+                target.append(found)
+            else:  # Other rows get values that nobody reads.
+                target.append(source[(rows - own.start).clamp(0, len(source) - 1), tokens])
 
 
 def _within(rows: slice, run: slice) -> slice:

@@ -49,7 +49,10 @@ beams = st.fixed_dictionaries(
         "renormalize": st.just(True),
     },
 ) | st.just({"beam_width": 4, "beam_groups": 2, "diversity_penalty": 1.0})
-searches = st.one_of(single, _samples, beams)
+_stochastic = st.fixed_dictionaries(
+    _seeded | {"beam_width": st.sampled_from([2, WIDEST]), "stochastic_beams": st.just(True)}
+)
+searches = st.one_of(single, _samples, beams, _stochastic)
 
 edits = st.sampled_from(
     [
@@ -62,7 +65,13 @@ edits = st.sampled_from(
         {"stop": ["e", "PZ", "dP"], "logit_bias": {50: 5.0, 60: 5.0, 70: 5.0}},
     ]
 )
-constraints = st.sampled_from([{"logits_processors": [each]} for each in CONSTRAINTS])
+# Some beams write this marker by themselves, at different steps, and the rest are made to.
+THOUGHT = {"constrain_after": "P", "max_free_tokens": 2, "logit_bias": {50: 4.0}}
+constraints = st.builds(
+    lambda constraint, when: {"logits_processors": [constraint]} | when,
+    st.sampled_from(CONSTRAINTS),
+    st.sampled_from([{}, {}, THOUGHT]),
+)
 
 
 def requests(searches=searches, rules=edits | constraints):

@@ -28,6 +28,8 @@ MIXED = [
     ([*STEM, 6], LONG | {"n": 2, "temperature": 1.0, "seed": 0, "logprobs": 2}),
     ([7], CATALOG | {"beam_width": [4, 2]}),
     ([8], CATALOG | {"beam_width": 4}),
+    ([*STEM, 9], CATALOG | strategies.THOUGHT | {"beam_width": 3}),
+    ([9], LONG | {"beam_width": 3, "stochastic_beams": True, "seed": 0}),
 ]
 REPEATING = LONG | strategies.FEW_TOKENS | {"frequency_penalty": 0.5}
 SINGLES = [
@@ -155,7 +157,7 @@ def test_after_any_bad_failed_or_cancelled_request_a_good_one_succeeds(engine):
     engine, seen = partial(engine, plugins=PLUGINS | {"failing": failing}), Counter()
 
     @settings(max_examples=15)
-    @example(MIXED[0], [(MIXED[1], fate, 2) for fate in FATES], 2048)
+    @example(MIXED[0], [(MIXED[at], fate, 2) for at in (1, 4, 5) for fate in FATES], 2048)
     @given(
         requests(),
         st.lists(

@@ -1,0 +1,109 @@
+"""`constrain_after`: which of a request's processors wait for the marker, and how the output's
+tokens are shared between the free text and the answer.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from . import limits
+from .arrays import Ints
+from .errors import InvalidRequest
+from .model.place import place_as_given
+from .model.vocabulary import Vocabulary
+from .params import Params, Prompt
+from .processors.base import Constraint, Processor, Setting
+from .processors.deferred import defer
+from .processors.grammar import GRAMMARS
+from .processors.marker import FreeText, Marker
+from .processors.opening import build_opening
+from .processors.specs import Spec, name_of
+from .shared_parts import SharedParts
+from .sizes import values_per_step
+
+_DEFERRED = ("catalog", "require", *GRAMMARS)
+_OPEN_BLOCK = re.compile(r"(?:<([\w:]*think\w*)>|\[(THINK)]|<\|(channel)>thought)\s*\Z")
+_TAIL = 48  # tokens, enough for such a block's opening
+
+
+def specs_before_marker(params: Params) -> Sequence[Spec]:
+    """`logits_processors`, with those that wait for a marker blanked out."""
+    if params.constrain_after is None:
+        return params.logits_processors
+    return ["" if name_of(spec) in _DEFERRED else spec for spec in params.logits_processors]
+
+
+def would_constrain_a_thought(params: Params) -> bool:
+    """Whether some constraint holds from the first token, and could have waited for a marker."""
+    specs = params.logits_processors
+    return params.constrain_after is None and any(name_of(spec) in _DEFERRED for spec in specs)
+
+
+class Thought:
+    def __init__(self, text: str, shared: SharedParts, setting: Setting) -> None:
+        """Builds the constraints as if the marker `text` ended a prompt."""
+        self._params, self._end_tokens = shared.params, setting.end_tokens
+        vocabulary = setting.vocabulary
+        vocabulary.require_tokenizer("constrain_after")
+        specs = [s if name_of(s) in _DEFERRED else "" for s in self._params.logits_processors]
+        # No space follows a tag, whether or not the vocabulary has a token for it.
+        is_plain_tag = text.endswith(">") and not vocabulary.ends_in_marker(text)
+        before: Prompt = () if is_plain_tag else text
+        place = place_as_given(before, vocabulary)
+        setting = replace(setting, place=place, shown=vocabulary.special_markers)
+        opening = build_opening(before, specs, setting, shared.processor)
+        setting = replace(setting, place=opening.place)
+        # By their index in `logits_processors`.
+        self.constraints = {
+            at: opening.constraints.get(at) or shared.processor(at, setting)
+            for at, spec in enumerate(specs)
+            if spec
+        }
+        if opening.constraints and opening.place.lead:  # They write the marker's last space.
+            text = text.removesuffix(" ") or text
+        self._marker = Marker(text, vocabulary, setting.end_tokens)
+
+    def share_out(self, longest: int | None, room: int) -> tuple[int, int | None]:
+        """`max_tokens` and `max_free_tokens`, given the `longest` answer if that is known."""
+        params, marker = self._params, self._marker.most_tokens
+        free, answer = params.max_free_tokens, longest or params.default_max_tokens
+        if params.max_tokens is not None:
+            return params.max_tokens, free
+        room = min(room, limits.RESPONSE_VALUES // values_per_step(params))
+        if free is None:
+            free = max(0, room - marker - (answer or room // 4))
+            if params.default_max_tokens is not None:
+                free = min(free, limits.FREE_TOKENS)
+        total = free + marker + answer if answer else free + marker + 1
+        if params.max_free_tokens and total > room >= total - free:
+            raise InvalidRequest(
+                f"max_free_tokens is {free}, but beside the prompt and the answer there is room "
+                f"for {room - total + free}. Lower it, or shorten the prompt.",
+                "max_free_tokens",
+            )
+        return max(total, params.min_tokens, 0 if answer else room), free
+
+    def defer(self, processors: list[Processor], free: int | None) -> list[Processor]:
+        waiting = list(self.constraints.values())
+        return [
+            FreeText(self._marker, free, self._end_tokens),
+            *(
+                defer(p, self._marker) if isinstance(p, Constraint) and p in waiting else p
+                for p in processors
+            ),
+        ]
+
+
+def open_block_warning(prompt: Ints, vocabulary: Vocabulary) -> str | None:
+    """For a constraint that would hold from the end of this chat prompt."""
+    if vocabulary.has_encoder:
+        return None
+    tail = vocabulary.marked_pieces.join(prompt[-_TAIL:].tolist()).decode(errors="replace")
+    if not (match := _OPEN_BLOCK.search(tail)):
+        return None
+    closing = f"</{match[1]}>" if match[1] else "[/THINK]" if match[2] else "<channel|>"
+    return (
+        "The chat template leaves a thinking block open, so the answer was scored inside it. "
+        f'Generate with constrain_after "{closing}" to let the model think first, or send '
+        'chat_template_kwargs {"enable_thinking": false}.'
+    )
