@@ -66,7 +66,7 @@ async def responses(
     model = service.model_name(body.model)
     with body.own_names():
         asked = await _submit_turn(jobs, body, request)
-    writer = ResponseWriter(model, body, asked)
+    writer = ResponseWriter(model, body, asked, jobs.engine.vocabulary)
     echo_size = len(await request.body()) // _BYTES_OF_A_VALUE  # of its tools and instructions
     if body.stream:
         request.scope[ERROR_EVENT] = writer.error

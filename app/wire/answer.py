@@ -1,7 +1,8 @@
-"""An assistant's output, split into its text and its tool call. A stream and a whole output take
-the same path, so they cannot disagree.
+"""An assistant's output, split into its reasoning, its text and its tool call. A stream and a
+whole output take the same path, so they cannot disagree.
 """
 
+import re
 from dataclasses import dataclass
 
 from .calls import Call, Calls
@@ -13,27 +14,52 @@ _SPACE = " \t\r\n"
 class Said:
     """What has newly become certain."""
 
+    reasoning: str = ""
     text: str = ""
     call: Call | None = None  # only at the end
 
 
 class AnswerReader:
-    """For one output."""
+    """For one output. `marker` ends its reasoning, if it has any."""
 
-    def __init__(self, calls: Calls | None) -> None:
+    def __init__(self, calls: Calls | None, marker: str | None) -> None:
         self._calls = calls  # None once no call can come
-        self._held = ""  # text that may turn out to lead to a call
+        self._marker = marker or ""  # empty once it has come
+        # "</think>" has the opening tag "<think>", which is no part of the reasoning either.
+        is_tag = re.fullmatch(r"\s*(</\w+>|\[/\w+])\s*", self._marker)
+        self._opening = self._marker.strip().replace("/", "") if is_tag else ""
+        self._held = ""  # what may turn out to be a marker, or to lead to a call
         self._call: list[str] | None = None  # its pieces, once it has begun
 
     def read(self, delta: str, finish_reason: str | None = None) -> Said:
         """`finish_reason` comes with the last piece."""
-        text = self._text(delta)
+        reasoning, rest = self._reasoning(delta) if self._marker else ("", delta)
+        if self._marker:
+            return Said(reasoning + self._held if finish_reason else reasoning)
+        text = self._text(rest)
         if finish_reason is None:
-            return Said(text)
+            return Said(reasoning, text)
         if self._calls and self._call is not None:
-            return Said(text, self._calls.parse("".join(self._call), finish_reason == "stop"))
+            call = self._calls.parse("".join(self._call), finish_reason == "stop")
+            return Said(reasoning, text, call)
         is_cut_call = self._calls and self._calls.is_required
-        return Said("" if is_cut_call else text + self._held)
+        return Said(reasoning, "" if is_cut_call else text + self._held)
+
+    def _reasoning(self, delta: str) -> tuple[str, str]:
+        """The new reasoning, and what follows the marker."""
+        text, self._held = self._held + delta, ""
+        if self._opening and (start := text.lstrip(_SPACE)).startswith(self._opening):
+            text = start.removeprefix(self._opening)
+        elif self._opening and self._opening.startswith(start):
+            self._held = text
+            return "", ""
+        self._opening = ""
+        end = _find_start(self._marker, text)
+        if not text.startswith(self._marker, end):
+            self._held = text[end:]
+            return text[:end], ""
+        rest, self._marker = text[end + len(self._marker) :], ""
+        return text[:end], rest
 
     def _text(self, delta: str) -> str:
         if self._calls is None:

@@ -6,6 +6,7 @@ from codecs import getincrementaldecoder
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 from uuid import uuid4
 
@@ -277,7 +278,8 @@ class ChatChoices(Choices):
     ) -> None:
         super().__init__(model, request, params)
         self._logprobs, self._calls = logprobs, calls
-        self._readers: defaultdict[int, AnswerReader] = defaultdict(lambda: AnswerReader(calls))
+        new_reader = partial(AnswerReader, calls, params.constrain_after)
+        self._readers: defaultdict[int, AnswerReader] = defaultdict(new_reader)
 
     def response(self, results: Sequence[Result]) -> Json:
         response = super().response(results) | self._take_prompt_ids()
@@ -287,7 +289,7 @@ class ChatChoices(Choices):
 
     def progress(self, prompt: int, progress: Progress) -> Json | None:
         # A call is known only once it can be parsed, so it arrives whole.
-        is_call = self._calls and self._calls.is_required
+        is_call = self._calls and self._calls.is_required and not self.params.constrain_after
         return None if is_call else super().progress(prompt, progress)
 
     def spell(self, piece: Piece) -> Json:
@@ -295,6 +297,8 @@ class ChatChoices(Choices):
         said = self._readers[piece.index].read(piece.text, reason)
         message: Json = {"role": "assistant"} if piece.opens else {}
         message["content"] = said.text
+        if said.reasoning or (self.params.constrain_after and piece.opens):
+            message["reasoning_content"] = said.reasoning
         if said.call:
             function = {"name": said.call.name, "arguments": said.call.arguments}
             call: Json = {"id": new_call_id(), "type": "function", "function": function}

@@ -131,7 +131,8 @@ class OpenAIFields(SearchFields):
     def _width(self) -> int | list[int] | None:
         """None unless beams are asked for. Every spelling that is used must agree."""
         names = sorted(self.model_fields_set & {"beam_width", "num_beams"})
-        beams = self.use_beam_search or any(getattr(self, name) != 1 for name in names)
+        is_asked = self.use_beam_search or self.stochastic_beams
+        beams = is_asked or any(getattr(self, name) != 1 for name in names)
         if beams and self.best_of is not None and (self.best_of != 1 or not names):
             names.append("best_of")
         widths = [getattr(self, name) for name in names]
@@ -176,8 +177,6 @@ class ChoiceFields(OpenAIFields):
 
 
 class CompletionRequest(ChoiceFields):
-    neutral: ClassVar[Neutral] = {**OpenAIFields.neutral, "add_special_tokens": (True,)}
-
     prompt: Annotated[
         str | TokenIds | Items[str | TokenIds], expects("text, token ids, or a list of either")
     ]
@@ -229,8 +228,6 @@ class CompletionRequest(ChoiceFields):
 
 class TurnFields(TemplateFields, OpenAIFields):
     """Of the two routes that ask for an assistant's turn."""
-
-    neutral: ClassVar[Neutral] = {**OpenAIFields.neutral, "add_special_tokens": (False,)}
 
     top_logprobs: int = Field(default=0, ge=0, le=limits.LOGPROBS)
     parallel_tool_calls: bool = True  # It permits several calls; there is never more than one.

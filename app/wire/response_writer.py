@@ -1,19 +1,24 @@
 """The answer of /v1/responses. A whole response is the one that its events would end with."""
 
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import accumulate, chain, count
+from typing import TYPE_CHECKING, Literal
 from uuid import uuid4
 
 from ...engine.results import Output, Progress, Result, TokenLogprob, Usage
-from .answer import AnswerReader
+from .answer import AnswerReader, Said
 from .body import Json, Named
 from .calls import Call
 from .choices import chat_logprob, new_call_id, output_extras, result_extras
 from .openai import Translation
 from .responses import ResponsesRequest
+
+if TYPE_CHECKING:
+    from ...engine.model.vocabulary import Vocabulary
 
 _ECHOED = {
     *("instructions", "tools", "tool_choice", "text", "parallel_tool_calls", "top_p"),
@@ -26,27 +31,30 @@ def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid4().hex}"
 
 
-def _logprobs(runs: Sequence[Sequence[TokenLogprob]]) -> Iterator[Json]:
-    return (chat_logprob(token) for token in chain.from_iterable(runs))
-
-
 @dataclass
-class _Message:
-    """An output item of text, which has one part."""
+class _Text:
+    """An output item with one part: a message's text, or reasoning."""
 
-    id: str = field(default_factory=lambda: _new_id("msg"))
+    kind: Literal["output_text", "reasoning_text"]
+    id: str
     status: str = "in_progress"
     texts: list[str] = field(default_factory=list)
     logprobs: list[Sequence[TokenLogprob]] = field(default_factory=list)
 
+    def scores(self, runs: Sequence[Sequence[TokenLogprob]]) -> Json:
+        tokens = (chat_logprob(token) for token in chain.from_iterable(list(runs)))
+        return {"logprobs": tokens} if self.kind == "output_text" else {}
+
     def part(self) -> Json:
-        text, logprobs = "".join(self.texts), _logprobs(self.logprobs.copy())
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+        part = {"type": self.kind, "text": "".join(self.texts)} | self.scores(self.logprobs)
+        return part | {"annotations": []} if self.kind == "output_text" else part
 
     def json(self) -> Json:
+        head: Json = {"type": "message", "role": "assistant"}
+        if self.kind == "reasoning_text":
+            head = {"type": "reasoning", "summary": []}
         parts = [] if self.status == "in_progress" else [self.part()]
-        head = {"id": self.id, "type": "message", "role": "assistant", "status": self.status}
-        return head | {"content": (part for part in parts)}
+        return {"id": self.id, **head, "status": self.status, "content": (part for part in parts)}
 
 
 @dataclass
@@ -70,17 +78,20 @@ class _FunctionCall:
 class ResponseWriter:
     """Long lists are generators, which `fragments` writes an item at a time."""
 
-    def __init__(self, model: str, request: ResponsesRequest, asked: Translation) -> None:
-        self.params, self._request = asked.params, request
+    def __init__(
+        self, model: str, request: ResponsesRequest, asked: Translation, vocabulary: "Vocabulary"
+    ) -> None:
+        self.params, self._request, self._vocabulary = asked.params, request, vocabulary
         self._head = {
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
         }
-        self._reader, self._numbers = AnswerReader(asked.calls), count()
-        self._items: list[_Message | _FunctionCall] = []
-        self._message: _Message | None = None
+        self._reader = AnswerReader(asked.calls, asked.params.constrain_after)
+        self._numbers = count()
+        self._items: list[_Text | _FunctionCall] = []
+        self._open: _Text | None = None
         self._unsent: list[Sequence[TokenLogprob]] = []  # of tokens whose text is held back
 
     def response(self, result: Result) -> Json:
@@ -94,7 +105,7 @@ class ResponseWriter:
 
     def progress(self, batch: list[Progress]) -> Iterator[Json]:
         for progress in batch:
-            yield from self._say(self._reader.read(progress.delta).text, progress.logprobs)
+            yield from self._say(self._reader.read(progress.delta), progress.logprobs)
 
     def ending(self, result: Result) -> Iterator[Json]:
         yield from self._finish(_best(result), "", None)
@@ -110,41 +121,50 @@ class ResponseWriter:
         self, output: Output, rest: str, logprobs: Sequence[TokenLogprob] | None
     ) -> Iterator[Json]:
         said = self._reader.read(rest, output.finish_reason)
-        yield from self._say(said.text, logprobs)
-        if not (self._message or said.call):
-            yield from self._open_message()
-        if self._message:
-            yield from self._close_message("completed" if said.call else _status(output))
+        yield from self._say(said, logprobs)
+        is_only_reasoning = self._open and output.finish_reason == "length"
+        if not (said.call or is_only_reasoning):  # Even an empty answer is a message.
+            yield from self._begin("output_text")
+        yield from self._end("completed" if said.call else _status(output))
         if said.call:
             yield from self._call(_FunctionCall(said.call), _status(output))
 
-    def _say(self, text: str, logprobs: Sequence[TokenLogprob] | None) -> Iterator[Json]:
+    def _say(self, said: Said, logprobs: Sequence[TokenLogprob] | None) -> Iterator[Json]:
         self._unsent += [logprobs] if logprobs else []
-        if not text:
-            return
-        if not self._message:
-            yield from self._open_message()
-        yield self._delta(text)
+        if said.reasoning:
+            yield from self._begin("reasoning_text")
+            yield self._delta(said.reasoning)
+        if said.text:
+            yield from self._begin("output_text")
+            yield self._delta(said.text)
 
-    def _open_message(self) -> Iterator[Json]:
-        self._message = _Message()
-        yield self._add(self._message)
-        yield self._of_part("content_part.added", part=self._message.part())
+    def _begin(self, kind: Literal["output_text", "reasoning_text"]) -> Iterator[Json]:
+        """An item of that kind, unless one is open."""
+        if self._open and self._open.kind == kind:
+            return
+        yield from self._end("completed")
+        self._open = _Text(kind, _new_id("msg" if kind == "output_text" else "rs"))
+        yield self._add(self._open)
+        yield self._of_part("content_part.added", part=self._open.part())
 
     def _delta(self, text: str) -> Json:
-        assert self._message
-        logprobs, self._unsent = self._unsent, []
-        self._message.texts.append(text)
-        self._message.logprobs += logprobs
-        return self._of_part("output_text.delta", delta=text, logprobs=_logprobs(logprobs))
+        item = self._open
+        assert item
+        logprobs: list[Sequence[TokenLogprob]] = []
+        if item.kind == "output_text":  # Reasoning has no place for them.
+            logprobs, self._unsent = self._unsent, []
+        item.texts.append(text)
+        item.logprobs += logprobs
+        return self._of_part(f"{item.kind}.delta", delta=text, **item.scores(logprobs))
 
-    def _close_message(self, status: str) -> Iterator[Json]:
-        assert self._message
-        if self._unsent:
+    def _end(self, status: str) -> Iterator[Json]:
+        if not (item := self._open):
+            return
+        if self._unsent and item.kind == "output_text":
             yield self._delta("")
-        part = self._message.part()
-        yield self._of_part("output_text.done", text=part["text"], logprobs=part["logprobs"])
-        yield self._of_part("content_part.done", part=self._message.part())
+        text, self._open = "".join(item.texts), None
+        yield self._of_part(f"{item.kind}.done", text=text, **item.scores(item.logprobs))
+        yield self._of_part("content_part.done", part=item.part())
         yield self._done(status)
 
     def _call(self, item: _FunctionCall, status: str) -> Iterator[Json]:
@@ -156,7 +176,7 @@ class ResponseWriter:
 
     # Items are written one after another, so each of these is about the last.
 
-    def _add(self, item: _Message | _FunctionCall) -> Json:
+    def _add(self, item: _Text | _FunctionCall) -> Json:
         index = len(self._items)
         self._items.append(item)
         return self._event("response.output_item.added", output_index=index, item=item.json())
@@ -200,12 +220,22 @@ class ResponseWriter:
 
     def _final(self, result: Result) -> Json:
         output = _best(result)
-        response = self._response(_status(output)) | {"usage": _usage(result.usage)}
+        usage = _usage(result.usage, self._reasoning_tokens(output))
+        response = self._response(_status(output)) | {"usage": usage}
         if output.finish_reason == "length":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             response["completed_at"] = int(time.time())
         return response | output_extras(output) | result_extras(result)
+
+    def _reasoning_tokens(self, output: Output) -> int:
+        """Up to the marker's end."""
+        if (marker := self.params.constrain_after) is None:
+            return 0
+        pieces = [self._vocabulary.marked_pieces[token] for token in output.token_ids]
+        start = b"".join(pieces).find(marker.encode())
+        ends = list(accumulate(map(len, pieces)))
+        return len(ends) if start < 0 else 1 + bisect_left(ends, start + len(marker.encode()))
 
 
 def _best(result: Result) -> Output:
@@ -217,11 +247,11 @@ def _status(output: Output) -> str:
     return "completed" if output.finish_reason == "stop" else "incomplete"
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage, reasoning: int) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": reasoning},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }

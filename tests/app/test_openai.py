@@ -298,6 +298,12 @@ def test_what_clients_add_to_a_history_changes_nothing(chat):
     assert texts_of(chat([question, answer | echoed, question], **fields).choices) == expected
 
 
+def test_stochastic_beams_are_as_wide_as_n(complete, generate):
+    fields = {"stochastic_beams": True, "n": 3, "seed": 1, "max_tokens": 4}
+    expected = generate(prompt=PROMPT, beam_width=3, **fields)["outputs"]
+    assert texts_of(complete(**fields).choices) == [output["text"] for output in expected]
+
+
 def test_top_p_0_is_greedy(complete):
     assert texts_of(complete(top_p=0).choices) == texts_of(complete(temperature=0).choices)
 

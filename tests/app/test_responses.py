@@ -87,6 +87,20 @@ def test_text_and_then_a_call_are_two_items(respond):
     ]
 
 
+def test_reasoning_is_an_item_of_its_own(respond, generate):
+    fields = {"constrain_after": "</think>", "max_free_tokens": 4, "temperature": 0, **steer("No")}
+    [expected] = generate(messages=[HI], logprobs=0, **fields)["outputs"]
+    response, _ = respond(**fields)
+    reasoning, message = response.output
+    assert f"{reasoning.content[0].text}</think>{message.content[0].text}" == expected["text"]
+    count = response.usage.output_tokens_details.reasoning_tokens
+    assert "".join(token["token"] for token in expected["logprobs"][count:-1]) == "No"
+
+    response, _ = respond(constrain_after="</think>", max_output_tokens=6, temperature=0)
+    assert [(item.type, item.status) for item in response.output] == [("reasoning", "incomplete")]
+    assert response.usage.output_tokens_details.reasoning_tokens == 6
+
+
 def test_a_named_function_that_is_cut_off_is_incomplete(respond):
     named = {"type": "function", "name": "look"}
     response, _ = respond(tools=[LOOK], tool_choice=named, max_output_tokens=3, temperature=0)

@@ -203,14 +203,32 @@ def test_a_schemas_error_names_its_field_and_the_property(http, schema, message)
         assert error["message"].startswith(f"{param}: {message}")
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_is_read_only_after_the_reasoning(http, choice):
+    thought = {"name": "force_prefix", "args": {"text": "<think>A <tool_call>?</think>"}}
+    fields = {"constrain_after": "</think>", "tool_choice": choice, "beam_width": 2}
+    fields["logits_processors"] = [thought, *steer("<tool_call>.*")["logits_processors"]]
+    [(text, call)] = answers(http, **fields)
+    assert (text, call in CALLS) == ("", True)
+    whole = post(http, **fields).json()["choices"][0]["message"]
+    *chunks, _ = events(post(http, **fields, stream=True))
+    streamed = "".join(c["choices"][0]["delta"].get("reasoning_content", "") for c in chunks)
+    assert whole["reasoning_content"] == streamed == "A <tool_call>?"
+
+
+PARTS = ["a", " ", "\n", "<", "<tool", "_call>", "<think>", "</think>", PLAIN.write("f", "{}")]
+
+
 @given(
-    st.lists(st.sampled_from(["a", " ", "\n", "<", "<tool", "_call>", PLAIN.write("f", "{}")])),
+    st.lists(st.sampled_from(PARTS)),
     st.integers(1, 20),
     st.booleans(),
+    st.sampled_from([None, "</think>", "\n</think>\n"]),
 )
-def test_an_output_reads_the_same_in_pieces_of_any_size(parts, size, may_follow_text):
+def test_an_output_reads_the_same_in_pieces_of_any_size(parts, size, may_follow_text, marker):
     text, calls = "".join(parts), Calls(PLAIN, False, may_follow_text)
-    whole, reader = AnswerReader(calls).read(text, "length"), AnswerReader(calls)
+    whole, reader = AnswerReader(calls, marker).read(text, "length"), AnswerReader(calls, marker)
     said = [reader.read(text[at : at + size]) for at in range(0, len(text), size)]
     said.append(reader.read("", "length"))
+    assert "".join(piece.reasoning for piece in said) == whole.reasoning
     assert ("".join(piece.text for piece in said), said[-1].call) == (whole.text, whole.call)
