@@ -1,12 +1,15 @@
 """One grammar for an answer that may or must be a tool call, and the way back from its text."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from ...engine.errors import InvalidRequest
 from ...engine.model.tools import PLAIN, CallForm, ToolSupport
 from ...engine.processors.schema import Rewritten, as_rule, rewrite
+from ...engine.processors.schema_reader import Effort
 from .body import Json
 from .formats import Format
 from .tools import Function, Offer
@@ -47,15 +50,16 @@ class Calls:
         return "" if self.only else self.form.marker or self.form.opening
 
     def format(self, offer: Offer, answer: Format | None) -> Format:
-        fields = {f"tools[{at}].{offer.schema_field}": f for at, f in offer.callable.items()}
-        schemas = {
-            field: _rewritten(field, _arguments(function), declared_only=True)
-            for field, function in fields.items()
-        }
-        rules = {fields[field].name: as_rule(it.schema) for field, it in schemas.items()}
+        schemas, rules, effort = {}, {}, Effort()
+        for at, function in offer.callable.items():
+            field = f"tools[{at}].{offer.schema_field}"
+            with _naming(field):
+                schemas[field] = rewrite(_arguments(function), declared_only=True, effort=effort)
+            rules[function.name] = as_rule(schemas[field].schema)
         answer_rule = None
         if answer and not self.is_required:
-            schemas[answer.field] = _rewritten(answer.field, answer.args["schema"])
+            with _naming(answer.field):
+                schemas[answer.field] = rewrite(answer.args["schema"], effort=effort)
             answer_rule = as_rule(schemas[answer.field].schema)
         lark = f"start: {rules[self.only]}" if self.only else self._lark(rules, answer_rule)
         return Format("tools", "grammar", {"lark": lark}, partial(_explain, schemas))
@@ -95,17 +99,17 @@ class Calls:
 
 
 def _arguments(function: Function) -> Json:
-    """Arguments are an object, even if their schema leaves that unsaid, and has no properties."""
-    schema = function.parameters or {}
+    """Arguments are an object with listed properties, even if their schema leaves that unsaid."""
+    schema = {key: value for key, value in (function.parameters or {}).items() if value is not None}
     if schema.keys() & _BRANCHES:
         return schema
-    has_map = "propertyNames" in schema
-    return {"type": "object"} | ({} if has_map else {"properties": {}}) | schema
+    return {"type": "object", "properties": {}} | schema
 
 
-def _rewritten(field: str, schema: Json, declared_only: bool = False) -> Rewritten:
+@contextmanager
+def _naming(field: str) -> Iterator[None]:
     try:
-        return rewrite(schema, declared_only)
+        yield
     except InvalidRequest as error:
         raise InvalidRequest(f"{field}: {error.message}", field) from error
 

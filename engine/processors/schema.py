@@ -14,9 +14,9 @@ from ..errors import InvalidRequest, quote
 from . import schema_keywords as keywords
 from .one_of import separate
 from .schema_keywords import Schema
-from .schema_reader import Path, SchemaReader
+from .schema_reader import Effort, Path, SchemaReader
 
-_MOST_SETS = 1024  # that are listed for one array with uniqueItems
+_MOST_SETS = 400  # that are listed for one array with uniqueItems. llguidance refuses 1,024.
 _SAME_VALUE = ("$ref", "allOf", "anyOf", "oneOf")  # keywords whose schemas describe it too
 _LIMITS_ON_TEXT = {*keywords.VALUES, *keywords.WAYS_OUT, "const"} - {"type", "$ref"}
 _OVERLAP = (
@@ -48,10 +48,10 @@ class Rewritten:
         return next((doubt.explanation for doubt in doubts if doubt.sign in message), None)
 
 
-def rewrite(schema: Schema, declared_only: bool = False) -> Rewritten:
+def rewrite(schema: Schema, declared_only: bool = False, effort: Effort | None = None) -> Rewritten:
     """With `declared_only`, an object that lists properties has no others unless it says so."""
     try:
-        return _Rewriter(schema).run(declared_only)
+        return _Rewriter(schema, effort or Effort()).run(declared_only)
     except RecursionError as error:
         raise InvalidRequest("the schema nests too deeply.") from error
 
@@ -66,8 +66,8 @@ def as_rule(schema: Schema, flexible_whitespace: bool = False) -> str:
 
 
 class _Rewriter:
-    def __init__(self, root: Schema) -> None:
-        self._root, self._reader = root, SchemaReader(root)
+    def __init__(self, root: Schema, effort: Effort) -> None:
+        self._root, self._reader = root, SchemaReader(root, effort)
         self._doubts: list[Doubt] = []
         # What references point to is rewritten once for each value of `close`, under a new name.
         self._names: dict[tuple[Path, bool], str] = {}
@@ -87,6 +87,8 @@ class _Rewriter:
         if isinstance(source, bool):
             return source
         self._reader.spend()
+        if isinstance(source, dict):  # Some clients write null for a keyword that is not set.
+            source = {k: v for k, v in source.items() if v is not None or k == "const"}
         _check(source, path)
         if path and not str(source.get("$id", "#")).startswith("#"):
             self._follows_all_references = False  # Those within it start from there.
@@ -157,6 +159,7 @@ class _Rewriter:
             return {}
         listed = None if "prefixItems" in source else self._reader.values(source.get("items"))
         if listed is not None and len(listed) <= _MOST_SETS:
+            self._reader.spend(len(listed) ** 2 // 64)
             values = [value for at, value in enumerate(listed) if value not in listed[:at]]
             most = min(len(values), int(source.get("maxItems", len(values))))
             sizes = range(int(source.get("minItems", 0)), most + 1)
@@ -175,7 +178,7 @@ class _Rewriter:
         """As `properties` or `patternProperties`, with no others allowed."""
         parts = self._reader.parts(rule, through=())
         limits = {k: v for part in parts for k, v in part.items() if k in _LIMITS_ON_TEXT}
-        names = [] if rule is False else self._reader.values(rule)
+        names = self._reader.values(rule) if "string" in self._reader.types(rule) else []
         if names is None and not limits:
             return
         own, others = schema.get("properties", {}), schema.get("additionalProperties", True)
@@ -220,6 +223,8 @@ class _Rewriter:
         for low, high in keywords.RANGES:
             if low in source and source[low] > source.get(high, source[low]):
                 note("Unsatisfiable", low, f"is above {high}, so that no value fits. Lower it.")
+        if source.get("uniqueItems"):
+            note("too large", "uniqueItems", "makes the grammar too large. Remove it.")
         if source.get("enum") == []:
             note("Unsatisfiable", "enum", "is empty, so that no value fits. List at least one.")
 

@@ -21,16 +21,23 @@ _TYPE_OF = {
 }
 
 
-class SchemaReader:
-    """It takes malformed parts too, as saying nothing: they are refused when their turn comes."""
+class Effort:
+    """Bounds the work for all the schemas of one request."""
 
-    def __init__(self, root: Schema) -> None:
-        self._root, self._steps = root, 0
+    def __init__(self) -> None:
+        self._steps = 0
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
         if self._steps > _MOST_STEPS:
-            raise InvalidRequest("the schema is too complex. Use fewer branches and properties.")
+            raise InvalidRequest("there is too much to check. Use fewer branches and properties.")
+
+
+class SchemaReader:
+    """It takes malformed parts too, as saying nothing: they are refused when their turn comes."""
+
+    def __init__(self, root: Schema, effort: Effort) -> None:
+        self._root, self.spend = root, effort.spend
 
     def find(self, reference: object) -> tuple[Path, Any] | None:
         """What a reference such as "#/$defs/City" points to."""
@@ -50,7 +57,9 @@ class SchemaReader:
         pending, seen = [schema], set()
         while pending:
             self.spend()
-            if isinstance(part := pending.pop(), dict) and id(part) not in seen:
+            if (part := pending.pop()) is False:
+                yield {"enum": []}  # Nothing fits either.
+            elif isinstance(part, dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
                 for keyword in through:
@@ -72,7 +81,7 @@ class SchemaReader:
 
     def types(self, schema: object) -> set[str]:
         """Integers count as numbers."""
-        types = set(TYPES) - {"integer"} if schema is not False else set()
+        types = set(TYPES) - {"integer"}
         for part in self.parts(schema):
             if named := part.get("type"):
                 names = named if isinstance(named, list) else [named]
@@ -94,7 +103,7 @@ class SchemaReader:
             )
             for part in self.parts(schema)
         ]
-        return False if False in rules else {"allOf": rules}
+        return {"allOf": rules}
 
     def declared(self, schema: Schema) -> list[str] | None:
         """The properties that `schema` or any branch names. None if it speaks of others too."""

@@ -46,6 +46,8 @@ def few(kind):
         short(Base64Bytes),
         IPvAnyAddress,
         set[Colour],
+        set[Literal[1, 2, 3, 4, 5]],  # the most in any order
+        set[Literal[1, 2, 3, 4, 5, 6, 7, 8]],  # the most in the enum's
         few(set[Literal[1, 2, 3]]),
         dict[Literal["a", "b"], bool],
         dict[Colour, bool],
@@ -110,6 +112,7 @@ A, AB, AZ = {"a": True}, {"a": True, "b": True}, {"a": True, "z": True}
     ("schema", "allowed", "refused"),
     [
         (record(a=FLAG), [{}, A], [AZ]),
+        (record(a=FLAG) | {"required": None}, [{}, A], [AZ]),
         (record("b", a=FLAG), [AB], [AB | AZ]),
         (record(a=FLAG) | {"additionalProperties": True}, [AZ], []),
         (record(a=FLAG) | {"patternProperties": {"^b": FLAG}}, [AB], [AZ]),
