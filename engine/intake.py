@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from operator import is_
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class Intake:
         self, prompts: Sequence[Prompt], params: Params, checkpoint: Callable[[], None] = _go_on
     ) -> list[Request]:
         """All that is cheap to check comes first. `checkpoint` may raise to end the work early."""
-        self._check_params(params)
+        params = self._checked(params)
         shared = SharedParts(params, self._vocabulary, self._registry, checkpoint)
         step = params.widths[0] if params.uses_beams else params.output_count
         read = []
@@ -80,7 +81,7 @@ class Intake:
             requests.append(self._request(prompt, tokens, step, shared, response))
         return requests
 
-    def _check_params(self, params: Params) -> None:
+    def _checked(self, params: Params) -> Params:
         if (width := max(params.widths)) > (most := self._options.max_beam_width):
             message = f"beam_width {width} exceeds this server's --max-beam-width of {most}."
             raise InvalidRequest(message, "beam_width")
@@ -93,10 +94,11 @@ class Intake:
             raise InvalidRequest(f"prediction needs {need}.", "prediction")
         self._vocabulary.check_ids(params.stop_token_ids, "stop_token_ids")
         self._vocabulary.check_ids(list(params.logit_bias), "logit_bias")
-        for spec in params.logits_processors:
-            self._registry.check(spec)
-        if len(params.logits_processors) > 1:
-            check_all_phrases(params.logits_processors)
+        specs = list(map(self._registry.check, params.logits_processors))
+        if len(specs) > 1:
+            check_all_phrases(specs)
+        is_same = all(map(is_, specs, params.logits_processors))
+        return params if is_same else replace(params, logits_processors=specs)
 
     def _request(
         self, prompt: Prompt, tokens: Ints, step: int, shared: SharedParts, response: ResponseSize

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from . import limits
 from .errors import InvalidRequest
+from .plain import convert_fields, is_table
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Chat:
     add_generation_prompt: bool = True  # unless the final message is continued
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        convert_fields(self, skip=["tools"])  # transformers also takes functions as tools.
 
 
 Prompt = str | Sequence[int] | Chat
@@ -104,6 +108,7 @@ class Params(PromptParams):
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
 
     def __post_init__(self) -> None:
+        convert_fields(self)
         super().__post_init__()
         self._check_ranges()
         self._check_stochastic_beams()
@@ -211,6 +216,7 @@ class RankParams(PromptParams):
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
+        convert_fields(self, skip=["candidates"] if is_table(self.candidates) else ())
         super().__post_init__()
         if (self.catalog is None) == (self.candidates is None):
             raise InvalidRequest(
@@ -229,8 +235,6 @@ class RankParams(PromptParams):
             )
         ends = '"auto", "eos", "boundary" or "none"'
         _require(self.end in ("auto", "eos", "boundary", "none"), "end", f"must be {ends}")
-        for name in "include", "exclude":
-            _require(not isinstance(getattr(self, name), str), name, "must be a list, not a string")
 
 
 def _require(condition: bool, param: str, rule: str) -> None:

@@ -136,12 +136,13 @@ class Catalog:
         if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
             return Parsed(item, TOKEN_IDS, [])
         parsed = read_entry(item, number, self._vocabulary)
-        if type(parsed.content) is list:
-            if bad := [token for token in parsed.content if type(token) is not int]:
-                raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
-            if not 0 <= min(parsed.content) <= max(parsed.content) < self._vocabulary.size:
-                return parsed._replace(content=[])  # No entry has these.
-        return parsed
+        if type(parsed.content) is not list:
+            return parsed
+        tokens = list(map(plain, parsed.content))
+        if bad := [token for token in tokens if type(token) is not int]:
+            raise InvalidEntry(number, f"holds {quote(bad[0])}, which is no token id")
+        are_known = 0 <= min(tokens) <= max(tokens) < self._vocabulary.size
+        return parsed._replace(content=tokens if are_known else [])  # No entry has the others.
 
     def look_up(self, items: Sequence[Any], prefix: Prefix) -> tuple[Bools, Ints]:
         """Which of `items` stand for some entry, and those entries, which may repeat once.

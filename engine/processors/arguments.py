@@ -6,6 +6,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ..errors import InvalidRequest, nearest, quote
+from ..plain import deeply_plain
 
 Schema = dict[str, Any]
 
@@ -42,15 +43,20 @@ def describe(parameters: Sequence[inspect.Parameter]) -> Schema:
 _NOT_JSON = (float("inf"), float("-inf"))
 
 
-def check(schema: Schema, args: Mapping[str, Any]) -> None:
+def check(schema: Schema, args: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same object, unless a value fits only as a plain one, as an array does as a list."""
     properties = schema["properties"]
     for name, value in args.items():
         if name not in properties and not schema["additionalProperties"]:
             raise InvalidRequest(f"it has no argument {quote(name)}. {nearest(name, properties)}")
-        if not _fits(value, properties.get(name, {})):
+        if _fits(value, properties.get(name, {})):
+            continue
+        args = {**args, name: deeply_plain(value)}
+        if not _fits(args[name], properties[name]):
             raise InvalidRequest(f"{name} must be {_words(properties[name])}, not {quote(value)}.")
     if missing := [name for name in schema["required"] if name not in args]:
         raise InvalidRequest(f"it needs the argument {missing[0]}.")
+    return args
 
 
 def _describe(annotation: Any) -> Schema:
@@ -71,7 +77,7 @@ def _fits(value: Any, schema: Schema) -> bool:
     if "anyOf" in schema:
         return any(_fits(value, option) for option in schema["anyOf"])
     if "enum" in schema:
-        return value in schema["enum"]
+        return not hasattr(value, "tolist") and value in schema["enum"]
     if "type" not in schema:
         return True
     actual = _JSON_TYPES.get(type(value))

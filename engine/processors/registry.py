@@ -62,9 +62,12 @@ class Registry:
         kinds = self._kinds.items()
         return [ProcessorInfo(name, kind.description, kind.arguments) for name, kind in kinds]
 
-    def check(self, spec: Spec) -> None:
-        """All that is known before it is built, which may take long."""
-        spec = {"name": spec} if isinstance(spec, str) else spec
+    def check(self, given: Spec) -> Spec:
+        """All that is known before it is built, which may take long.
+
+        Returns `given`, or a copy if some argument had to be made a plain value.
+        """
+        spec: Mapping[str, Any] = {"name": given} if isinstance(given, str) else given
         name, args = spec.get("name"), {} if spec.get("args") is None else spec["args"]
         if not isinstance(name, str) or not isinstance(args, Mapping) or {*spec} - {"name", "args"}:
             raise InvalidRequest('A processor is a name, or {"name": ..., "args": {...}}.', _PARAM)
@@ -72,9 +75,10 @@ class Registry:
             message = f"There is no processor {quote(name)}. {nearest(name, self._kinds)}"
             raise InvalidRequest(message, _PARAM)
         try:
-            arguments.check(self._kinds[name].arguments, args)
+            checked = arguments.check(self._kinds[name].arguments, args)
         except InvalidRequest as error:
             raise InvalidRequest(f"{name}: {error.message}", _PARAM) from error
+        return given if checked is args else {"name": name, "args": checked}
 
     def build(self, spec: Spec, setting: Setting) -> Processor:
         """Of a `spec` that has passed `check`."""

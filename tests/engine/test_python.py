@@ -5,9 +5,11 @@ import signal
 import threading
 
 import numpy as np
+import pandas
 import pytest
+import torch
 
-from hornbeam.engine import Engine, HornbeamError, Options, Params, RankParams, to_dataframe
+from hornbeam.engine import Chat, Engine, HornbeamError, Options, Params, RankParams, to_dataframe
 from tests.engine.rank.brute_force import true_ranking
 from tests.server import wait_for
 
@@ -84,6 +86,86 @@ def test_an_interrupt_frees_the_request(engine):
     wait_for(lambda: engine.stats().cache_tokens_used == 0)
     assert not [thread for thread in threading.enumerate() if thread.name == "hornbeam-call"]
     assert len(engine.generate_sync(PROMPTS[0], BEAMS).outputs) == 3
+
+
+@pytest.mark.parametrize(
+    "form",
+    [np.array, torch.tensor, tuple, pandas.Series, lambda items: list(np.array(items))],
+    ids=["array", "tensor", "tuple", "series", "NumPy's integers"],
+)
+def test_arrays_stand_for_lists(engine, form):
+    def answers(form):
+        lists = {"beam_width": form([2, 3]), "allowed_token_ids": form([10, 11, 20, 21, 22])}
+        params = Params(**lists, n=form([2])[0], logits_processors=in_catalog(exclude=form([0])))
+        candidates = [form(each) for each in TOKENS]
+        rankings = [
+            RankParams(catalog="items", include=form([0, 2, 3]), exclude=form([2])),
+            RankParams(candidates=candidates, exclude=[form(TOKENS[1])]),
+            RankParams(catalog="items", boost=[{"entries": form([3]), "by": form([50])[0]}]),
+        ]
+        ranked = engine.rank_many([form(PROMPTS[0])] * 3, rankings)
+        return tokens(engine.generate_sync(form(PROMPTS[0]), params)), list(map(entries, ranked))
+
+    generated, (included, inline, boosted) = answers(form)
+    assert (generated, [included, inline, boosted]) == answers(list)
+    assert sorted(generated) == [[10, 21], [11, 20]]
+    assert (sorted(included), len(inline), boosted[0]) == ([0, 3], 3, 3)
+
+
+def test_sets_matrices_and_a_tokenizers_batch_of_one(engine):
+    prompt = torch.tensor(PROMPTS[:1])
+    ranking = engine.rank_sync(prompt, RankParams(catalog="items", exclude={0, np.int32(1)}))
+    assert sorted(entries(ranking)) == [2, 3]
+    ranking = engine.rank_sync(prompt, RankParams(candidates=torch.tensor(TOKENS)))
+    assert sorted(entries(ranking)) == TOKENS
+    params = Params(logit_bias={np.int64(12): np.float32(99)}, logits_processors=in_catalog())
+    assert tokens(engine.generate_sync(prompt, params)) == [[12, 22]]
+    params = Params(logits_processors=in_catalog(include={2}))
+    assert tokens(engine.generate_sync(prompt, params)) == [[11, 20]]
+
+
+def test_a_plugins_open_argument_stays_a_tensor(engine, seen):
+    weights = torch.ones(3)
+    keep = {"name": "keep", "args": {"anything": weights}}
+    engine.generate_sync([5], Params(max_tokens=1, logits_processors=[keep]))
+    assert seen[-1] is weights
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda e: asyncio.run(e.generate(["a", "b"])), "generate_many"),
+        (lambda e: e.generate_sync([{"role": "user", "content": "a"}]), r"Chat\(messages\)"),
+        (lambda e: e.generate_sync(None), "A prompt is"),
+        (lambda e: e.generate_sync(b"ab"), "A prompt is"),
+        (lambda e: e.generate_sync({5, 6}), "A prompt is"),
+        (lambda e: e.generate_sync([5.5]), "A prompt is"),
+        (lambda e: e.generate_sync(np.array(PROMPTS)), "generate_many"),
+        (lambda e: e.generate_sync("a", {"beam_width": 2}), r"must be Params\("),
+        (lambda e: e.rank_sync("a", ["b", "c"]), r"must be RankParams\("),
+        (lambda e: e.generate_many("one prompt"), "a list of prompts"),
+        (lambda e: e.generate_many(PROMPTS, [BEAMS]), "3 prompts and 1 params"),
+        (
+            lambda e: e.generate_sync("a", Params(logits_processors=in_catalog(end=np.ones(2)))),
+            "end",
+        ),
+        (lambda e: Params(beam_width="4"), "beam_width must be an integer or a list"),
+        (lambda e: Params(max_tokens=2.5), "max_tokens must be an integer"),
+        (lambda e: Params(temperature=None), "temperature must be a number"),
+        (lambda e: Params(stop=[1]), "stop must be a string or a list"),
+        (lambda e: Params(ignore_eos="no"), "ignore_eos must be True or False"),
+        (lambda e: Params(logit_bias={"a": 1}), "logit_bias must be a mapping"),
+        (lambda e: Params(logits_processors="regex"), "logits_processors must be a list"),
+        (lambda e: RankParams(candidates="ab"), "candidates must be a list"),
+        (lambda e: RankParams(catalog=TOKENS), "catalog must be a string"),
+        (lambda e: Chat("hello"), "messages must be a list"),
+        (lambda e: Options(cache_tokens="many"), "cache_tokens must be an integer"),
+        (lambda e: to_dataframe(["a"]), "takes results"),
+    ],
+)
+def test_a_wrong_type_is_a_hornbeam_error(engine, call, words):
+    with pytest.raises(HornbeamError, match=words):
+        call(engine)
 
 
 def test_results_become_a_data_frame(engine):
