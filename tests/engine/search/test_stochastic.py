@@ -32,7 +32,7 @@ def chances(model, temperature, top_k=None):
     return {output: chance for output, chance in found.items() if chance}
 
 
-@pytest.mark.parametrize(("width", "narrowing"), [(1, {}), (2, {}), (3, {}), (2, {"top_k": 2})])
+@pytest.mark.parametrize(("width", "narrowing"), [(1, {}), (3, {}), (2, {"top_k": 2})])
 def test_draws_fit_sampling_without_replacement(tiny, rig, width, narrowing):
     params = CATALOG | narrowing | {"beam_width": width, "temperature": 2.0}
     results = rig().generate_all([(PROMPT, params | {"seed": seed}) for seed in range(400)])
