@@ -25,6 +25,7 @@ _LIMITS: dict[str, Any] = {
     "step_max_items": 20_000,
     "verbose_errors": False,
 }
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Compiler:
@@ -38,6 +39,9 @@ class Compiler:
             1, lambda item: item[1]
         )
         self._lock = threading.Lock()
+        # llguidance takes for granted that forced text can be tokenized. A word-level vocabulary
+        # has no token for part of a word, or even for the space before one.
+        self._options = "" if vocabulary.spell_exactly(" ") else _NO_FORCING
 
     def compile(self, lark: str, lead: str) -> LLMatcher:
         """A matcher at the start of `lead` and then the grammar, for the caller alone."""
@@ -57,8 +61,9 @@ class Compiler:
 
     def _compile(self, lark: str, lead: str) -> LLMatcher:
         grammars: list[dict[str, Any]] = [{"name": "body", "lark_grammar": lark}]
-        if lead:
-            grammars.insert(0, {"lark_grammar": f"start: {json.dumps(lead)} @body"})
+        if lead or self._options:
+            start = f"start: {json.dumps(lead) if lead else ''} @body"
+            grammars.insert(0, {"lark_grammar": self._options + start})
         source = json.dumps({"grammars": grammars})
         if not self._trials.survives(source):
             seconds = limits.GRAMMAR_SECONDS

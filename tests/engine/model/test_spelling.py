@@ -129,6 +129,24 @@ def test_a_regex_over_markers_never_spells_them_out(recommender, kind, place, pa
     }
 
 
+@pytest.mark.parametrize("width", [1, 2, 8])
+@pytest.mark.parametrize(
+    ("prompt", "pattern"),
+    [
+        ("Next item:", " (Paris|New York|ne(gative|utral))"),
+        ("Next item: ", "Paris|New York|ne(gative|utral)"),
+        ("Next item: ", r"<a_\d+> <b_1>"),
+    ],
+)
+def test_a_regex_chooses_among_the_words_of_a_word_level_vocabulary(
+    recommender, prompt, pattern, width
+):
+    rig, _ = recommender("word_level")
+    outputs = under(rig, prompt, "regex", {"beam_width": width}, pattern=pattern).outputs
+    assert len(outputs) == min(width, 3 if "<" in pattern else 4)
+    assert all(re.fullmatch(pattern, output.text) for output in outputs)
+
+
 def test_a_regex_still_reaches_text_that_only_begins_as_a_marker_does(recommender):
     for kind, architecture in ("byte_level", "llama"), ("sentencepiece", "t5"):
         rig, _ = recommender(kind, architecture)
