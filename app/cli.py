@@ -42,6 +42,9 @@ AsChat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user'
 Template = Annotated[
     str | None, typer.Option(help="Put each prompt in place of the {} in TEXT.", metavar="TEXT")
 ]
+Rank = Annotated[
+    str | None, typer.Option(help="The catalog of each line that names none.", metavar="NAME")
+]
 Concurrency = Annotated[int, typer.Option(min=1, max=1 << 16, help="Requests open at once.")]
 _NOT_FLAGS = ["prompt", "stream", *ChatFields.model_fields]
 
@@ -125,9 +128,7 @@ def batch(
     target: Annotated[Path, typer.Argument(help="Where the answers go.", metavar="OUT")],
     template: Template = None,
     chat: AsChat = False,
-    rank: Annotated[
-        str | None, typer.Option(help="Rank this --catalog for every line.", metavar="NAME")
-    ] = None,
+    rank: Rank = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on after an interruption.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if any line fails.")] = False,
     concurrency: Concurrency = CONCURRENCY,
@@ -135,7 +136,7 @@ def batch(
 ) -> None:
     """Answer a file line for line. The flags of a request are defaults for every line."""
     fields = request_fields(GenerateRequest, flags) | request_fields(RankRequest, flags)
-    defaults = Defaults(fields | ({} if rank is None else {"catalog": rank}), template, chat)
+    defaults = Defaults(fields | _ranking(rank), template, chat)
     settings = read_settings(EngineSettings, model=model, **flags)
     tally = Batch(settings, source, target, defaults).run(concurrency, resume)
     if tally.failed and (strict or not tally.answered):
@@ -158,6 +159,7 @@ def evaluate_cases(
     ] = 10,
     template: Template = None,
     chat: AsChat = False,
+    rank: Rank = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     plot: Annotated[
         Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.", metavar="FILE")
@@ -170,7 +172,7 @@ def evaluate_cases(
 ) -> None:
     """Measure recall, NDCG and MRR at k, for the exact search and for each beam width."""
     settings = read_settings(EngineSettings, model=model, **flags)
-    defaults = Defaults(request_fields(RankRequest, flags), template, chat)
+    defaults = Defaults(request_fields(RankRequest, flags) | _ranking(rank), template, chat)
     beam_widths = read_widths(widths or [], settings.max_beam_width)
     cases = read_cases(source, defaults.ranking_only_catalog(settings), settings.model, k)
     if beam_widths:
@@ -200,3 +202,7 @@ def main() -> None:
         cli()
     except HornbeamError as error:
         sys.exit(f"hornbeam: {printable(error.message)}")
+
+
+def _ranking(catalog: str | None) -> dict[str, str]:
+    return {} if catalog is None else {"catalog": catalog}

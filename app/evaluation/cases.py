@@ -54,7 +54,9 @@ def _read_case(number: int, row: str, defaults: Defaults, model: str, k: int) ->
         except InvalidRequest as error:
             case.problems.append(error.message)
         if defaults.kind_of(fields) is not RankRequest:
-            raise InvalidRequest("Give the case a catalog or candidates, or give one --catalog.")
+            raise InvalidRequest(
+                "The case needs a catalog or candidates, one --catalog, or --rank."
+            )
         prompt, params = defaults.request(RankRequest, fields, model).translate()
         case.request = prompt, replace(params, n=min(k, params.n or k))
     except HornbeamError as error:

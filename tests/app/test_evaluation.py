@@ -144,7 +144,8 @@ def test_a_filter_holds_for_every_search_and_a_boost_for_the_exact_one(evaluate,
     assert [(s["mrr"], s["agreement"]) for s in printed["searches"]] == [(0.5, 1)] * 2
     assert printed["problems"] == []
     boost = json.dumps({"entries": [order[-1]], "by": 100})
-    [exact] = json.loads(evaluate(cases, "--boost", boost, "--json").out)["searches"]
+    done = evaluate(cases, "--boost", boost, "--rank", "items", "--json")
+    [exact] = json.loads(done.out)["searches"]
     assert exact["mrr"] == (1 / 2 + 1) / 2
 
 

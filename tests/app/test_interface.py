@@ -54,7 +54,7 @@ FLAGS = {
     "generate": f"{ENGINE_FLAGS} json chat beam-width n max-tokens logits-processors",
     "rank": f"{ENGINE_FLAGS} json chat candidates n end filter boost",
     "batch": f"{ENGINE_FLAGS} concurrency template beam-width candidates chat rank resume strict",
-    "eval": f"{ENGINE_FLAGS} widths k json plot strict",
+    "eval": f"{ENGINE_FLAGS} widths k json plot strict rank",
 }
 METRICS = """requests_running requests_waiting cache_tokens cache_tokens_used forward_passes_total
 preemptions_total cached_tokens_total drafted_tokens_total accepted_tokens_total errors_total
