@@ -18,7 +18,7 @@ class Head(NamedTuple):
 
     def first_patch_after(self, known: "Head") -> int:
         """The version of the first patch that a reader lacks, if it has got as far as `known`."""
-        return 1 + (known.version if self.continues(known) else self.base)
+        return 1 + max(self.base, known.version if self.continues(known) else 0)
 
     def continues(self, known: "Head") -> bool:
         return self.snapshot == known.snapshot and self.version >= known.version

@@ -88,6 +88,16 @@ class LiveCatalog(RuleBasedStateMachine):
         with pytest.raises(InvalidRequest, match=r"upsert\[1\]"):
             self.catalogs.patch("items", [good, bad], [self.entries[0]["id"]])
 
+    @rule(entries=st.lists(ENTRIES, min_size=2, max_size=12), restarts=st.booleans())
+    def delete_and_put(self, entries, restarts):
+        self.catalogs.delete("items")
+        next(self.versions)
+        if restarts:
+            self.restart()
+        self.follower.keeper.refresh()
+        assert self.catalogs.list() == self.follower.list() == []
+        self.create(entries)
+
     @rule()
     def merge(self):
         self.catalogs.keeper.merge("items")

@@ -88,6 +88,14 @@ def test_a_restart_builds_nothing(stored, start, monkeypatch):
     assert read_all(start(), "items") == PATCHED
 
 
+def test_a_deletion_outlives_a_restart(stored, start):
+    with closing(start()) as catalogs:
+        catalogs.delete("items")
+    catalogs = start()
+    assert catalogs.list() == []
+    assert catalogs.put("items", ITEMS).version == 4
+
+
 def test_format_1_stays_readable(start, tmp_path, monkeypatch):
     """The folder was written as `stored` is. Never write it again: add one for a new format."""
     shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
