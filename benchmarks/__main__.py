@@ -13,7 +13,7 @@ from hornbeam.app.settings import DEFAULT_MODEL
 
 from .method import Run
 from .peers.process import PEERS, is_installed
-from .sections import constraints, drafts, host, rank, recommenders, serving, speed, widths
+from .sections import constraints, drafts, host, live, rank, recommenders, serving, speed, widths
 from .server import DTYPE
 
 SECTIONS = {
@@ -28,9 +28,15 @@ SECTIONS = {
     "drafts": drafts.drafts,
     "recommenders": recommenders.recommenders,
     "rank": rank.rank,
+    "live": live.live,
     "host": host.host,
 }
-CASES = {"workloads": speed.WORKLOADS, "recommenders": recommenders.CASES, "host": host.CASES}
+CASES = {
+    "workloads": speed.WORKLOADS,
+    "recommenders": recommenders.CASES,
+    "host": host.CASES,
+    "live": live.CASES,
+}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -5,15 +5,19 @@ process got there first, it is made again on top of that one's.
 """
 
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
+from operator import call
 from os import PathLike
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
 from ..errors import LoadError, StorageError, Unavailable
-from ..kernels.host import give_back_memory
 from .build import Builder
 from .catalog import Catalog
 from .delta import Delta
@@ -26,9 +30,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Runner = Callable[[Callable[[], Any]], Any]
 
 _FOLLOW_SECONDS = 0.5  # between looks at what others have written
 _RETRY_SECONDS = 5  # after a failure to follow or to merge
+_QUICK_MERGE = 50_000  # entries, which are merged before a request would notice
 
 
 class Keeper:
@@ -150,8 +156,9 @@ class Keeper:
         start = self._held.get(name, Held())
         if not start.catalog or not start.log:
             return
-        merged = start.catalog.merged()
-        merged.prepare()
+        run: Runner = _when_idle if start.catalog.size > _QUICK_MERGE else call
+        merged = run(start.catalog.merged)
+        run(merged.prepare)
 
         def change(old: Held) -> None:
             if old.head.continues(start.head):  # Else it has been replaced or merged since.
@@ -160,9 +167,8 @@ class Keeper:
                 head = Head(snapshot, start.version, old.version)
                 self._commit(name, old, Held(catalog, head, later))
 
-        with self._snapshot(name, merged) as snapshot:
+        with self._snapshot(name, merged, run) as snapshot:
             self._change(name, change)
-        give_back_memory()
 
     def _change(self, name: str, change: Callable[[Held], T]) -> T:
         with self._changing:
@@ -184,13 +190,13 @@ class Keeper:
         self._held[name] = new
 
     @contextmanager
-    def _snapshot(self, name: str, catalog: Catalog) -> Iterator[str]:
+    def _snapshot(self, name: str, catalog: Catalog, run: Runner = call) -> Iterator[str]:
         """The name of a new one, which is removed again unless it gets committed."""
         snapshot = uuid4().hex
         self._builder.check_running()
         try:
             if self._archive:
-                self._archive.write(name, snapshot, catalog)
+                run(partial(self._archive.write, name, snapshot, catalog))
             yield snapshot
         finally:
             if self._archive:
@@ -230,6 +236,21 @@ class Keeper:
                 log.error(message, verb, error, exc_info=not is_expected)
             return False
         return True
+
+
+def _when_idle(work: Callable[[], T]) -> T:
+    """On a thread of the lowest priority. The engine's kernels use every core, and all of their
+    threads wait for one that has lost its own.
+    """
+
+    def run() -> T:
+        if sys.platform == "linux":  # where a priority is a thread's own
+            with suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        return work()
+
+    with ThreadPoolExecutor(1, "hornbeam-merge") as thread:
+        return thread.submit(run).result()
 
 
 def _starting(snapshot: str | None, version: int) -> Head:
