@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -30,8 +31,13 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="module", params=["ledger", "folder"])
+def storage(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def cluster(model, tmp_path_factory):
+def cluster(model, storage, tmp_path_factory):
     """The `serve run` process, and a client that has the API key."""
     home = tmp_path_factory.mktemp("ray")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -44,6 +50,8 @@ def cluster(model, tmp_path_factory):
         "cache_tokens": 8192,
         "plugin": [f"slow={ROOT}/tests/app/plugins.py:slow"],
     }
+    if storage == "folder":
+        config["applications"][0]["args"]["catalog_dir"] = str(home / "catalogs")
     (home / "serve.yaml").write_text(yaml.safe_dump(config))
     # Without this file Ray asks the clouds' metadata servers where it runs, usage stats or not.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -196,9 +204,25 @@ def test_every_replica_has_a_catalog_change_once_it_is_answered(http):
     assert {http.get("/catalogs/cities").status_code for _ in range(30)} == {404}
 
 
-def test_service_outlives_the_ledger_and_a_replica_and_the_new_one_has_the_catalogs(cluster, http):
-    put(http, "trees", "oak", "elm")
-    kill(cluster, "Ledger")
+def test_patches_that_race_on_different_replicas_all_reach_every_one(http):
+    def patch(word):
+        answer = http.patch("/catalogs/words", json={"upsert": [word]}, headers=ADMIN)
+        return answer.raise_for_status().json()["version"]
+
+    put(http, "words", "a")
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(patch, "bcdefg")) == list(range(2, 8))
+    assert entries_everywhere(http, "words") == {frozenset("abcdefg")}
+
+
+def test_service_outlives_the_ledger_and_a_replica_and_the_new_one_has_the_catalogs(
+    cluster, storage, http
+):
+    put(http, "trees", "oak", "ash")
+    patch = {"upsert": ["elm"], "delete": ["ash"]}
+    http.patch("/catalogs/trees", json=patch, headers=ADMIN).raise_for_status()
+    if storage == "ledger":
+        kill(cluster, "Ledger")
     change = {"json": {"entries": ["Nile"]}, "headers": ADMIN}
     wait_for(lambda: http.put("/catalogs/rivers", **change).is_success)
 
