@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from . import limits
@@ -85,20 +86,20 @@ class Params(PromptParams):
     # None is as many as the context has room for.
     default_max_tokens: int | None = 64
 
-    @property
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """One width per step, the last repeating."""
         return (self.beam_width,) if isinstance(self.beam_width, int) else tuple(self.beam_width)
 
-    @property
+    @cached_property
     def uses_beams(self) -> bool:
         return max(self.widths) > 1 or self.stochastic_beams
 
-    @property
+    @cached_property
     def output_count(self) -> int:
         return self.widths[-1] if self.n is None else self.n
 
-    @property
+    @cached_property
     def max_rows(self) -> int:
         """The most beams or samples that can be live at once."""
         return max(self.widths) if self.uses_beams else self.output_count
