@@ -35,7 +35,7 @@ def cost_of(prompts: Sequence[Prompt], params: Params, vocabulary: Vocabulary) -
     if (
         len(prompts) == 1
         and _is_small(prompts[0], params.cache_salt)
-        and not (params.stop or params.prediction)
+        and not (params.stop or params.prediction or params.constrain_after)
         and max(map(len, lists)) <= _SMALL_LIST
         and len(specs) <= 1
         and all(map(_names_a_catalog, specs))

@@ -1,6 +1,7 @@
 """What the prompts of one request have in common, built for the first that needs it."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from .processors.bans import AllowedTokens
 from .processors.base import Processor, Setting
 from .processors.chain import Chain
 from .processors.registry import Registry
+from .processors.specs import arguments_of, name_of
 from .processors.text import TextRules
 from .state import State
 
@@ -43,6 +45,8 @@ class SharedParts:
         """For this index into `logits_processors`."""
         key = at, _kind_of(setting.place)
         first: Processor | None = self._built.get(key)
+        if len(self.params.logits_processors) > 1 and at in self._implied_ngrams:
+            setting = replace(setting, history=setting.history[:0])
         if first and not first.is_plugin:  # A plugin may keep state, so each prompt has its own.
             return first.after(setting.history)
         self._checkpoint()
@@ -71,6 +75,18 @@ class SharedParts:
         if self.params.logit_bias:
             names = "bias_tokens", "bias_values"
             state.refer(**self._once("bias", lambda: {name: state.array(name) for name in names}))
+
+    @cached_property
+    def _implied_ngrams(self) -> list[int]:
+        """Each `no_repeat_ngram` but the shortest, which bans all that they do. So these need no
+        table of the prompt.
+        """
+        sizes = {
+            at: arguments_of(spec)["size"]
+            for at, spec in enumerate(self.params.logits_processors)
+            if name_of(spec) == "no_repeat_ngram"
+        }
+        return sorted(sizes, key=sizes.__getitem__)[1:]
 
     def _once(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._built:

@@ -13,6 +13,7 @@ from hornbeam.engine.cost import FREE, cost_of, cost_of_ranking
 from hornbeam.engine.model.logits import Logits
 from hornbeam.engine.processors import trial_compiler
 from hornbeam.engine.processors.automaton import Automaton
+from hornbeam.engine.processors.bans import NoRepeatNgram
 from hornbeam.engine.processors.registry import Registry
 from tests.engine.oracles import assert_same_answer
 from tests.server import wait_for
@@ -66,6 +67,18 @@ def test_prompts_share_what_they_can_and_get_their_own_answers(engine, processor
     assert once["build"] < len(PROMPTS)
     for prompt, result in zip(PROMPTS, results[-len(PROMPTS) :], strict=True):
         assert_same_answer(result, asyncio.run(engine.generate(prompt, params)))
+
+
+def test_of_several_no_repeat_ngrams_only_the_shortest_reads_the_prompt(rig, monkeypatch):
+    def generate(*sizes):
+        processors = [spec("no_repeat_ngram", size=size) for size in sizes]
+        params = {"beam_width": 3, "max_tokens": 9, "allowed_token_ids": [5, 6, 7, 8, 9]}
+        return rig().generate([5, 6, 7, 5, 8, 5], logits_processors=processors, **params)
+
+    alone, lengths, read = generate(2), [], NoRepeatNgram._read
+    monkeypatch.setattr(NoRepeatNgram, "_read", lambda p, h: lengths.append(len(h)) or read(p, h))
+    assert_same_answer(generate(4, 2, 3, 2), alone)
+    assert lengths == [0, 6, 0, 0]
 
 
 @pytest.mark.parametrize("processors", [[], ["halve"]])
