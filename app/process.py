@@ -23,7 +23,7 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 3  # for the errors of requests that outlast the drain to reach their clients
-_GROWTH_BYTES = 64 << 20  # that make an idle server look for memory to give back
+_GROWTH_BYTES = 64 << 20  # that make the server look for memory to give back
 
 
 def serve(settings: Settings) -> None:
@@ -76,7 +76,8 @@ class _Server(uvicorn.Server):
         self.closing = threading.Thread(target=service.close, daemon=True)  # A step may hang.
         self.cut_off_requests = False
         self._deadline = 0.0
-        self._resting_bytes: int | None = None  # resident, once the model has loaded
+        self._tidy_bytes = 0  # the least that was resident since loading or the last tidying
+        self._was_busy = False  # at that tidying, so that there may be more to give back
 
     def load(self, url: str) -> None:
         try:
@@ -85,7 +86,7 @@ class _Server(uvicorn.Server):
             self.load_error = error
         else:
             gc.freeze()  # A full collection would walk all of torch and transformers, and stall.
-            self._resting_bytes = _resident_bytes()
+            self._tidy_bytes = _resident_bytes()
             log.info("Ready at %s", url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -102,16 +103,19 @@ class _Server(uvicorn.Server):
             service.stop_requests()
             self.closing.start()
             return True
-        if counter % 5 == 0 and not service.open_requests:
-            await self._tidy()
+        if counter % 5 == 0 and self._tidy_bytes:
+            await self._tidy(is_idle=not service.open_requests)
         return self.load_error is not None or await super().on_tick(counter)
 
-    async def _tidy(self) -> None:
+    async def _tidy(self, is_idle: bool) -> None:
         """The allocator keeps what large requests have freed, unless it is told otherwise."""
-        if self._resting_bytes and _resident_bytes() > self._resting_bytes + _GROWTH_BYTES:
+        resident = _resident_bytes()
+        if resident > self._tidy_bytes + _GROWTH_BYTES or (is_idle and self._was_busy):
             gc.collect()
             await asyncio.to_thread(give_back_memory)
-            self._resting_bytes = _resident_bytes()
+            self._tidy_bytes, self._was_busy = _resident_bytes(), not is_idle
+        else:
+            self._tidy_bytes = min(self._tidy_bytes, resident)
 
 
 def _resident_bytes() -> int:
