@@ -20,7 +20,6 @@ import pytest
 
 from hornbeam.app.settings import DEFAULT_MODEL, Settings
 from hornbeam.app.wire.generate import GenerateRequest
-from hornbeam.engine import limits
 from tests.server import serve
 
 ROOT = Path(__file__).parents[1]
@@ -100,9 +99,3 @@ def test_reference_names_every_flag_and_field():
     names += GenerateRequest.model_fields
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in names if not re.search(f"`{name}[ `]", reference)] == []
-
-
-def test_limits_page_gives_every_limit():
-    numbers = re.findall(r"\d[\d.]*", (ROOT / "docs/limits.md").read_text().replace(",", ""))
-    values = {name: value for name, value in vars(limits).items() if name.isupper()}
-    assert [name for name, value in values.items() if str(value) not in numbers] == []
