@@ -1,15 +1,17 @@
 """`python -m tests.soak [REQUESTS]`: mixed traffic against a real server with a tight cache.
 
-Good requests run among hang-ups, failing plugins, bad bodies and catalog swaps. Each answer must
-equal the one that a second server, with room to spare, gives to that request alone.
+Good requests run among hang-ups, failing plugins, bad bodies, catalog changes and restarts. Each
+answer must equal the one that a second server, with room to spare, gives to that request alone.
 """
 
 import json
 import random
+import signal
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +26,8 @@ from tests.tiny import save_model
 
 CLIENTS = 16
 ROUNDS = 10
+BODIES = 2000  # that differ, of each route. Each is run alone once.
+RESTARTS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL)  # in the first rounds
 MOST_GROWTH_MIB = 4  # over the second half of the rounds, by when the server's caches are full
 
 FLAGS = [
@@ -37,8 +41,8 @@ ROOMY = ["--cache-tokens", "8192", "--no-enable-prefix-cache"]
 
 WORDS = ["the", "old", "oak", "grows", "by", "a", "river", "and", "café", "near", "York", "42"]
 CATALOGS = [
-    ["New York", "New York City", "Paris", "Oslo", "Lima"],
-    ["Newark", "Paris", "Parma", "Osaka", "Lagos", "Lisbon"],
+    {"a": "New York", "b": "New York City", "c": "Paris", "d": "Oslo", "e": "Lima"},
+    {"a": "Newark", "c": "Paris", "f": "Parma", "g": "Osaka", "h": "Lagos", "i": "Lisbon"},
 ]
 FROM_CATALOG = {"name": "catalog", "args": {"name": "cities"}}
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}
@@ -62,16 +66,24 @@ BAD_BODIES = [
 ]
 # It outgrows the tight cache, so its length counts the slots without trusting a gauge.
 FILLS_THE_CACHE = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
-KINDS = {"good": 55, "stream": 20, "hang-up": 10, "failing": 6, "bad": 6, "swap": 3}
+KINDS = {"good": 40, "stream": 12, "rank": 25, "hang-up": 5, "failing": 5, "bad": 6}
+KINDS |= {"swap": 2, "patch": 5}
+NUMBERS = ("score", "cumulative_logprob", "logprob", "probability")
+
+
+@dataclass
+class Question:
+    path: str
+    body: dict
+    # Its outputs when alone: one list for each catalog that may be in place when it arrives.
+    solos: list[list[dict]] = field(default_factory=list)
 
 
 @dataclass
 class Case:
     kind: str
-    body: dict
+    question: Question
     number: int
-    # Its outputs when alone: one list for each catalog that may be in place when it arrives.
-    solos: list[list[dict]] = field(default_factory=list)
 
 
 @dataclass
@@ -81,29 +93,88 @@ class Report:
     resident_mib: list[float]  # after each round
 
 
-def soak(model: str, requests: int, seed: int = 0) -> Report:
-    """Raises `AssertionError` on a wrong answer or a leaked slot."""
-    rng = random.Random(seed)
-    kinds = rng.choices(list(KINDS), list(KINDS.values()), k=requests)
-    cases = [Case(kind, draw_body(rng), number) for number, kind in enumerate(kinds)]
-    with serve(model, *FLAGS, *ROOMY) as server:
-        run_alone(server.http, [case for case in cases if case.kind in ("good", "stream")])
+class Stopping(Exception):
+    """The server has answered 503."""
 
-    with serve(model, *FLAGS, *TIGHT) as server, ThreadPoolExecutor(CLIENTS) as clients:
-        put_catalog(server.http, CATALOGS[0])
-        at_first, resident = fill_the_cache(server.http), []
-        for start in range(ROUNDS):
-            list(clients.map(lambda case: send(server.http, case), cases[start::ROUNDS]))
-            check_idle(server)
-            resident.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
-        strain = {
-            "preemptions": server.metric("hornbeam_preemptions_total"),
-            "tokens from the prefix cache": server.metric("hornbeam_cached_tokens_total"),
-            "hang-ups before a status": server.metric("hornbeam_responses_total", status="499"),
-        }
-        assert fill_the_cache(server.http) == at_first, "The cache holds less than it did."
-        assert server.metric("hornbeam_errors_total", code="internal_error") == 0
-        return Report(Counter(kinds), strain, resident)
+
+def soak(model: str, requests: int, seed: int = 0, restarts: Sequence[int] = RESTARTS) -> Report:
+    """Raises `AssertionError` on a wrong answer, a leaked slot or a lost change."""
+    rng = random.Random(seed)
+    generations = [Question("/generate", draw_body(rng)) for _ in range(BODIES)]
+    rankings = [Question("/rank", draw_ranking(rng)) for _ in range(BODIES)]
+    kinds = rng.choices(list(KINDS), list(KINDS.values()), k=requests)
+    cases = [
+        Case(kind, rng.choice(rankings if kind == "rank" else generations), number)
+        for number, kind in enumerate(kinds)
+    ]
+    with serve(model, *FLAGS, *ROOMY) as server:
+        asked = (case.question for case in cases if case.kind in ("good", "stream", "rank"))
+        run_alone(server.http, list({id(question): question for question in asked}.values()))
+
+    rounds, version = [cases[start::ROUNDS] for start in range(ROUNDS)], 0
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as clients:
+        for stop in restarts:
+            with restarted(model, folder, version) as server:
+                version, unanswered = interrupt(server, clients, rounds.pop(0), stop)
+            rounds[0] += unanswered
+
+        with restarted(model, folder, version) as server:
+            at_first, resident = fill_the_cache(server.http), []
+            for cases in rounds:
+                list(clients.map(lambda case: send(server.http, case), cases))
+                check_idle(server)
+                resident.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+            strain = {
+                "preemptions": server.metric("hornbeam_preemptions_total"),
+                "tokens from the prefix cache": server.metric("hornbeam_cached_tokens_total"),
+                "hang-ups before a status": server.metric("hornbeam_responses_total", status="499"),
+            }
+            assert fill_the_cache(server.http) == at_first, "The cache holds less than it did."
+            assert server.metric("hornbeam_errors_total", code="internal_error") == 0
+    return Report(Counter(kinds), strain, resident)
+
+
+@contextmanager
+def restarted(model: str, folder: str, version: int) -> Iterator[Server]:
+    """`version` is that of the last change that the server before this one confirmed."""
+
+    def notice_stop(response: httpx.Response) -> None:
+        if response.status_code == 503:
+            raise Stopping
+
+    with serve(model, *FLAGS, *TIGHT, "--catalog-dir", folder) as server:
+        if not version:
+            put_catalog(server.http, CATALOGS[0])
+        assert server.http.get("/catalogs/cities").json()["version"] >= version
+        server.http.event_hooks["response"] = [notice_stop]
+        yield server
+
+
+def interrupt(
+    server: Server, clients: ThreadPoolExecutor, cases: list[Case], stop: int
+) -> tuple[int, list[Case]]:
+    """Stops the server in mid-traffic. Gives the newest version, and the cases to send again."""
+    sent = [clients.submit(send, server.http, case) for case in cases]
+    for future in sent[: -min(100, len(cases) // 2)]:
+        future.result()
+    server.process.send_signal(stop)
+    wait(sent)
+    assert server.process.wait(180) == (0 if stop == signal.SIGTERM else -stop)
+    versions, unanswered = [1], []
+    for case, future in zip(cases, sent, strict=True):
+        try:
+            versions.append(future.result() or 0)
+        except (Stopping, httpx.TransportError):
+            unanswered.append(case)
+    return max(versions), unanswered
+
+
+def draw_ranking(rng: random.Random) -> dict:
+    body = {"prompt": " ".join(rng.choices(WORDS, k=rng.randint(1, 12))), "n": rng.randint(1, 6)}
+    if rng.random() < 0.6:
+        return body | {"catalog": "cities", "exclude": rng.choice([[], ["c"]])}
+    candidates = {" ".join(rng.sample(WORDS, 2)) for _ in range(rng.randint(2, 20))}
+    return body | {"candidates": sorted(candidates), "end": rng.choice(["eos", "boundary"])}
 
 
 def draw_body(rng: random.Random) -> dict:
@@ -125,19 +196,21 @@ def draw_body(rng: random.Random) -> dict:
     return body
 
 
-def run_alone(http: httpx.Client, cases: list[Case]) -> None:
+def run_alone(http: httpx.Client, questions: list[Question]) -> None:
     for entries in CATALOGS:
         put_catalog(http, entries)
-        for case in cases:
-            if not case.solos or FROM_CATALOG in case.body.get("logits_processors", ()):
-                case.solos.append(generate(http, case.body)["outputs"])
+        for question in questions:
+            if not question.solos or "cities" in str(question.body):
+                question.solos.append(ask(http, question))
 
 
-def send(http: httpx.Client, case: Case) -> None:
-    body, number = case.body, case.number
+def send(http: httpx.Client, case: Case) -> int | None:
+    """Gives the catalog's new version, if it made one."""
+    body, number = case.question.body, case.number
+    entries = CATALOGS[number % len(CATALOGS)]
     match case.kind:
-        case "good":
-            check_outputs(generate(http, body)["outputs"], case)
+        case "good" | "rank":
+            check_outputs(ask(http, case.question), case)
         case "stream":
             with http.stream("POST", "/generate", json=body | {"stream": True}) as response:
                 *progress, last, done = events(response)
@@ -166,15 +239,22 @@ def send(http: httpx.Client, case: Case) -> None:
             response = http.post("/generate", content=content, headers=headers)
             assert response.status_code == 400, (content, response.text)
         case "swap":
-            put_catalog(http, CATALOGS[number % len(CATALOGS)])
+            return put_catalog(http, entries)
+        case "patch":  # From either catalog, it leads to this one.
+            others = [id for other in CATALOGS for id in other if id not in entries]
+            change = {"upsert": {id: entries[id] for id in entries if id != "c"}, "delete": others}
+            return http.patch("/catalogs/cities", json=change).raise_for_status().json()["version"]
+    return None
 
 
 def check_outputs(outputs: list[dict], case: Case) -> None:
     def approximately(solo: list[dict]) -> list[dict]:
-        sums = ("score", "cumulative_logprob")
-        return [out | {name: pytest.approx(out[name], abs=1e-9) for name in sums} for out in solo]
+        return [
+            out | {name: pytest.approx(out[name], abs=1e-9) for name in NUMBERS if name in out}
+            for out in solo
+        ]
 
-    assert outputs in map(approximately, case.solos), f"{case} got {json.dumps(outputs)}"
+    assert outputs in map(approximately, case.question.solos), f"{case} got {json.dumps(outputs)}"
 
 
 def check_idle(server: Server) -> None:
@@ -188,14 +268,20 @@ def fill_the_cache(http: httpx.Client) -> int:
     return answer["usage"]["completion_tokens"]
 
 
-def generate(http: httpx.Client, body: dict) -> dict:
-    response = http.post("/generate", json=body)
+def generate(http: httpx.Client, body: dict, path: str = "/generate") -> dict:
+    response = http.post(path, json=body)
     assert response.status_code == 200, (body, response.text)
     return response.json()
 
 
-def put_catalog(http: httpx.Client, entries: list[str]) -> None:
-    http.put("/catalogs/cities", json={"entries": entries}).raise_for_status()
+def ask(http: httpx.Client, question: Question) -> list[dict]:
+    answer = generate(http, question.body, question.path)
+    return answer["results" if question.path == "/rank" else "outputs"]
+
+
+def put_catalog(http: httpx.Client, entries: dict[str, str]) -> int:
+    response = http.put("/catalogs/cities", json={"entries": entries})
+    return response.raise_for_status().json()["version"]
 
 
 def main(requests: Annotated[int, typer.Argument(min=ROUNDS)] = 5000, seed: int = 0) -> None:
@@ -203,9 +289,12 @@ def main(requests: Annotated[int, typer.Argument(min=ROUNDS)] = 5000, seed: int 
         report = soak(save_model(Path(folder)), requests, seed)
     print(", ".join(f"{count} {kind}" for kind, count in report.kinds.most_common()))
     print(", ".join(f"{count:.0f} {what}" for what, count in report.strain.items()))
-    print("Every good answer equals its solo run, and no slot leaked.")
-    print("Resident MiB after each round:", *(f"{mib:.1f}" for mib in report.resident_mib))
-    growth = report.resident_mib[-1] - report.resident_mib[ROUNDS // 2 - 1]
+    print("Every good answer equals its solo run, no slot leaked, and no change was lost.")
+    print(
+        "Resident MiB after each round since the last restart:",
+        *(f"{mib:.1f}" for mib in report.resident_mib),
+    )
+    growth = report.resident_mib[-1] - report.resident_mib[-1 - ROUNDS // 2]
     if growth > MOST_GROWTH_MIB:
         raise SystemExit(f"Memory grew by {growth:.1f} MiB over the second half.")
 

@@ -1,9 +1,11 @@
+import signal
+
 from tests.soak import KINDS, soak
 from tests.tiny import save_model
 
 
 def test_answers_under_mixed_load_equal_solo_runs_and_no_slot_leaks(tmp_path):
-    report = soak(save_model(tmp_path), requests=250)
+    report = soak(save_model(tmp_path), requests=250, restarts=[signal.SIGKILL])
     # The run proves something only if the load did strain the server.
     assert set(report.kinds) == set(KINDS)
     assert all(report.strain.values()), report.strain
