@@ -11,6 +11,7 @@ from .cells import quoted_strings
 
 # With a leading zero or a plus sign, it is a code, such as a postal code or a phone number.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+_FORMATTED_NUMBER = re.compile(r"[-+$€£¥]*\d[\d.,'\s]*[%$€£¥]?")  # such as 9,50 or $9.50
 _BOOLEANS = {"true": True, "false": False}
 _PARSERS: Mapping[Kind, Callable[[str], object]] = {
     "string": str,
@@ -46,6 +47,9 @@ class AttributeColumns:
             self._pass_over(name, f"a catalog may have {limits.ATTRIBUTES} attributes", place)
         elif (kind := _kind_of(cell)) == (earlier or kind):
             self._kinds[name] = kind
+            if kind == "string" and _FORMATTED_NUMBER.fullmatch(cell):
+                advice = f"for numbers, write {quote(cell)} in the form 1234.5"
+                self.notes[f"the column {quote(name)} is read as text; {advice}"] = place
         else:
             self._kinds[name] = "string"
             note = f"the column {quote(name)} is read as text, since {quote(cell)} is no {earlier}"

@@ -82,6 +82,12 @@ def test_a_column_of_mixed_types_is_text(read, odd, caplog):
     assert "line 3: the column 'size' is read as text" in caplog.text
 
 
+@pytest.mark.parametrize("cell", ["9,50", "$9.50", "1 200", "15%"])
+def test_formatted_numbers_stay_text_and_the_log_says_so(read, cell, caplog):
+    assert read("a.csv", f"id;text;price\n1;a;{cell}\n")[0]["attributes"] == {"price": cell}
+    assert f"line 2: the column 'price' is read as text; for numbers, write '{cell}'" in caplog.text
+
+
 def test_a_table_still_loads_if_its_columns_are_past_the_limits(read, caplog):
     names = ["$ref", "twice", "twice", "essay", *(f"c{n}" for n in range(200))]
     cells = ["x", "first", "second", "é" * 20_000, *"1" * 200]
