@@ -67,7 +67,8 @@ class ReplicatedService(Service):
         super().__init__(
             settings.model_copy(update={"catalog_dir": None}) if self._folder else settings
         )
-        self._ledger, self._replicas = ledger, replicas
+        # A node's own variables may name a folder that `build` did not know of.
+        self._ledger, self._replicas = None if settings.catalog_dir else ledger, replicas
 
     def load(self) -> None:
         super().load()
