@@ -54,7 +54,8 @@ check-deploy: $(VENV)/.schemas
 	mkdir -p build
 	kubectl kustomize deploy/kubernetes/cpu --output build/cpu.yaml
 	kubectl kustomize deploy/kubernetes/gpu --output build/gpu.yaml
-	$(BIN)/kubernetes-validate --strict build/cpu.yaml build/gpu.yaml
+	kubectl kustomize deploy/kubernetes/live --output build/live.yaml
+	$(BIN)/kubernetes-validate --strict build/cpu.yaml build/gpu.yaml build/live.yaml
 
 $(VENV)/.bench: $(VENV)/.serve
 	$(INSTALL) '.[bench]'

@@ -24,7 +24,7 @@ groups:
       - alert: HornbeamFailingRequests
         # By code, not by status: a stream that fails has already sent its 200.
         expr: |
-          sum(rate(hornbeam_errors_total{code=~"internal_error|plugin_error|unavailable|timeout"}[5m]))
+          sum(rate(hornbeam_errors_total{code=~"internal_error|plugin_error|storage_error|unavailable|timeout"}[5m]))
             / sum(rate(hornbeam_responses_total[5m])) > 0.02
         for: 5m
         labels:
