@@ -1,7 +1,5 @@
 """Sorts headlines into labels that the model was never trained on, each with a probability."""
 
-import asyncio
-
 from hornbeam.engine import Engine, Options, RankParams
 
 # The words that count for each label. Those of one label add up.
@@ -20,16 +18,16 @@ HEADLINES = [
 ]
 
 
-async def main() -> None:
+def main() -> None:
     entries = [{"id": label, "text": word} for label, words in LABELS.items() for word in words]
     with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
         for headline in HEADLINES:
             prompt = f'The headline "{headline}" is from the newspaper\'s section on'
-            ranking = await engine.rank(prompt, RankParams(candidates=entries, n=2))
+            ranking = engine.rank_sync(prompt, RankParams(candidates=entries, n=2))
             print(f"{headline} (mass {ranking.mass[1]:.3f})")
             for result in ranking.results:
                 print(f"{result.probability:9.1%}  {result.entry}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

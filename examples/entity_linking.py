@@ -1,6 +1,5 @@
 """Links an ambiguous name to an entry of a catalog. No other answer can come back."""
 
-import asyncio
 import csv
 from pathlib import Path
 
@@ -22,17 +21,17 @@ SHOTS = """\
 """
 
 
-async def main() -> None:
+def main() -> None:
     with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
         with Path(__file__).with_name("entities.csv").open(encoding="utf-8-sig") as file:
             engine.catalogs.put("entities", csv.DictReader(file))
         params = RankParams(catalog="entities", n=2)
         for name, text in MENTIONS:
-            ranking = await engine.rank(f'{SHOTS}"{text}" Here, {name} is', params)
+            ranking = engine.rank_sync(f'{SHOTS}"{text}" Here, {name} is', params)
             print(text)
             for result in ranking.results:
                 print(f"{result.probability:9.1%}  {result.entry}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

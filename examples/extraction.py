@@ -1,7 +1,5 @@
 """Reads a message into JSON that is valid under a schema, with the next best readings."""
 
-import asyncio
-
 from hornbeam.engine import Chat, Engine, Options, Params
 
 MESSAGE = "Hi, this is Maria. Could we have a table on Friday? We are 4, or maybe 5."
@@ -25,7 +23,7 @@ SHOTS = [
 ]
 
 
-async def main() -> None:
+def main() -> None:
     chat = Chat([*SHOTS, {"role": "user", "content": MESSAGE}])
     params = Params(
         beam_width=8,
@@ -34,11 +32,11 @@ async def main() -> None:
         logits_processors=[{"name": "json_schema", "args": {"schema": SCHEMA}}],
     )
     with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
-        result = await engine.generate(chat, params)
+        result = engine.generate_sync(chat, params)
     print(MESSAGE)
     for rank, output in enumerate(result.outputs):
         print(f"{output.score:9.2f}  {output.text}", "(proven)" * (rank < result.proven))
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

@@ -1,7 +1,5 @@
 """The best German translations of a sentence, freely and then with a glossary's terms."""
 
-import asyncio
-
 from hornbeam.engine import Engine, Options, Params
 
 SENTENCE = "The company wants to buy new cars for its employees."
@@ -9,7 +7,7 @@ SENTENCE = "The company wants to buy new cars for its employees."
 TERMS = ["Firma", ["Wagen", "Fahrzeuge"]]
 
 
-async def main() -> None:
+def main() -> None:
     print(SENTENCE)
     searches = {
         "Free": [],
@@ -18,11 +16,11 @@ async def main() -> None:
     with Engine("google-t5/t5-small", Options(dtype="float32")) as engine:
         for title, processors in searches.items():
             params = Params(beam_width=16, n=3, max_tokens=32, logits_processors=processors)
-            result = await engine.generate(f"translate English to German: {SENTENCE}", params)
+            result = engine.generate_sync(f"translate English to German: {SENTENCE}", params)
             print(f"\n{title}:")
             for output in result.outputs:
                 print(f"{output.score:7.3f}  {output.text}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

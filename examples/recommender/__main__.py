@@ -1,7 +1,6 @@
 """Trains a recommender, then finds each customer's ten best unseen items among 100,000."""
 
 import argparse
-import asyncio
 import tempfile
 from pathlib import Path
 
@@ -9,14 +8,9 @@ import numpy as np
 from model import HISTORY, save, score_every_prefix, train
 from shop import Shop
 
-from hornbeam.engine import Engine, Options, RankParams, RankResult
+from hornbeam.engine import Engine, Options, RankParams
 
 TOP = 10
-
-
-async def recommend(engine: Engine, shop: Shop, seen: np.ndarray) -> RankResult:
-    params = RankParams(catalog="items", n=TOP, exclude=seen.tolist())
-    return await engine.rank(shop.tokens[seen].ravel().tolist(), params)
 
 
 def share_found(wanted: np.ndarray, found: np.ndarray) -> float:
@@ -24,7 +18,7 @@ def share_found(wanted: np.ndarray, found: np.ndarray) -> float:
     return (wanted[:, :, None] == found[:, None]).any(axis=2).mean()
 
 
-async def main(steps: int, customers: int, folder: Path) -> None:
+def main(steps: int, customers: int, folder: Path) -> None:
     shop = Shop()
     print(f"Training for {steps} steps...", flush=True)
     model = train(shop, steps)
@@ -40,7 +34,10 @@ async def main(steps: int, customers: int, folder: Path) -> None:
 
     with Engine(str(folder), Options(dtype="float32", cache_tokens=65_536)) as engine:
         engine.catalogs.put("items", dict(enumerate(shop.tokens.tolist())))
-        rankings = await asyncio.gather(*(recommend(engine, shop, seen) for seen in histories))
+        rankings = engine.rank_many(
+            [shop.tokens[seen].ravel() for seen in histories],
+            [RankParams(catalog="items", n=TOP, exclude=seen) for seen in histories],
+        )
     found = np.array([[result.entry for result in ranking.results] for ranking in rankings])
     print(f"recall@{TOP}        {share_found(best, found):6.1%}")
     print(f"proven           {np.mean([ranking.proven for ranking in rankings]) / TOP:6.1%}")
@@ -54,4 +51,4 @@ if __name__ == "__main__":
     parser.add_argument("--customers", type=int, default=200, help="to recommend to")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(main(arguments.steps, arguments.customers, Path(folder)))
+        main(arguments.steps, arguments.customers, Path(folder))
