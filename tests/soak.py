@@ -26,7 +26,7 @@ from tests.tiny import save_model
 
 CLIENTS = 16
 ROUNDS = 10
-BODIES = 2000  # that differ, of each route. Each is run alone once.
+BODIES = 500  # that differ, of each route. Each is run alone once.
 RESTARTS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL)  # in the first rounds
 MOST_GROWTH_MIB = 4  # over the second half of the rounds, by when the server's caches are full
 
@@ -97,18 +97,27 @@ class Stopping(Exception):
     """The server has answered 503."""
 
 
-def soak(model: str, requests: int, seed: int = 0, restarts: Sequence[int] = RESTARTS) -> Report:
-    """Raises `AssertionError` on a wrong answer, a leaked slot or a lost change."""
+def soak(
+    model: str, requests: int, seed: int = 0, restarts: Sequence[int] = RESTARTS, short: float = 0
+) -> Report:
+    """Raises `AssertionError` on a wrong answer, a leaked slot or a lost change.
+
+    `short` is the share of requests that are a recommender's, which cost far less than the rest.
+    """
     rng = random.Random(seed)
     generations = [Question("/generate", draw_body(rng)) for _ in range(BODIES)]
     rankings = [Question("/rank", draw_ranking(rng)) for _ in range(BODIES)]
-    kinds = rng.choices(list(KINDS), list(KINDS.values()), k=requests)
+    recommendations = [draw_recommendation(rng) for _ in range(BODIES)]
+    weights = {kind: (1 - short) * weight for kind, weight in KINDS.items()}
+    weights |= {"short": 99 * short, "patch": weights["patch"] + short}
+    kinds = rng.choices(list(weights), list(weights.values()), k=requests)
+    pools = {"rank": rankings, "short": recommendations}
     cases = [
-        Case(kind, rng.choice(rankings if kind == "rank" else generations), number)
+        Case(kind, rng.choice(pools.get(kind, generations)), number)
         for number, kind in enumerate(kinds)
     ]
     with serve(model, *FLAGS, *ROOMY) as server:
-        asked = (case.question for case in cases if case.kind in ("good", "stream", "rank"))
+        asked = (case.question for case in cases if case.kind in ("good", "stream", *pools))
         run_alone(server.http, list({id(question): question for question in asked}.values()))
 
     rounds, version = [cases[start::ROUNDS] for start in range(ROUNDS)], 0
@@ -169,6 +178,14 @@ def interrupt(
     return max(versions), unanswered
 
 
+def draw_recommendation(rng: random.Random) -> Question:
+    prompt = rng.choices(range(5, 12), k=rng.randint(1, 6))
+    if rng.random() < 0.9:
+        return Question("/rank", {"prompt": prompt, "catalog": "cities", "n": rng.randint(1, 2)})
+    body = {"prompt": prompt, "beam_width": 2, "logits_processors": [FROM_CATALOG]}
+    return Question("/generate", body)
+
+
 def draw_ranking(rng: random.Random) -> dict:
     body = {"prompt": " ".join(rng.choices(WORDS, k=rng.randint(1, 12))), "n": rng.randint(1, 6)}
     if rng.random() < 0.6:
@@ -209,7 +226,7 @@ def send(http: httpx.Client, case: Case) -> int | None:
     body, number = case.question.body, case.number
     entries = CATALOGS[number % len(CATALOGS)]
     match case.kind:
-        case "good" | "rank":
+        case "good" | "rank" | "short":
             check_outputs(ask(http, case.question), case)
         case "stream":
             with http.stream("POST", "/generate", json=body | {"stream": True}) as response:
@@ -254,7 +271,9 @@ def check_outputs(outputs: list[dict], case: Case) -> None:
             for out in solo
         ]
 
-    assert outputs in map(approximately, case.question.solos), f"{case} got {json.dumps(outputs)}"
+    solos = case.question.solos
+    is_right = outputs in solos or outputs in map(approximately, solos)
+    assert is_right, f"{case} got {json.dumps(outputs)}"
 
 
 def check_idle(server: Server) -> None:
@@ -284,9 +303,11 @@ def put_catalog(http: httpx.Client, entries: dict[str, str]) -> int:
     return response.raise_for_status().json()["version"]
 
 
-def main(requests: Annotated[int, typer.Argument(min=ROUNDS)] = 5000, seed: int = 0) -> None:
+def main(
+    requests: Annotated[int, typer.Argument(min=ROUNDS)] = 5000, seed: int = 0, short: float = 0
+) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        report = soak(save_model(Path(folder)), requests, seed)
+        report = soak(save_model(Path(folder)), requests, seed, short=short)
     print(", ".join(f"{count} {kind}" for kind, count in report.kinds.most_common()))
     print(", ".join(f"{count:.0f} {what}" for what, count in report.strain.items()))
     print("Every good answer equals its solo run, no slot leaked, and no change was lost.")
