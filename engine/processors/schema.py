@@ -16,7 +16,7 @@ from .one_of import separate
 from .schema_keywords import Schema
 from .schema_reader import Effort, Path, SchemaReader
 
-_MOST_SETS = 400  # that are listed for one array with uniqueItems. llguidance refuses 1,024.
+_MOST_SETS = 128  # listed for one array with uniqueItems. 256 can outlast the time to compile.
 _SAME_VALUE = ("$ref", "allOf", "anyOf", "oneOf")  # keywords whose schemas describe it too
 _LIMITS_ON_TEXT = {*keywords.VALUES, *keywords.WAYS_OUT, "const"} - {"type", "$ref"}
 _OVERLAP = (

@@ -46,8 +46,8 @@ def few(kind):
         short(Base64Bytes),
         IPvAnyAddress,
         set[Colour],
-        set[Literal[1, 2, 3, 4, 5]],  # the most in any order
-        set[Literal[1, 2, 3, 4, 5, 6, 7, 8]],  # the most in the enum's
+        set[Literal[1, 2, 3, 4]],  # the most in any order
+        set[Literal[1, 2, 3, 4, 5, 6, 7]],  # the most in the enum's
         few(set[Literal[1, 2, 3]]),
         dict[Literal["a", "b"], bool],
         dict[Colour, bool],
