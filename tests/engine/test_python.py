@@ -79,6 +79,15 @@ def test_an_error_names_its_prompt_and_cancels_the_others(engine):
     assert engine.stats().requests_waiting == 0
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and the tests may be run as one."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupt_frees_the_request(engine):
     params = Params(max_tokens=500, ignore_eos=True, logits_processors=["interrupt"])
     with pytest.raises(KeyboardInterrupt):
