@@ -85,7 +85,7 @@ class Chooser:
         return Probes(np.concatenate(rows), np.concatenate(tokens))
 
     def _closing(self, table: Table) -> Closing | None:
-        if not (requests := self._running.bringing(table.seats, "ends_at_boundary")):
+        if not (requests := self._running.bringing(table.seats, "sums_ends")):
             return None
         closers = self._vocabulary.closers
         ends = [request.state.array("end_tokens") for _, request in requests]

@@ -55,7 +55,9 @@ class Core:
         draft = None
         if options.draft_model:  # First, since the model's cache takes what memory is left.
             size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
-            draft_options = replace(options, cache_tokens=size, adapter=None)
+            draft_options = replace(
+                options, cache_tokens=size, adapter=None, enable_generation_config=False
+            )
             draft = load_model(options.draft_model, draft_options)
         return cls(load_model(name, options), options, draft)
 

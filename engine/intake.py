@@ -9,6 +9,7 @@ import numpy as np
 
 from . import limits
 from .arrays import Ints
+from .cache.prefixes import Namespace
 from .cache.slots import Slots
 from .cache.trunk import Trunk
 from .catalog.store import Catalogs
@@ -19,14 +20,16 @@ from .drafts.lookup import Lookup, Prediction
 from .drafts.speculation import DEPTH, Speculation
 from .errors import InvalidRequest
 from .model.batch import EMPTY
+from .model.generation_config import NO_DEFAULTS
 from .model.loaded import Model
 from .model.place import Place, place_as_given
 from .options import Options
-from .params import Chat, Params, Prompt
+from .params import Params, Prompt, nth_seed
+from .processors.bans import checkpoint_bans
 from .processors.base import Constraint, Setting
 from .processors.chain import Bounds, Chain, longest_output
 from .processors.opening import Opening, build_opening
-from .processors.registry import Registry
+from .processors.registry import Registry, is_constraint
 from .processors.require import check_all_phrases
 from .prompts import PromptReader, Start
 from .request import Request
@@ -34,8 +37,8 @@ from .search.endings import Endings
 from .search.generation import Generation
 from .search.prompt_scores import PromptScores
 from .shared_parts import SharedParts
-from .sizes import ResponseSize, check_search_size, values_per_step
-from .thought import Thought, open_block_warning, specs_before_marker, would_constrain_a_thought
+from .sizes import ResponseSize, check_search_size, most_steps
+from .thought import Thought, refuse_constraining_a_thought, specs_before_marker
 
 _ANSWER_TOKENS = 64  # to leave for an output that has no limit of its own
 
@@ -64,11 +67,20 @@ class Intake:
         return self.prepare_all([prompt], params)[0]
 
     def prepare_all(
-        self, prompts: Sequence[Prompt], params: Params, checkpoint: Callable[[], None] = _go_on
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        tenant: str = "",
+        checkpoint: Callable[[], None] = _go_on,
     ) -> list[Request]:
         """All that is cheap to check comes first. `checkpoint` may raise to end the work early."""
-        params = self._checked(params)
-        shared = SharedParts(params, self._vocabulary, self._registry, checkpoint)
+        defaults = self._info.search if _is_free_text(params) else NO_DEFAULTS
+        is_width_given = params.beam_width is not None
+        params = self._checked(defaults.fill(params), is_width_given)
+        namespace, steps = Namespace.of(tenant, params.cache_salt), most_steps(params, len(prompts))
+        shared = SharedParts(
+            params, defaults, namespace, steps, self._vocabulary, self._registry, checkpoint
+        )
         step = params.widths[0] if params.uses_beams else params.output_count
         read = []
         for prompt in prompts:
@@ -76,15 +88,19 @@ class Intake:
             read.append(self._prompts.read(prompt, params, step, _expected_output(params)))
             check_search_size(params, params.max_tokens or 0, len(read[-1]))
         requests, response = [], ResponseSize(params)
-        for prompt, tokens in zip(prompts, read, strict=True):
+        for number, (prompt, tokens) in enumerate(zip(prompts, read, strict=True)):
             checkpoint()
-            requests.append(self._request(prompt, tokens, step, shared, response))
+            seed = nth_seed(params.seed, number)
+            requests.append(self._request(prompt, tokens, step, seed, shared, response))
         return requests
 
-    def _checked(self, params: Params) -> Params:
+    def _checked(self, params: Params, is_width_given: bool) -> Params:
         if (width := max(params.widths)) > (most := self._options.max_beam_width):
-            message = f"beam_width {width} exceeds this server's --max-beam-width of {most}."
-            raise InvalidRequest(message, "beam_width")
+            origin = "" if is_width_given else ", from n or the checkpoint's num_beams,"
+            raise InvalidRequest(
+                f"beam_width {width}{origin} exceeds this server's --max-beam-width of {most}.",
+                "n" if not is_width_given and width == params.n else "beam_width",
+            )
         if params.prompt_logprobs is not None and self._info.is_encoder_decoder:
             message = "An encoder-decoder gives its prompt no log-probabilities (echo)."
             raise InvalidRequest(message, "prompt_logprobs")
@@ -101,11 +117,20 @@ class Intake:
         return params if is_same else replace(params, logits_processors=specs)
 
     def _request(
-        self, prompt: Prompt, tokens: Ints, step: int, shared: SharedParts, response: ResponseSize
+        self,
+        prompt: Prompt,
+        tokens: Ints,
+        step: int,
+        seed: int | None,
+        shared: SharedParts,
+        response: ResponseSize,
     ) -> Request:
         info, params = self._info, shared.params
+        refuse_constraining_a_thought(prompt, tokens, params, self._vocabulary)
         start = self._prompts.start(prompt, params)
-        setting = self._setting(params, tokens, start, place_as_given(prompt, self._vocabulary))
+        if not info.is_encoder_decoder and len(tokens) == 1:  # It is a text's second token.
+            start = replace(start, forced_first=shared.defaults.forced_bos_token_id)
+        setting = self._setting(params, prompt, tokens, start)
         opening = build_opening(prompt, specs_before_marker(params), setting, shared.processor)
         tokens = self._prompts.read_at(
             opening.place, prompt, tokens, params, step, _expected_output(params)
@@ -116,7 +141,7 @@ class Intake:
         chain = self._chain(shared, setting, opening, start)
         check_search_size(params, chain.bounds.max_tokens, len(tokens))
         response.add(chain, len(tokens))
-        search = self._search(shared, chain, opening.place, history)
+        search = self._search(shared, chain, opening.place, history, seed)
 
         scores = None
         if params.prompt_logprobs is not None:
@@ -129,23 +154,25 @@ class Intake:
             history,
             chain.bounds.max_tokens,
             source=source,
-            shares=shares,
-            salt=shared.salt,
+            namespace=shared.namespace if shares else None,
         )
         speculation = self._speculation(search, shared, source, history)
         request = Request(tokens, trunk, search, speculation, scores)
-        warnings = [start.warning, *(processor.warning for processor in chain.processors)]
-        if isinstance(prompt, Chat) and would_constrain_a_thought(params):
-            warnings.append(open_block_warning(tokens, self._vocabulary))
+        warnings = [start.warning, shared.defaults.warning, *(p.warning for p in chain.processors)]
         request.warning = " ".join(filter(None, warnings)) or None
         return request
 
-    def _setting(self, params: Params, tokens: Ints, start: Start, place: Place) -> Setting:
+    def _setting(self, params: Params, prompt: Prompt, tokens: Ints, start: Start) -> Setting:
         info, vocabulary = self._info, self._vocabulary
         own_ends = () if params.ignore_eos else info.end_tokens
         ends = np.array(sorted({*own_ends, *params.stop_token_ids}), np.int64)
         history = tokens if start.token is None else np.array([start.token])
-        return Setting(next(self._numbers), vocabulary, history, ends, place, self._catalogs)
+        place, in_token = (
+            place_as_given(prompt, vocabulary),
+            vocabulary.answers_end_in_token(prompt),
+        )
+        number = next(self._numbers)
+        return Setting(number, vocabulary, history, ends, place, self._catalogs, in_token)
 
     def _chain(
         self, shared: SharedParts, setting: Setting, opening: Opening, start: Start
@@ -155,28 +182,50 @@ class Intake:
             Thought(params.constrain_after, shared, setting) if params.constrain_after else None
         )
         built = opening.constraints | (thought.constraints if thought else {})
-        processors = shared.allowed_tokens(setting) + [
-            built.get(at) or shared.processor(at, setting)
-            for at in range(len(params.logits_processors))
+        specs, has_forced_first = params.logits_processors, start.forced_first is not None
+        processors = [
+            *checkpoint_bans(shared.defaults, setting, specs, has_forced_first),
+            *shared.allowed_tokens(setting),
+            *(built.get(at) or shared.processor(at, setting) for at in range(len(specs))),
         ]
 
-        for constraint in (p for p in processors if isinstance(p, Constraint)):
-            constraint.check(params)
-            if constraint.ends_without_token:  # It may hold any tokens, the model's end included.
+        for processor in processors:
+            processor.check(params)
+            # Such an entry may hold any tokens, the model's end included.
+            if isinstance(processor, Constraint) and processor.ends_without_token:
                 ends = np.array(sorted(set(params.stop_token_ids)), np.int64)
         room = info.context - len(setting.history)
         longest = longest_output(processors, start.forced_first)
+        least, most = shared.defaults.lengths(len(setting.history))
         if thought:
-            max_tokens, free = thought.share_out(longest, room)
+            max_tokens, free = thought.share_out(longest, room, shared.most_steps)
             processors = thought.defer(processors, free)
+        elif params.max_tokens is not None:
+            max_tokens = params.max_tokens
+        elif longest:
+            max_tokens = max(longest, params.min_tokens or 0)
         else:
-            max_tokens = _max_tokens(params, longest, room)
+            max_tokens = self._default_max_tokens(params, least, most, min(room, shared.most_steps))
         self._check_max_tokens(params, max_tokens, room)
+        min_tokens = min(least, max_tokens) if params.min_tokens is None else params.min_tokens
         forced_last = None if params.ignore_eos else info.forced_last
         bounds = Bounds(
-            info.vocab_size, ends, params.min_tokens, max_tokens, start.forced_first, forced_last
+            info.vocab_size, ends, min_tokens, max_tokens, start.forced_first, forced_last
         )
         return Chain(processors, bounds)
+
+    def _default_max_tokens(self, params: Params, least: int, most: int | None, room: int) -> int:
+        """`least` and `most` are the checkpoint's lengths."""
+        if most is not None and most < 1:
+            raise InvalidRequest(
+                f"The prompt fills the checkpoint's max_length of {self._info.search.max_length} "
+                "tokens. Send max_tokens.",
+                "max_tokens",
+            )
+        # An encoder-decoder ends a translation or a summary by itself, so it gets room for that.
+        if most or self._info.is_encoder_decoder or params.default_max_tokens is None:
+            return max(1, min(room, max(most or room, params.min_tokens or 0)))
+        return max(params.default_max_tokens, min(least, room))
 
     def _check_max_tokens(self, params: Params, max_tokens: int, room: int) -> None:
         if max_tokens > room:
@@ -186,11 +235,13 @@ class Intake:
                 "max_tokens, or shorten the prompt.",
                 "max_tokens",
             )
-        if params.min_tokens > max_tokens:
+        if (params.min_tokens or 0) > max_tokens:
             message = f"min_tokens {params.min_tokens} exceeds max_tokens {max_tokens}."
             raise InvalidRequest(message, "min_tokens")
 
-    def _search(self, shared: SharedParts, chain: Chain, place: Place, history: Ints) -> Generation:
+    def _search(
+        self, shared: SharedParts, chain: Chain, place: Place, history: Ints, seed: int | None
+    ) -> Generation:
         params = shared.params
         if params.uses_beams and chain.bounds.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1 under beams.", "max_tokens")
@@ -202,9 +253,8 @@ class Intake:
                 f"{most_rows}. Lower beam_width or n.",
                 "beam_width" if params.uses_beams else "n",
             )
-        search = Generation(
-            params, chain, Endings(chain, shared.text_rules(chain, place), params), history
-        )
+        endings = Endings(chain, shared.text_rules(chain, place), params)
+        search = Generation(params, chain, endings, history, seed)
         shared.share_bias(search.state)
         if params.uses_beams and search.most_candidates > limits.CANDIDATES:
             raise InvalidRequest(
@@ -232,22 +282,18 @@ class Intake:
         return Speculation(search, drafter, known, self._draft_depth)
 
 
-def _max_tokens(params: Params, longest: int | None, room: int) -> int:
-    """`longest` is the limit that the constraints set, if they do."""
-    if params.max_tokens is not None:
-        return params.max_tokens
-    if longest:
-        return max(longest, params.min_tokens)
-    if params.default_max_tokens is not None:
-        return params.default_max_tokens
-    return max(1, min(room, limits.RESPONSE_VALUES // values_per_step(params)))
+def _is_free_text(params: Params) -> bool:
+    """Whether something is generated, and nothing says which outputs are legal."""
+    if params.max_tokens == 0 or params.constrain_after or params.allowed_token_ids is not None:
+        return False
+    return not any(map(is_constraint, params.logits_processors))
 
 
 def _expected_output(params: Params) -> int:
     """The tokens to leave free when a prompt is cut to fit, before any constraint is built."""
     if params.max_tokens is not None:
         return params.max_tokens
-    answer = max(params.default_max_tokens or _ANSWER_TOKENS, params.min_tokens)
+    answer = max(params.default_max_tokens or _ANSWER_TOKENS, params.min_tokens or 0)
     if params.constrain_after is None:
         return answer
     free = _ANSWER_TOKENS if params.max_free_tokens is None else params.max_free_tokens

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 from .errors import HornbeamError
 from .lanes import Lanes
 from .lazy_report import LazyReport
+from .params import Params
 from .report import Report
 from .request import Request, Update
 from .results import Progress, Result
@@ -102,6 +103,11 @@ class Job(Generic[R]):
 class GenerationJob(Job[Result]):
     _report: Report
 
+    @property
+    def params(self) -> Params:
+        """The request's own, filled in from the checkpoint's generation config."""
+        return self._report.search.params
+
     async def events(
         self, interval: Callable[[], float] = lambda: 0
     ) -> AsyncIterator[Progress | Result]:
@@ -120,7 +126,7 @@ class GenerationJob(Job[Result]):
         self, interval: Callable[[], float]
     ) -> AsyncIterator[list[Progress] | Result]:
         """The same, with the progress of several samples together."""
-        settler, params = Settler(self._report), self._report.search.params
+        settler, params = Settler(self._report), self.params
         # Each sample is settled by itself, which takes about as long as 256 values do.
         overhead = 0 if params.uses_beams else 256 * params.output_count
         self._request.streams = True
@@ -156,7 +162,7 @@ class GenerationJob(Job[Result]):
 
     def _size(self, steps: int, with_prompt: bool) -> int:
         """About how many values it takes to report so many steps."""
-        params = self._report.search.params
+        params = self.params
         tokens, prompt = params.max_rows * steps, self.prompt_tokens * with_prompt
         size = tokens * (1 + 16 * params.trace)
         if not isinstance(self._report, LazyReport):

@@ -35,6 +35,7 @@ class Options:
     speculate: Literal["lookup", "lookahead", "draft"] | None = None
     draft_model: str | None = None
     draft_tokens: int | None = None  # 0 turns every kind of draft off
+    enable_generation_config: bool = True
     enable_beam_search_kernel: bool = True
     enable_model_kernels: bool = True
     enable_cuda_graphs: bool = True

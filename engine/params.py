@@ -10,6 +10,8 @@ from . import limits
 from .errors import InvalidRequest
 from .plain import convert_fields, is_table
 
+_SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so that runs with seeds 1 and 2 share none
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -47,15 +49,18 @@ class PromptParams:
 
 @dataclass(frozen=True, kw_only=True)
 class Params(PromptParams):
-    """The fields of `POST /generate`; docs/api.md gives their meanings."""
+    """The fields of `POST /generate`; docs/api.md gives their meanings.
 
-    beam_width: int | Sequence[int] = 1
+    None leaves a search setting to the checkpoint, or to the catalog.
+    """
+
+    beam_width: int | Sequence[int] | None = None
     n: int | None = None
     max_tokens: int | None = None
-    min_tokens: int = 0
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-    renormalize: bool = False
+    min_tokens: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    renormalize: bool | None = None
     beam_groups: int = 1
     diversity_penalty: float = 0.0
     stochastic_beams: bool = False
@@ -74,7 +79,7 @@ class Params(PromptParams):
     logits_processors: Sequence[str | Mapping[str, Any]] = ()
     constrain_after: str | None = None
     max_free_tokens: int | None = None
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -82,13 +87,17 @@ class Params(PromptParams):
     prediction: str | None = None
     cache_salt: str | None = None
     trace: bool = False
-    # Stands in for `max_tokens` when neither it nor a catalog sets one.
+    # Stands in for a decoder's `max_tokens` when no catalog or generation config sets one.
     # None is as many as the context has room for.
     default_max_tokens: int | None = 64
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """One width per step, the last repeating."""
+        if self.beam_width is None:
+            # Without randomness `n` samples would all be the same, so they are the `n` best.
+            is_search = self.stochastic_beams or not (self.temperature or self.max_tokens == 0)
+            return (max(1, self.n or 1) if is_search else 1,)
         return (self.beam_width,) if isinstance(self.beam_width, int) else tuple(self.beam_width)
 
     @cached_property
@@ -161,7 +170,7 @@ class Params(PromptParams):
         _require(self.top_p > 0, "top_p", "must be above 0")
         _require(not 0 < self.temperature < 1e-12, "temperature", "must be 0 or at least 1e-12")
         _require(
-            self.early_stopping in (True, False, "never"),
+            self.early_stopping in (None, True, False, "never"),
             "early_stopping",
             'must be true, false or "never"',
         )
@@ -236,6 +245,11 @@ class RankParams(PromptParams):
             )
         ends = '"auto", "eos", "boundary" or "none"'
         _require(self.end in ("auto", "eos", "boundary", "none"), "end", f"must be {ends}")
+
+
+def nth_seed(seed: int | None, number: int) -> int | None:
+    """For one of several prompts that were given the same seed. Each needs noise of its own."""
+    return seed if seed is None or not number else (seed + number * _SEED_STRIDE) % 2**63
 
 
 def _require(condition: bool, param: str, rule: str) -> None:

@@ -8,6 +8,7 @@ from .arrays import Ints
 from .errors import InvalidRequest
 from .model.loaded import Model
 from .model.place import Place
+from .padding import refuse_padded_prompt
 from .params import Chat, Prompt, PromptParams
 
 _SLICE = 1 << 16  # characters
@@ -63,18 +64,22 @@ class PromptReader:
         languages, own = self._languages, self._own_start
         if params.target_language is None and not languages.tokens:
             return own
-        token, first, warnings = own.token, own.forced_first, []
+        token, first, warning = own.token, own.forced_first, None
         codes = languages.tokens.values()
         if params.target_language is not None:
             code = languages.token(params.target_language, "target_language")
             is_start = languages.starts_decoder and first not in codes
             token, first = (code, None) if is_start else (token, code)
         elif token not in codes and first not in codes:
-            warnings += ["Without target_language, the model chose the output's language itself."]
+            raise InvalidRequest(
+                "This checkpoint names no language to write in, and would choose one itself. Send "
+                f"target_language, a code such as {languages.default_source}.",
+                "target_language",
+            )
         if isinstance(prompt, str) and not (params.source_language or languages.names_source):
-            default = languages.default_source
-            warnings += [f"Without source_language, the prompt was marked as {default}."]
-        return Start(token, first, " ".join(warnings) or None)
+            marked = languages.default_source
+            warning = f"Without source_language, the prompt was marked as {marked}."
+        return Start(token, first, warning)
 
     def _read(
         self, text: Prompt, prompt: Prompt, params: PromptParams, step: int, output: int
@@ -92,6 +97,8 @@ class PromptReader:
         if not ids:
             raise InvalidRequest("The prompt is empty.", field)
         self._check_fit(len(ids), field, step)
+        if not isinstance(text, str):
+            refuse_padded_prompt(ids, self._info)
         return np.array(ids, np.int64)
 
     def _kept(self, params: PromptParams, output: int) -> int:
@@ -108,6 +115,7 @@ class PromptReader:
             ids = self._encode_enough(text, adds, min(kept, context + 1))
         else:
             ids = self._vocabulary.encode_prompt(text, adds, give_up_at=context)
+            self._check_markers(text)
         if frame:
             ids = [*frame.before, *ids, *frame.after]
         if not kept or len(ids) <= kept:
@@ -121,8 +129,14 @@ class PromptReader:
             part = text[:size] if self._info.is_encoder_decoder else text[-size:]
             ids = self._vocabulary.encode_prompt(part, adds)
             if size >= len(text) or len(ids) > count + _TOKENS_FROM_A_CUT:
+                self._check_markers(part)
                 return ids
             size *= 2
+
+    def _check_markers(self, text: Prompt) -> None:
+        """A tokenizer would split an unknown code into pieces that the model has never seen."""
+        if isinstance(text, str) and (name := self._vocabulary.markers.misspelled(text)):
+            raise InvalidRequest(f"The prompt {self._vocabulary.speller.why_not(name)}.", "prompt")
 
     def _first_tokens(self, ids: list[int], count: int) -> list[int]:
         """An encoder's input keeps its closing tokens: the end token, and mBART's language code."""

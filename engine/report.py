@@ -53,7 +53,7 @@ class Report:
             request.prompt.tolist(),
             self.prompt_logprobs(),
             request.warning,
-            spell_out(search.records, params.length_penalty, self._vocabulary)
+            spell_out(search.records, search.length_penalty, self._vocabulary)
             if params.trace
             else None,
             version,
@@ -137,9 +137,9 @@ class Report:
 
 
 def _nothing_legal(search: Generation) -> str:
-    params = search.params
+    params, least = search.params, search.chain.bounds.min_tokens
     causes = [p.name for p in search.chain.processors if isinstance(p, Restriction) or p.is_plugin]
-    causes += [f"min_tokens {params.min_tokens}"] * (params.min_tokens > 0)
+    causes += [f"min_tokens {least}"] * (least > 0)
     causes += ["stop"] * bool(params.stops) + ["stop_token_ids"] * bool(params.stop_token_ids)
     if not causes:
         return "The model gave no token a finite value. Try the server with --dtype float32."

@@ -9,7 +9,8 @@ import numpy as np
 
 from . import limits
 from .arrays import Ints
-from .cache.trunk import digest
+from .cache.prefixes import Namespace
+from .model.generation_config import SearchDefaults
 from .model.place import Place
 from .model.vocabulary import Vocabulary
 from .params import Params
@@ -28,22 +29,22 @@ class SharedParts:
     def __init__(
         self,
         params: Params,
+        defaults: SearchDefaults,
+        namespace: Namespace,
+        most_steps: int,
         vocabulary: Vocabulary,
         registry: Registry,
         checkpoint: Callable[[], None],
     ) -> None:
         """`checkpoint` is called before each processor is built."""
-        self.params, self._vocabulary = params, vocabulary
+        self.params, self.defaults, self.namespace = params, defaults, namespace
+        self.most_steps, self._vocabulary = most_steps, vocabulary
         self._registry, self._checkpoint = registry, checkpoint
         self._built: dict[Hashable, Any] = {}
 
-    @cached_property
-    def salt(self) -> bytes | None:
-        return None if self.params.cache_salt is None else digest(self.params.cache_salt)
-
     def processor(self, at: int, setting: Setting) -> Processor:
         """For this index into `logits_processors`."""
-        key = at, _kind_of(setting.place)
+        key = at, _kind_of(setting.place), setting.ends_in_token
         first: Processor | None = self._built.get(key)
         if len(self.params.logits_processors) > 1 and at in self._implied_ngrams:
             setting = replace(setting, history=setting.history[:0])

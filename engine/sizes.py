@@ -13,6 +13,13 @@ def values_per_step(params: Params) -> int:
     return params.max_rows * (1 if params.logprobs is None else 2 + params.logprobs)
 
 
+def most_steps(params: Params, prompts: int) -> int:
+    """The longest default for `max_tokens` that the limits below let pass."""
+    values = values_per_step(params) + _VALUES_PER_TRACE_NODE * _trace_nodes(params, 1)
+    steps = limits.RESPONSE_VALUES // (prompts * values)
+    return min(steps, limits.TRACE_NODES // _trace_nodes(params, 1)) if params.trace else steps
+
+
 def check_search_size(params: Params, steps: int, prompt_length: int) -> None:
     values = steps * values_per_step(params) + prompt_length * (params.prompt_logprobs or 0)
     if values > limits.RESPONSE_VALUES:

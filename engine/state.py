@@ -90,6 +90,7 @@ class CatalogState(Record):
     lists_open: Flag  # whether the listed entries are the only legal ones, or the illegal ones
     scores_end: Flag  # whether an end follows the entry
     ends_at_boundary: Flag  # whether that end is a boundary, which adds no token to the output
+    sums_ends: Flag  # whether the tokens that end an entry count as one; see `search/boundary.py`
     tokens_around: I32  # that an output has beyond its entry's: a forced first one, an end token
 
 
@@ -171,7 +172,7 @@ NODE, BEAM, HYPOTHESIS, REQUEST = Node.dtype, Beam.dtype, Hypothesis.dtype, Requ
 
 # A step calls a request's Python objects only where one of these asks for it.
 PYTHON_FLAGS = (
-    *("has_masks", "has_plugins", "has_probes", "has_phrases", "ends_at_boundary"),
+    *("has_masks", "has_plugins", "has_probes", "has_phrases", "sums_ends"),
     *("follows_steps", "proposes_drafts", "reads_rows"),
 )
 

@@ -11,19 +11,19 @@ from .arrays import Ints
 from .errors import InvalidRequest
 from .model.place import place_as_given
 from .model.vocabulary import Vocabulary
-from .params import Params, Prompt
+from .params import Chat, Params, Prompt
 from .processors.base import Constraint, Processor, Setting
 from .processors.deferred import defer
 from .processors.grammar import GRAMMARS
 from .processors.marker import FreeText, Marker
 from .processors.opening import build_opening
-from .processors.specs import Spec, name_of
+from .processors.specs import Spec, arguments_of, name_of
 from .shared_parts import SharedParts
-from .sizes import values_per_step
 
 _DEFERRED = ("catalog", "require", *GRAMMARS)
 _OPEN_BLOCK = re.compile(r"(?:<([\w:]*think\w*)>|\[(THINK)]|<\|(channel)>thought)\s*\Z")
 _TAIL = 48  # tokens, enough for such a block's opening
+_NO_THINKING = 'chat_template_kwargs {"enable_thinking": false}'
 
 
 def specs_before_marker(params: Params) -> Sequence[Spec]:
@@ -31,12 +31,6 @@ def specs_before_marker(params: Params) -> Sequence[Spec]:
     if params.constrain_after is None:
         return params.logits_processors
     return ["" if name_of(spec) in _DEFERRED else spec for spec in params.logits_processors]
-
-
-def would_constrain_a_thought(params: Params) -> bool:
-    """Whether some constraint holds from the first token, and could have waited for a marker."""
-    specs = params.logits_processors
-    return params.constrain_after is None and any(name_of(spec) in _DEFERRED for spec in specs)
 
 
 class Thought:
@@ -63,13 +57,16 @@ class Thought:
             text = text.removesuffix(" ") or text
         self._marker = Marker(text, vocabulary, setting.end_tokens)
 
-    def share_out(self, longest: int | None, room: int) -> tuple[int, int | None]:
-        """`max_tokens` and `max_free_tokens`, given the `longest` answer if that is known."""
+    def share_out(self, longest: int | None, room: int, steps: int) -> tuple[int, int | None]:
+        """`max_tokens` and `max_free_tokens`, given the `longest` answer if that is known.
+
+        The context has `room` for so many tokens, and the response for so many `steps`.
+        """
         params, marker = self._params, self._marker.most_tokens
         free, answer = params.max_free_tokens, longest or params.default_max_tokens
         if params.max_tokens is not None:
             return params.max_tokens, free
-        room = min(room, limits.RESPONSE_VALUES // values_per_step(params))
+        room = min(room, steps)
         if free is None:
             free = max(0, room - marker - (answer or room // 4))
             if params.default_max_tokens is not None:
@@ -81,7 +78,7 @@ class Thought:
                 f"for {room - total + free}. Lower it, or shorten the prompt.",
                 "max_free_tokens",
             )
-        return max(total, params.min_tokens, 0 if answer else room), free
+        return max(total, params.min_tokens or 0, 0 if answer else room), free
 
     def defer(self, processors: list[Processor], free: int | None) -> list[Processor]:
         waiting = list(self.constraints.values())
@@ -94,16 +91,38 @@ class Thought:
         ]
 
 
-def open_block_warning(prompt: Ints, vocabulary: Vocabulary) -> str | None:
-    """For a constraint that would hold from the end of this chat prompt."""
-    if vocabulary.has_encoder:
+def refuse_constraining_a_thought(
+    prompt: Prompt, tokens: Ints, params: Params, vocabulary: Vocabulary
+) -> None:
+    specs = [spec for spec in params.logits_processors if name_of(spec) in _DEFERRED]
+    if not specs or params.constrain_after is not None:
+        return
+    closing = _open_block(prompt, tokens, vocabulary)
+    # A grammar that writes the closing tag itself is meant to cover the thought.
+    if closing and not any(closing in str(arguments_of(spec)) for spec in specs):
+        raise InvalidRequest(
+            "The prompt leaves a thinking block open, and the constraint would hold inside it. "
+            f'Send constrain_after "{closing}" to let the model think first, or {_NO_THINKING}.',
+            "constrain_after",
+        )
+
+
+def refuse_ranking_a_thought(prompt: Prompt, tokens: Ints, vocabulary: Vocabulary) -> None:
+    if closing := _open_block(prompt, tokens, vocabulary):
+        is_chat = isinstance(prompt, Chat)
+        raise InvalidRequest(
+            "The prompt leaves a thinking block open, and entries would be scored inside it. Send "
+            f'{f"{_NO_THINKING}, or " * is_chat}a prompt that closes it with "{closing}". To let '
+            f'the model think first, generate with constrain_after "{closing}".',
+            "chat_template_kwargs" if is_chat else "prompt",
+        )
+
+
+def _open_block(prompt: Prompt, tokens: Ints, vocabulary: Vocabulary) -> str | None:
+    """The tag that closes the block which the prompt has just opened. Token ids go as given."""
+    if vocabulary.has_encoder or not isinstance(prompt, str | Chat):
         return None
-    tail = vocabulary.marked_pieces.join(prompt[-_TAIL:].tolist()).decode(errors="replace")
+    tail = vocabulary.marked_pieces.join(tokens[-_TAIL:].tolist()).decode(errors="replace")
     if not (match := _OPEN_BLOCK.search(tail)):
         return None
-    closing = f"</{match[1]}>" if match[1] else "[/THINK]" if match[2] else "<channel|>"
-    return (
-        "The chat template leaves a thinking block open, so the answer was scored inside it. "
-        f'Generate with constrain_after "{closing}" to let the model think first, or send '
-        'chat_template_kwargs {"enable_thinking": false}.'
-    )
+    return f"</{match[1]}>" if match[1] else "[/THINK]" if match[2] else "<channel|>"

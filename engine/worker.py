@@ -89,13 +89,13 @@ class Engine:
     ) -> list[Result]:
         """In the prompts' order, under one `Params` or one for each."""
         params = Params() if params is None else params
-        return call_for_each(self.generate, prompts, params, self.options.max_queue)
+        return call_for_each(self.generate, prompts, params, self.info, self.options.max_queue)
 
     def rank_many(
         self, prompts: Iterable[Prompt], params: RankParams | Iterable[RankParams]
     ) -> list[RankResult]:
         """In the prompts' order, under one `RankParams` or one for each."""
-        return call_for_each(self.rank, prompts, params, self.options.max_queue)
+        return call_for_each(self.rank, prompts, params, self.info, self.options.max_queue)
 
     async def stream(
         self, prompt: Prompt, params: Params | None = None
@@ -118,12 +118,14 @@ class Engine:
         params: Params,
         arrived: float | None = None,
         lazy: bool = False,
+        tenant: str = "",
     ) -> list[GenerationJob]:
         """A job for each prompt, or none. Their timings count from `arrived`, by the monotonic
         clock. With `lazy`, log-probabilities are sequences that build items as they are read.
+        Only requests of the same `tenant` share cached prompts.
         """
         arrived = arrived or time.monotonic()
-        prepare = partial(self._intake.prepare_all, prompts, params)
+        prepare = partial(self._intake.prepare_all, prompts, params, tenant)
         cost = cost_of(prompts, params, self.vocabulary)
         requests, lease = await self.admission.prepare(prepare, cost, len(prompts))
         report = LazyReport if lazy else Report
@@ -135,7 +137,7 @@ class Engine:
         return jobs
 
     async def submit_rank(
-        self, prompt: Prompt, params: RankParams, arrived: float | None = None
+        self, prompt: Prompt, params: RankParams, arrived: float | None = None, tenant: str = ""
     ) -> Job[RankResult]:
         """The same, for a ranking."""
         prompt, params = plain_prompt(prompt), checked_params(params, RankParams)
@@ -143,7 +145,7 @@ class Engine:
 
         def prepare(checkpoint: Checkpoint) -> tuple[Request, RankReport]:
             checkpoint()
-            return self._rank_intake.prepare(prompt, params)
+            return self._rank_intake.prepare(prompt, params, tenant)
 
         cost = cost_of_ranking(prompt, params, self._rank_intake.is_ready_for(params))
         (request, report), _ = await self.admission.prepare(prepare, cost, 1)

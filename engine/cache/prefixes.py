@@ -3,20 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Ints
 
-_Key = tuple[bytes | None, int]  # the salt's digest, and a run's first token
+BLOCK = 16  # tokens
+
+
+class Namespace(NamedTuple):
+    """The requests that may share cached prompts, and in what units.
+
+    A hit shows in `cached_tokens` and in the time taken. Were single tokens reused, a stranger
+    could guess a prompt one token after another; a whole block cannot be guessed. Requests that
+    share a `cache_salt` are no strangers.
+    """
+
+    tenant: str
+    salt: bytes  # a digest, since a salt may be as long as a request's body
+    block: int
+
+    @classmethod
+    def of(cls, tenant: str, salt: str | None) -> Namespace:
+        if not salt:
+            return cls(tenant, b"", BLOCK)
+        return cls(tenant, sha256(salt.encode(errors="surrogatepass")).digest(), 1)
+
+    def whole(self, tokens: int) -> int:
+        """Rounded down to whole blocks."""
+        return tokens - tokens % self.block
+
+    def key(self, tokens: Ints) -> _Key:
+        return self, tokens[: self.block].tobytes()
+
+
+_Key = tuple[Namespace, bytes]  # and a run's first block
 
 
 @dataclass(eq=False)
 class Prefix:
-    """A run of tokens after its parent's. Using it means using all its ancestors too."""
+    """A run of whole blocks after its parent's. Using it means using all its ancestors too."""
 
     parent: Prefix | None
-    salt: bytes | None
+    namespace: Namespace
     tokens: Ints
     slots: Ints
     users: int = 0
@@ -24,25 +55,25 @@ class Prefix:
 
     @property
     def key(self) -> _Key:
-        return self.salt, int(self.tokens[0])
+        return self.namespace.key(self.tokens)
 
 
 class Prefixes:
     def __init__(self) -> None:
-        self.root = Prefix(None, None, np.empty(0, np.int32), np.empty(0, np.int32))
+        self.root = Prefix(None, Namespace.of("", None), *np.empty((2, 0), np.int32))
         self.idle_slots = 0
         # Least recently used first. A parent is never released before its children,
         # so the first is always a leaf.
         self._idle: dict[Prefix, None] = {}
 
-    def follow(self, node: Prefix, tokens: Ints, salt: bytes | None) -> Prefix | None:
+    def follow(self, node: Prefix, tokens: Ints, namespace: Namespace) -> Prefix | None:
         """Starts using the child that holds the next of `tokens`, if there is one."""
-        child = node.children.get((salt, int(tokens[0])))
+        child = node.children.get(namespace.key(tokens))
         if child is None:
             return None
         length = min(len(tokens), len(child.tokens))
         differences = np.flatnonzero(tokens[:length] != child.tokens[:length])
-        length = int(differences[0]) if len(differences) else length
+        length = namespace.whole(int(differences[0]) if len(differences) else length)
         if child.users == 0:
             self.idle_slots -= length
         if length < len(child.tokens):
@@ -51,9 +82,9 @@ class Prefixes:
         child.users += 1
         return child
 
-    def add(self, node: Prefix, tokens: Ints, slots: Ints, salt: bytes | None) -> Prefix:
+    def add(self, node: Prefix, tokens: Ints, slots: Ints, namespace: Namespace) -> Prefix:
         """Takes over `slots`, for tokens that `follow` did not find."""
-        child = Prefix(node, salt, tokens.copy(), slots, users=1)
+        child = Prefix(node, namespace, tokens.copy(), slots, users=1)
         node.children[child.key] = child
         return child
 
@@ -66,9 +97,9 @@ class Prefixes:
             node = node.parent
 
     def evict(self, count: int) -> Ints:
-        """Gives up as many as `count` slots, from the end of the least recently used prompt."""
+        """Gives up the last blocks of the least recently used prompt: `count` slots, if it can."""
         leaf = next(iter(self._idle))
-        keep = max(0, len(leaf.slots) - count)
+        keep = leaf.namespace.whole(max(0, len(leaf.slots) - count))
         if keep == 0 and leaf.parent:
             del self._idle[leaf], leaf.parent.children[leaf.key]
         freed = leaf.slots[keep:]
@@ -78,7 +109,8 @@ class Prefixes:
 
     @staticmethod
     def _split(parent: Prefix, child: Prefix, length: int) -> Prefix:
-        head = Prefix(parent, child.salt, child.tokens[:length], child.slots[:length], child.users)
+        tokens, slots = child.tokens[:length], child.slots[:length]
+        head = Prefix(parent, child.namespace, tokens, slots, child.users)
         child.parent, child.tokens, child.slots = head, child.tokens[length:], child.slots[length:]
         parent.children[head.key] = head
         head.children[child.key] = child

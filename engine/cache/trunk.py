@@ -1,17 +1,11 @@
 """The tokens that all of a request's beams share: its prompt, and an encoder's input."""
 
-from hashlib import sha256
-
 import numpy as np
 
 from ..arrays import Ints
 from ..state import State
+from .prefixes import Namespace
 from .slots import Slots
-
-
-def digest(salt: str) -> bytes:
-    """What the prefix cache keeps of a salt, which may be as long as a request's body."""
-    return sha256(salt.encode(errors="surrogatepass")).digest()
 
 
 class Trunk:
@@ -27,10 +21,9 @@ class Trunk:
         max_tokens: int,
         *,
         source: Ints,
-        shares: bool = False,
-        salt: str | bytes | None = None,
+        namespace: Namespace | None = None,
     ) -> None:
-        """`salt` is a request's `cache_salt`, or the `digest` of that."""
+        """Without a `namespace`, the prompt stays out of the prefix cache."""
         self._state, self._cache = state, slots
         length = len(prompt) - 1  # The prompt's last token is the root of the branches.
         self.root_token = int(prompt[-1])
@@ -43,8 +36,7 @@ class Trunk:
             state.refer(source_tokens=source.astype(np.int32), source_slots=self._source_slots)
             state.set(unencoded=len(source))
         # The first `_lent` slots belong to the prefix cache, down to `_prefix`.
-        self._shareable = length if shares else 0
-        self._salt = digest(salt) if isinstance(salt, str) else salt
+        self._namespace, self._shareable = namespace, namespace.whole(length) if namespace else 0
         self._prefix, self._lent = slots.prefixes.root, 0
 
     @property
@@ -57,15 +49,17 @@ class Trunk:
 
     def reuse(self) -> int:
         """Adopts as much of the prompt as the prefix cache holds; returns how much."""
-        before = self._lent
-        while self._lent < self._shareable:
+        record, cache = self._state.record, self._cache
+        before = int(record["trunk_computed"])
+        while self._namespace and self._lent < self._shareable:
             wanted = self._tokens[self._lent : self._shareable]
-            if not (prefix := self._cache.prefixes.follow(self._prefix, wanted, self._salt)):
+            if not (prefix := cache.prefixes.follow(self._prefix, wanted, self._namespace)):
                 break
+            cache.free(self._slots[self._lent : record["trunk_computed"]])  # of an unfinished block
             self._slots[self._lent :][: len(prefix.slots)] = prefix.slots
             self._prefix, self._lent = prefix, self._lent + len(prefix.slots)
-            self._state.record["trunk_computed"] = self._lent
-        return self._lent - before
+            record["trunk_computed"] = self._lent
+        return int(record["trunk_computed"]) - before
 
     def grow(self, budget: int) -> tuple[int, int]:
         """Gives slots to the encoder's input, and to as much of the trunk as the budget leaves.
@@ -78,13 +72,9 @@ class Trunk:
             record["unencoded"] = 0
         start = int(record["trunk_computed"])
         if chunk := min(budget - source, int(record["trunk_length"]) - start):
-            slots = self._slots[start : start + chunk] = self._cache.allocate(chunk)
+            self._slots[start : start + chunk] = self._cache.allocate(chunk)
             record["trunk_computed"] = start + chunk
-            # Others may use these in this very pass: each layer stores all keys before any is read.
-            if (count := min(chunk, self._shareable - start)) > 0:
-                tokens, prefixes = self._tokens[start : start + count], self._cache.prefixes
-                self._prefix = prefixes.add(self._prefix, tokens, slots[:count], self._salt)
-                self._lent += count
+            self._lend(min(start + chunk, self._shareable))
         return source, chunk
 
     def release(self) -> None:
@@ -97,3 +87,12 @@ class Trunk:
         cache.prefixes.release(self._prefix)
         self._prefix, self._lent = cache.prefixes.root, 0
         record["trunk_computed"] = 0
+
+    def _lend(self, computed: int) -> None:
+        """Hands new whole blocks to the prefix cache. Others may use them in this very pass, since
+        each layer stores all keys before any is read.
+        """
+        if self._namespace and (stop := self._namespace.whole(computed)) > self._lent:
+            tokens, slots = self._tokens[self._lent : stop], self._slots[self._lent : stop].copy()
+            self._prefix = self._cache.prefixes.add(self._prefix, tokens, slots, self._namespace)
+            self._lent = stop

@@ -66,8 +66,9 @@ class Catalog:
         }
 
     def prepare(self) -> None:
-        """Indexes the names, so that a request on the event loop can look some up."""
+        """Works out what a request on the event loop may ask: the names, and their kind."""
         self.entries.find({b""})
+        _ = self.holds_only_ids
 
     # Searching
 
@@ -85,12 +86,11 @@ class Catalog:
 
     @property
     def is_ready_to_rank(self) -> bool:
-        """Whether `aliases` and `holds_only_ids` have nothing left to work out."""
-        return len(self._aliases) > 0 and "holds_only_ids" in vars(self)
+        """Whether `aliases` has nothing left to work out."""
+        return len(self._aliases) > 0
 
     def prepare_to_rank(self) -> None:
         """Left until it is asked for: a catalog that is never ranked has no use for it."""
-        _ = self.holds_only_ids
         if not self._aliases:
             names = self.entries.shared_names()
             self._aliases = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ..arrays import Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.place import Place
 from ..model.vocabulary import Prefix
+from ..results import End
 from .aliases import Aliases
 from .bitmap import NO_BITMAP, count_members
 from .catalog import Catalog
@@ -71,6 +72,14 @@ class Scope:
             self._passing = self.catalog.scans(self.trie).passing(self.filter)
             listed = listed[count_members(self._passing, listed, listed + 1) > 0]
         self._listed = listed
+
+    def end(self, asked: End | Literal["auto"], ends_in_token: bool) -> End:
+        """What is scored after an entry. `ends_in_token` is `Vocabulary.answers_end_in_token`."""
+        if asked != "auto":
+            return asked
+        if self.catalog.holds_only_ids and not self.trie.is_nested:
+            return "none"
+        return "eos" if ends_in_token else "boundary"
 
     def view(self, scores_end: bool) -> TrieView:
         return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)

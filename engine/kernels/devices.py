@@ -60,15 +60,15 @@ def device_error(device: torch.device) -> RuntimeError | None:
     return None
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+    """`auto` never rounds weights that are `stored` in that type."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+    runs_as_stored = device.type == "cuda" and (
+        stored != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    )
+    return stored if runs_as_stored else torch.promote_types(stored, torch.float32)
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -1,9 +1,9 @@
 """From a Hub name or a folder to transformers' model and tokenizer, with any adapter merged."""
 
 import json
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Self
 
 import torch
 from transformers import (
@@ -14,10 +14,11 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
-from transformers.utils.hub import cached_file
+from transformers.modeling_utils import load_state_dict
 
 from ..errors import LoadError
 from .lora import merge_adapter, require_peft
+from .source import Source
 from .support import refuse_unknown, refuse_unsupported
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -30,96 +31,148 @@ _TOKENIZER = (
     *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "spiece.model"),
     *("source.spm", "vocab.json", "vocab.txt", "merges.txt"),
 )
+# A tokenizer loads without any of these, and then has other tokens or no chat template.
+_TOKENIZER_OPTIONAL = (*_TOKENIZER[:2], "special_tokens_map.json", "added_tokens.json")
 
 
-def read_checkpoint(name: str, adapter: str | None, dtype: torch.dtype) -> tuple[Any, Any | None]:
-    """The model, and its tokenizer if it has one."""
-    base, adapter = _base_and_adapter(name, adapter)
-    refuse_unknown(PreTrainedConfig.get_config_dict(base)[0])
-    config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-    refuse_unsupported(config)
-    tokenizer = _read_tokenizer(base, config)
-    network = _read_weights(base, config, dtype)
-    if adapter is None:
+@dataclass(frozen=True)
+class Checkpoint:
+    base: Source
+    adapter: Source | None
+    config: Any
+
+    @classmethod
+    def find(cls, name: str, adapter_flag: str | None) -> Self:
+        """The adapter may be the one that `name` holds, or that of --adapter."""
+        base, adapter = Source(name), None if adapter_flag is None else Source(adapter_flag)
+        if adapter and not _is_adapter(adapter):
+            problem = f"is no folder or Hub repository with {_ADAPTER_CONFIG}"
+            raise LoadError(f"--adapter {adapter} {problem}")
+        if _is_adapter(base):
+            if adapter and not adapter.is_named(name):
+                problem = f"so --adapter {adapter} is one too many"
+                raise LoadError(f"it holds an adapter of its own, {problem}")
+            adapter = base
+            if not base.find(*_WEIGHTS):
+                base = _require_base(adapter)
+        elif adapter and (named := named_base(adapter)) and named.is_named(name):
+            base = named
+        if adapter:
+            require_peft(adapter.name)
+        refuse_unknown(PreTrainedConfig.get_config_dict(base.name, revision=base.revision)[0])
+        config = AutoConfig.from_pretrained(
+            base.name, revision=base.revision, trust_remote_code=False
+        )
+        refuse_unsupported(config)
+        return cls(base, adapter, config)
+
+    def stored_dtype(self) -> torch.dtype:
+        """The narrowest type that holds every weight. The configuration's own word for it is often
+        stale, so the files' headers are read.
+        """
+        types = {torch.float32} if self.adapter else set()  # A merged weight needs more bits.
+        files = [path] if (path := self.base.find(*_WEIGHTS)) else []
+        if path and path.suffix == ".json":
+            shards = set(json.loads(path.read_bytes())["weight_map"].values())
+            files = list(filter(None, map(self.base.find, shards)))
+        for file in files:
+            tensors = load_state_dict(str(file), map_location="meta")
+            # Buffers, such as rotary frequencies, may be wider, and are computed afresh.
+            types |= {tensor.dtype for name, tensor in tensors.items() if name.endswith("weight")}
+        return reduce(torch.promote_types, types or [torch.float32])
+
+    def read(self, dtype: torch.dtype) -> tuple[Any, Any | None]:
+        """The model, and its tokenizer if it has one."""
+        base, adapter, config = self.base, self.adapter, self.config
+        tokenizer = _read_tokenizer(base, config)
+        generation = (adapter and _read_generation_config(adapter)) or _read_generation_config(base)
+        network = _read_weights(base, config, dtype)
+        if adapter:
+            network = merge_adapter(network, base, adapter)
+        if generation:
+            network.generation_config = generation
+        if adapter and adapter != base and adapter.find(*_TOKENIZER):
+            # Some base models' own tokenizers have more tokens than there are embeddings.
+            known = max(len(network.get_input_embeddings().weight), len(tokenizer or ()))
+            tokenizer = _read_tokenizer(adapter, config)
+            if tokenizer is not None and len(tokenizer) > known:
+                raise LoadError(
+                    f"the adapter {adapter} adds tokens, such as "
+                    f"{tokenizer.convert_ids_to_tokens(known)!r}, but holds no embeddings for "
+                    "them; save it with save_embedding_layers=True"
+                )
         return network, tokenizer
 
-    network = merge_adapter(network, base, adapter)
-    if _find(adapter, "generation_config.json"):
-        network.generation_config = GenerationConfig.from_pretrained(adapter)
-    if adapter != base and _find(adapter, *_TOKENIZER):
-        # Some base models' own tokenizers have more tokens than there are embeddings.
-        known = max(len(network.get_input_embeddings().weight), len(tokenizer or ()))
-        tokenizer = _read_tokenizer(adapter, config)
-        if tokenizer is not None and len(tokenizer) > known:
-            raise LoadError(
-                f"the adapter {adapter} adds tokens, such as "
-                f"{tokenizer.convert_ids_to_tokens(known)!r}, but holds no embeddings for them; "
-                "save it with save_embedding_layers=True"
-            )
-    return network, tokenizer
+
+def named_base(adapter: Source) -> Source | None:
+    """The model that an adapter says it was trained on."""
+    path = adapter.find(_ADAPTER_CONFIG)
+    try:
+        config = json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise LoadError(f"{_ADAPTER_CONFIG} of {adapter} cannot be read: {error}") from error
+    name = config.get("base_model_name_or_path")
+    return Source(name, config.get("revision")) if name else None
 
 
-def _base_and_adapter(name: str, flag: str | None) -> tuple[str, str | None]:
-    """Where the base weights are, and the adapter, whether `name` holds it or --adapter."""
-    if flag is not None and not _is_adapter(flag):
-        raise LoadError(f"--adapter {flag} is no folder or Hub repository with {_ADAPTER_CONFIG}")
-    base, adapter = name, flag
-    if _is_adapter(name):
-        if flag is not None and Path(flag).resolve() != Path(name).resolve():
-            raise LoadError(f"it holds an adapter of its own, so --adapter {flag} is one too many")
-        adapter = name
-        if not _find(name, *_WEIGHTS):
-            base = _named_base(name)
-    if adapter is not None:
-        require_peft(adapter)
-    return base, adapter
-
-
-def _named_base(adapter: str) -> str:
-    path = _find(adapter, _ADAPTER_CONFIG)
-    assert path
-    base: str | None = json.loads(path.read_bytes()).get("base_model_name_or_path")
-    advice = f"give the base model as MODEL, with --adapter {adapter}"
-    if not base or not _find(base, "config.json"):
-        raise LoadError(f"it is an adapter, and its base model {base!r} was not found; {advice}")
+def _require_base(adapter: Source) -> Source:
+    base, advice = named_base(adapter), f"give the base model as MODEL, with --adapter {adapter}"
+    if not base or not base.find("config.json"):
+        raise LoadError(f"it is an adapter, and its base model {base} was not found; {advice}")
     if _is_adapter(base):
         raise LoadError(f"it is an adapter for {base}, which holds another adapter; {advice}")
     return base
 
 
-def _is_adapter(source: str) -> bool:
-    has_config = _find(source, _ADAPTER_CONFIG) is not None
-    if has_config and not _find(source, *_ADAPTER_WEIGHTS):
+def _is_adapter(source: Source) -> bool:
+    has_config = source.find(_ADAPTER_CONFIG) is not None
+    if has_config and not source.find(*_ADAPTER_WEIGHTS):
         raise LoadError(f"the adapter {source} lacks {_ADAPTER_WEIGHTS[0]}")
-    if not has_config and any(Path(source, file).is_file() for file in _ADAPTER_WEIGHTS):
+    if not has_config and source.is_folder and source.find(*_ADAPTER_WEIGHTS):
         raise LoadError(f"the adapter {source} lacks {_ADAPTER_CONFIG}")
     return has_config
 
 
-def _read_tokenizer(source: str, config: Any) -> Any | None:
+def _read_generation_config(source: Source) -> GenerationConfig | None:
+    """transformers would pass over a broken one, and take its end tokens from elsewhere."""
+    if not (path := source.find("generation_config.json")):
+        return None
+    try:
+        config: GenerationConfig = GenerationConfig.from_dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise LoadError(f"{path.name} of {source} cannot be read: {error}") from error
+    return config
+
+
+def _read_tokenizer(source: Source, config: Any) -> Any | None:
     """Without files, transformers raises for some architectures, and for others makes a tokenizer
     of special tokens alone. With files, either means that they are broken.
     """
+    for file in _TOKENIZER_OPTIONAL:
+        source.find(file)
+    if source.find("chat_template.jinja"):
+        source.find("additional_chat_templates/tool_use.jinja")
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            source, config=config, trust_remote_code=False
+            source.name, revision=source.revision, config=config, trust_remote_code=False
         )
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
     except Exception as error:
-        if _find(source, *_TOKENIZER):
+        if list(filter(None, map(source.find, _TOKENIZER))):  # Any one may be unreachable.
             raise LoadError(f"the tokenizer of {source} cannot be read: {error}") from error
         return None
     return tokenizer
 
 
-def _read_weights(source: str, config: Any, dtype: torch.dtype) -> Any:
+def _read_weights(source: Source, config: Any, dtype: torch.dtype) -> Any:
     auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     # transformers would attach an adapter that lies beside the weights, without merging it or
     # making room for its tokens. It finds none if it is sent to look in another folder.
-    elsewhere = {"subfolder": "no-adapter"} if _find(source, _ADAPTER_CONFIG) else None
+    elsewhere = {"subfolder": "no-adapter"} if source.find(_ADAPTER_CONFIG) else None
     network, report = auto.from_pretrained(
-        source,
+        source.name,
+        revision=source.revision,
         dtype=dtype,
         attn_implementation="eager",  # The reference for the check: the others ignore soft-capping.
         output_loading_info=True,
@@ -128,12 +181,3 @@ def _read_weights(source: str, config: Any, dtype: torch.dtype) -> Any:
     if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
         raise LoadError(f"the checkpoint lacks weights, such as {missing[0]}")
     return network
-
-
-def _find(source: str, *files: str) -> Path | None:
-    """The first of these files that a folder or a Hub repository has, downloaded if need be."""
-    for file in files:
-        with suppress(OSError):
-            if path := cached_file(source, file):
-                return Path(path)
-    return None

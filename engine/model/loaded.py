@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..arrays import Ints
 from .batch import Batch
+from .generation_config import SearchDefaults
 from .languages import Languages
 from .runner import Runner
 from .vocabulary import Vocabulary
@@ -20,10 +21,13 @@ class ModelInfo:
     vocab_size: int
     context: int  # for an encoder-decoder, the limit of each side
     end_tokens: tuple[int, ...]
+    pad_tokens: frozenset[int]
+    start_tokens: frozenset[int]
     decoder_start: int | None
     forced_first: int | None
     forced_last: int | None
     languages: Languages
+    search: SearchDefaults
 
     @property
     def is_encoder_decoder(self) -> bool:

@@ -16,11 +16,12 @@ from ..kernels.host import give_back_memory
 from ..kernels.interface import Kernels
 from ..options import Options
 from . import bart, check, t5
-from .checkpoint import read_checkpoint
+from .checkpoint import Checkpoint
 from .context import context_length
 from .decoder import Decoder
 from .encoder_decoder import EncoderDecoder
 from .fused import FusedDecoder, can_fuse
+from .generation_config import NO_DEFAULTS, SearchDefaults
 from .graphs import Graphed
 from .languages import Languages
 from .loaded import Model, ModelInfo, allocate_cache
@@ -35,10 +36,9 @@ log = logging.getLogger(__name__)
 
 def load_model(name: str, options: Options) -> Model:
     device = choose_device(options.device)
-    dtype = choose_dtype(options.dtype, device)
     try:
         with torch.no_grad():
-            model = _load(name, options, device, dtype)
+            model = _load(name, options, device)
     except Exception as error:  # Loaders raise all kinds; the user needs one line.
         reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise LoadError(f"Cannot load the model {name}: {reason}") from error
@@ -47,8 +47,10 @@ def load_model(name: str, options: Options) -> Model:
     return model
 
 
-def _load(name: str, options: Options, device: torch.device, dtype: torch.dtype) -> Model:
-    network, tokenizer = read_checkpoint(name, options.adapter, dtype)
+def _load(name: str, options: Options, device: torch.device) -> Model:
+    checkpoint = Checkpoint.find(name, options.adapter)
+    dtype = choose_dtype(options.dtype, device, checkpoint.stored_dtype())
+    network, tokenizer = checkpoint.read(dtype)
     if tokenizer is None:
         if options.chat_template:
             raise LoadError("it has no tokenizer, which --chat-template needs")
@@ -78,7 +80,7 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
     network.eval().requires_grad_(False)
     context = context_length(network.config, options.max_context)
     plain = check.Check(network, tokenizer, context)
-    info = _describe(name, network, tokenizer, plain.vocab_size, context)
+    info = _describe(name, network, tokenizer, plain.vocab_size, context, options)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
     with _naming_failure(network):
@@ -98,8 +100,6 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
     vocabulary = Vocabulary(
         tokenizer, info.vocab_size, info.is_encoder_decoder, options.chat_template, info.end_tokens
     )
-    if tokenizer is not None:
-        _warn_of_other_end_token(tokenizer, info)
     rows = piece_rows(info, options)
     cache_tokens = options.cache_tokens or default_cache_tokens(runner, info, options)
     log.info(
@@ -126,23 +126,6 @@ def _naming_failure(network: Any) -> Iterator[None]:
             f"{network.config.model_type} runs in transformers, but fails in "
             f"Hornbeam's packed forward pass ({type(error).__name__}: {error})"
         ) from error
-
-
-def _warn_of_other_end_token(tokenizer: Any, info: ModelInfo) -> None:
-    """A model that was tuned to end on its tokenizer's end token would write on past it."""
-    if tokenizer.eos_token_id is None or tokenizer.eos_token_id in info.end_tokens:
-        return
-
-    def label(token: int) -> str:
-        return f"{tokenizer.convert_ids_to_tokens(token)!r} (id {token})"
-
-    known = [label(token) if token < len(tokenizer) else f"id {token}" for token in info.end_tokens]
-    log.warning(
-        "The tokenizer of %s ends a text with %s, but its generation config with %s. Outputs end "
-        "only as the generation config says: add the id to its eos_token_id, or send it in "
-        "stop_token_ids",
-        *(info.name, label(tokenizer.eos_token_id), " or ".join(known) or "no token"),
-    )
 
 
 def _compile_sparse_head(model: Model) -> None:
@@ -172,15 +155,18 @@ def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> R
 
 
 def _describe(
-    name: str, network: Any, tokenizer: Any | None, vocab_size: int, context: int
+    name: str, network: Any, tokenizer: Any | None, vocab_size: int, context: int, options: Options
 ) -> ModelInfo:
-    """Of the generation config, only token ids count: its search settings never apply."""
+    config = network.generation_config
 
-    def ids(field: str) -> tuple[int, ...]:
-        value = getattr(network.generation_config, field, None)
+    def ids(field: str, owner: Any = config) -> tuple[int, ...]:
+        value = getattr(owner, field, None)
         values = value if isinstance(value, list) else [value]
-        return tuple(token for token in values if token is not None and token < vocab_size)
+        return tuple(token for token in values if token is not None and 0 <= token < vocab_size)
 
+    search = NO_DEFAULTS
+    if options.enable_generation_config:
+        search = SearchDefaults.read(config, vocab_size, has_tokenizer=tokenizer is not None)
     starts = ids("decoder_start_token_id") + ids("bos_token_id")
     has_encoder = network.config.is_encoder_decoder
     if has_encoder and not starts:
@@ -191,9 +177,13 @@ def _describe(
         dtype=str(network.dtype).removeprefix("torch."),
         vocab_size=vocab_size,
         context=context,
-        end_tokens=ids("eos_token_id"),
+        # Fine-tuning teaches the tokenizer's end token, and often leaves the config as it was.
+        end_tokens=tuple(dict.fromkeys(ids("eos_token_id") + ids("eos_token_id", tokenizer))),
+        pad_tokens=frozenset(ids("pad_token_id") + ids("pad_token_id", tokenizer)),
+        start_tokens=frozenset(ids("bos_token_id") + ids("bos_token_id", tokenizer)),
         decoder_start=starts[0] if has_encoder else None,
         forced_first=next(iter(ids("forced_bos_token_id")), None) if has_encoder else None,
         forced_last=next(iter(ids("forced_eos_token_id")), None),
         languages=Languages(tokenizer if has_encoder else None, vocab_size),
+        search=search,
     )

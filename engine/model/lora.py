@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from ..errors import LoadError
+from .source import Source
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,12 @@ def require_peft(adapter: str) -> None:
         raise LoadError(f"the adapter {adapter} needs peft: pip install 'hornbeam[lora]'")
 
 
-def merge_adapter(network: Any, base: str, adapter: str) -> Any:
+def merge_adapter(network: Any, base: Source, adapter: Source) -> Any:
     """The model that computes what `network` does with the adapter attached."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_merge` sees to those.
+            warnings.filterwarnings("ignore", ".*already merged")
             network = _merge(network, base, adapter)
     except Exception as error:  # peft raises all kinds.
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -38,16 +40,16 @@ def merge_adapter(network: Any, base: str, adapter: str) -> Any:
     return network
 
 
-def _merge(network: Any, base: str, adapter: str) -> Any:
+def _merge(network: Any, base: Source, adapter: Source) -> Any:
     import peft  # An extra.
 
-    config: Any = peft.PeftConfig.from_pretrained(adapter)
+    config: Any = peft.PeftConfig.from_pretrained(adapter.name)
     if config.peft_type != peft.PeftType.LORA:
         raise LoadError(f"it is of type {peft.PeftType(config.peft_type).value}, not LORA")
     if adapter != base:
         _compare_bases(config.base_model_name_or_path, base, network.config)
     renamed = getattr(network, "_checkpoint_conversion_mapping", None)
-    weights = peft.load_peft_weights(adapter, device="cpu", key_mapping=renamed)
+    weights = peft.load_peft_weights(adapter.name, device="cpu", key_mapping=renamed)
     if size := _new_vocabulary_size(network, weights, config):
         _resize_vocabulary(network, size)
 
@@ -61,6 +63,11 @@ def _merge(network: Any, base: str, adapter: str) -> Any:
         raise LoadError(f"it lacks {missing[0].removeprefix(_PEFT_PREFIX)}")
 
     _untie_adapted_layers(adapted)
+    if network.dtype.itemsize == 2:
+        generator = torch.Generator().manual_seed(0)
+        for layer in adapted.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                _merge_into_16_bits(layer, generator)
     merged = adapted.merge_and_unload()
     for name, weight in merged.named_parameters():
         if not weight.isfinite().all():
@@ -68,9 +75,27 @@ def _merge(network: Any, base: str, adapter: str) -> Any:
     return merged
 
 
-def _compare_bases(trained_on: str | None, base: str, config: Any) -> None:
-    """Weights of equal shapes cannot be told apart, and another name may be just a copy's."""
-    if not trained_on or Path(trained_on).resolve() == Path(base).resolve():
+def _merge_into_16_bits(layer: Any, generator: torch.Generator) -> None:
+    """A young adapter moves a weight by less than the step to the next 16-bit value, so rounding
+    to the nearest would undo the training. Stochastic rounding keeps each change on average.
+    """
+    base = layer.get_base_layer()
+    dtype = next(base.parameters()).dtype
+    base.float()
+    layer.merge()
+    for weight in base.parameters():
+        exact, nearest = weight.data, weight.data.to(dtype)
+        error = exact - nearest
+        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+        draws = torch.rand(exact.shape, generator=generator)
+        weight.data = torch.where(draws < error / (other.float() - nearest), other, nearest)
+
+
+def _compare_bases(trained_on: str | None, base: Source, config: Any) -> None:
+    """MODEL may be a copy of the adapter's base under another name, so a user who gives both is
+    believed, unless the two are plainly different models.
+    """
+    if not trained_on or base.is_named(trained_on):
         return
     if Path(trained_on, "config.json").is_file():
         kind = AutoConfig.from_pretrained(trained_on, trust_remote_code=False).model_type

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 _WORD = re.compile(r"[^\W\d_]+([ '-]\w+)*|\s+")
 _NUMBER = re.compile(r"[0-9]+")
-_NUMBERED = re.compile(r"<[^<>\s]*[0-9][^<>\s]*>|\[[^][\s]*[0-9][^][\s]*]")
+_NUMBERED = re.compile(r"<[^<>\s0-9]*[0-9][^<>\s]*>|\[[^][\s0-9]*[0-9][^][\s]*]")
 
 
 def is_word(name: str) -> bool:

@@ -116,6 +116,10 @@ class Vocabulary:
     def ends_in_marker(self, text: str) -> bool:
         return self._marked.ends(text)
 
+    def answers_end_in_token(self, prompt: Prompt) -> bool:
+        """A model that continues plain text closes an answer with punctuation instead."""
+        return isinstance(prompt, Chat) or self.has_encoder or self.tokenizer is None
+
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         _check_ids(ids, self.size, param)
 

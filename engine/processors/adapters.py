@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, Ints
-from ..errors import PluginError, quote
+from ..errors import InvalidRequest, PluginError, quote
 from ..kernels.transfer import download, upload
+from ..params import Params
 from .base import Plan, Processor, Remembering, Setting
 
 log = logging.getLogger(__name__)
@@ -62,37 +63,41 @@ class TransformersShape(_WithHistories):
 
 
 class TensorRtShape(_WithHistories):
-    """TensorRT-LLM's TensorRT backend, whose logits are [1, rows, vocab]."""
+    """TensorRT-LLM's two backends have one signature, and lay out their logits differently."""
 
-    _extra_axis = 0
+    def __init__(
+        self,
+        name: str,
+        plugin: Any,
+        setting: Setting,
+        lowers: bool,
+        layout: str,
+        takes_client_id: bool,
+    ) -> None:
+        """`layout` is the shape that the plugin's target names, if any."""
+        super().__init__(name, plugin, setting, lowers)
+        self._layout, self._client_id = layout, (None,) * takes_client_id
+
+    def check(self, params: Params) -> None:
+        """For one row the two layouts are the same. For more, a wrong guess edits other beams."""
+        if params.max_rows > 1 and not self._layout:
+            raise InvalidRequest(
+                f"The plugin {self.name} has TensorRT-LLM's signature, which does not tell how it "
+                "reads several beams or samples. The server must name its layout: end its target "
+                "with @tensorrt for logits of [1, rows, vocab], or with @tensorrt-torch for "
+                "[rows, 1, vocab].",
+                "logits_processors",
+            )
 
     def _call(self, states: Array, scores: Tensor) -> Any:
         stream = torch.cuda.current_stream(scores.device).cuda_stream if scores.is_cuda else None
-        histories = self._histories(states).tolist()
-        logits = scores.unsqueeze(self._extra_axis)
-        result = self._plugin(self._setting.number, logits, histories, stream, *self._rest())
+        histories, axis = self._histories(states).tolist(), int(self._layout == "tensorrt-torch")
+        logits = scores.unsqueeze(axis)
+        result = self._plugin(self._setting.number, logits, histories, stream, *self._client_id)
         if result is None:
             return scores
         is_like_logits = isinstance(result, Tensor) and result.shape == logits.shape
-        return result.squeeze(self._extra_axis) if is_like_logits else result
-
-    def _rest(self) -> tuple[None, ...]:
-        return ()
-
-
-class TensorRtClientShape(TensorRtShape):
-    def _rest(self) -> tuple[None, ...]:
-        return (None,)  # client_id
-
-
-class TensorRtTorchShape(TensorRtShape):
-    """TensorRT-LLM's PyTorch backend, whose logits are [rows, 1, vocab]."""
-
-    _extra_axis = 1
-
-
-class TensorRtTorchClientShape(TensorRtTorchShape, TensorRtClientShape):
-    """The same, for a plugin that takes `client_id`."""
+        return result.squeeze(axis) if is_like_logits else result
 
 
 class NumpyShape(_WithHistories):

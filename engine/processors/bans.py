@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from typing import Self
 
@@ -11,8 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from .. import limits
 from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest
+from ..model.generation_config import SearchDefaults
 from .base import Remembering, Restriction, Setting
 from .mask import Mask
+from .specs import Spec, name_of
 
 _FEW_FOLLOWERS = 64
 _SPELLED_AT_ONCE = 256  # words: a tokenizer takes about 150 bytes for each character
@@ -94,22 +97,27 @@ class NoRepeatNgram(Remembering, Restriction):
         self._prompt = _Followers(_ngrams(history, self._size))
 
 
-class BadWords(Remembering, Restriction):
-    """Never generate these words' usual tokens, with or without a space before them."""
+class BanAtStep(Restriction):
+    """Its state counts the tokens generated."""
 
-    def __init__(self, setting: Setting, words: list[str]) -> None:
-        most, longest = limits.BAD_WORDS, limits.BAD_WORD_CHARACTERS
-        if len(words) > most or not all(w.strip() and len(w) <= longest for w in words):
-            raise InvalidRequest(f"words takes up to {most} words of 1 to {longest} characters.")
-        setting.vocabulary.require_tokenizer("words")
-        words = list(dict.fromkeys(word.lstrip(" ") for word in words))
-        # A space before a marker would only repeat the marker's ban.
-        variants = [*words, *(" " + w for w in words if not setting.vocabulary.markers.begins(w))]
+    def __init__(self, setting: Setting, ids: Sequence[int], step: int) -> None:
+        self._banned, self._step = Mask.of(np.array(ids, np.int64), setting.vocabulary.size), step
+
+    def advance(self, states: Array, tokens: Ints) -> Array:
+        return states + 1
+
+    def restrict(self, states: Array, mask: Mask) -> None:
+        if states[0] == self._step:
+            mask.remove(self._banned)
+
+
+class BanSequences(Remembering, Restriction):
+    """Rules out the last token of each sequence, wherever its others have just come."""
+
+    def __init__(self, setting: Setting, sequences: Iterable[Sequence[int]]) -> None:
         by_length: dict[int, array[int]] = defaultdict(lambda: array("i"))
-        for start in range(0, len(variants), _SPELLED_AT_ONCE):
-            spelled = setting.vocabulary.spell_all(variants[start : start + _SPELLED_AT_ONCE])
-            for tokens in filter(None, spelled):  # What the vocabulary cannot spell needs no ban.
-                by_length[len(tokens)].extend(tokens)
+        for tokens in filter(None, sequences):
+            by_length[len(tokens)].extend(tokens)
         self._tables = [_Followers(np.reshape(flat, (-1, n))) for n, flat in by_length.items()]
         self._longest = max(by_length, default=1)
         self._tail = setting.history[-self._longest :]
@@ -123,6 +131,48 @@ class BadWords(Remembering, Restriction):
         recent = _after(self._tail, states[:, -self._longest :])
         for table in self._tables:
             table.ban(recent, mask)
+
+
+class BadWords(BanSequences):
+    """Never generate these words' usual tokens, with or without a space before them."""
+
+    def __init__(self, setting: Setting, words: list[str]) -> None:
+        most, longest = limits.BAD_WORDS, limits.BAD_WORD_CHARACTERS
+        if len(words) > most or not all(w.strip() and len(w) <= longest for w in words):
+            raise InvalidRequest(f"words takes up to {most} words of 1 to {longest} characters.")
+        setting.vocabulary.require_tokenizer("words")
+        words = list(dict.fromkeys(word.lstrip(" ") for word in words))
+        # A space before a marker would only repeat the marker's ban.
+        variants = [*words, *(" " + w for w in words if not setting.vocabulary.markers.begins(w))]
+        spelled = (
+            tokens or ()  # What the vocabulary cannot spell needs no ban.
+            for start in range(0, len(variants), _SPELLED_AT_ONCE)
+            for tokens in setting.vocabulary.spell_all(variants[start : start + _SPELLED_AT_ONCE])
+        )
+        super().__init__(setting, spelled)
+
+
+def checkpoint_bans(
+    defaults: SearchDefaults, setting: Setting, specs: Sequence[Spec], has_forced_first: bool
+) -> Iterator[Restriction]:
+    """Those of a generation config, as transformers applies them, beside a request's `specs`."""
+
+    def known(tokens: Sequence[int]) -> list[int]:
+        return [token for token in tokens if 0 <= token < setting.vocabulary.size]
+
+    def named(name: str, ban: Restriction) -> Restriction:
+        ban.name = f"the checkpoint's {name}"
+        return ban
+
+    if (size := defaults.no_repeat_ngram_size) and "no_repeat_ngram" not in map(name_of, specs):
+        yield named("no_repeat_ngram_size", NoRepeatNgram(setting, size))
+    if words := defaults.bad_words_ids:
+        ends = [[token] for token in setting.end_tokens.tolist()]
+        yield named("bad_words_ids", BanSequences(setting, (w for w in words if w not in ends)))
+    if tokens := known(defaults.suppress_tokens):
+        yield named("suppress_tokens", BanTokens(setting, tokens))
+    if tokens := known(defaults.begin_suppress_tokens):
+        yield named("begin_suppress_tokens", BanAtStep(setting, tokens, step=has_forced_first))
 
 
 def _keys(contexts: Ints) -> Ints:

@@ -32,6 +32,7 @@ class Setting:
     end_tokens: Ints
     place: Place
     catalogs: Catalogs
+    ends_in_token: bool  # as `Vocabulary.answers_end_in_token` says of its prompt
     shown: frozenset[int] = frozenset()  # special tokens that the text keeps, whatever it asks for
 
     def require_end_token(self) -> None:
@@ -66,6 +67,9 @@ class Processor:
     only_lowers_scores = True  # No value at or below 0 is lifted above 0.
     treats_rows_independently = True
     reserves = 0  # tokens at the output's end, which the processors before it must leave to it
+
+    def check(self, params: Params) -> None:
+        """Refuses a search that it cannot serve."""
 
     def after(self, history: Ints) -> Self:
         """The same for another prompt of its request. Most read no prompt, and so are shared."""
@@ -110,9 +114,6 @@ class Constraint(Restriction):
     fits_place = False
     trie: TrieView | None = None  # its outputs, if it has them in a form that the step can walk
     begins_late = False  # Each beam enters it at a step of its own, so the step cannot walk `trie`.
-
-    def check(self, params: Params) -> None:
-        """Refuses a search that cannot serve it."""
 
     def entries_of(self, outputs: list[list[int]]) -> Naming | None:
         """What it calls these complete outputs, if it names them. They begin where it does."""

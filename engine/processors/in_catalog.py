@@ -24,7 +24,7 @@ class InCatalog(Constraint):
         name: str | None = None,
         entries: list[str | list[int] | list[str] | dict[str, Any]] | dict[str, Any] | None = None,
         prefix: str | None = None,
-        end: Literal["eos", "none", "boundary"] = "eos",
+        end: Literal["auto", "eos", "none", "boundary"] = "auto",
         include: list[Item] | None = None,
         exclude: list[Item] | None = None,
         skip_unspellable: bool = False,
@@ -36,12 +36,6 @@ class InCatalog(Constraint):
             raise InvalidRequest(
                 "skip_unspellable goes with entries, or with the catalog's upload."
             )
-        self._scores_end, self._end_tokens = end != "none", setting.end_tokens
-        if self._scores_end:
-            setting.require_end_token()
-        self.ends_at_boundary = end == "boundary"
-        if self.ends_at_boundary:
-            setting.vocabulary.require_tokenizer('end "boundary"')
         self.shows = setting.vocabulary.special_markers
         query = Query(
             name=name,
@@ -53,6 +47,13 @@ class InCatalog(Constraint):
             skip_unspellable=skip_unspellable,
         )
         scope = Scope(query, setting.catalogs, setting.place)
+        end = scope.end(end, setting.ends_in_token)
+        self._scores_end, self._end_tokens = end != "none", setting.end_tokens
+        if self._scores_end:
+            setting.require_end_token()
+        self.ends_at_boundary = end == "boundary"
+        if self.ends_at_boundary:
+            setting.vocabulary.require_tokenizer('end "boundary"')
         self._catalog, self._trie = scope.catalog, scope.trie
         self._view = self.trie = scope.view(self._scores_end)
         self.fits_place, self.warning = scope.fits_place, scope.warning

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +15,8 @@ from . import adapters, arguments
 from .base import Processor, Setting
 
 # The shapes that a signature cannot tell from another. A target names one, as in `module:f@numpy`.
-NAMED_SHAPES = ("numpy", "tensorrt-torch")
+NAMED_SHAPES = ("numpy", "tensorrt", "tensorrt-torch")
+_Shape = Callable[[str, Any, Setting, bool], adapters.Adapter]
 
 
 class Plugin:
@@ -90,7 +91,7 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _inspect(target: Any, named: str) -> tuple[type[adapters.Adapter], list[inspect.Parameter]]:
+def _inspect(target: Any, named: str) -> tuple[_Shape, list[inspect.Parameter]]:
     """The plugin's shape, and the parameters that a request may fill."""
     is_class = inspect.isclass(target)
     if all(hasattr(target, method) for method in ("initial", "advance", "apply")) and not named:
@@ -103,22 +104,19 @@ def _inspect(target: Any, named: str) -> tuple[type[adapters.Adapter], list[insp
     # Names settle it where they can, since a function's own arguments follow the shape's.
     if len(names) < 2:
         raise LoadError("its signature is none of the supported shapes; see docs/processors.md")
-    shape: type[adapters.Adapter]
+    shape: _Shape
     takes_client_id = len(names) > 4 and (is_class or "client" in names[4])
     if named == "numpy":
         shape, count = adapters.NumpyShape, 2
-    elif named == "tensorrt-torch":
-        if len(names) < 4:
-            raise LoadError("@tensorrt-torch calls it with req_id, logits, token_ids, stream_ptr")
-        shape, count = adapters.TensorRtTorchShape, 4
-        if takes_client_id:
-            shape, count = adapters.TensorRtTorchClientShape, 5
-    elif len(names) < 4 or ("req" not in names[0] and ("ids" in names[0] or required < 3)):
+    elif named and len(names) < 4:
+        raise LoadError(f"@{named} calls it with req_id, logits, token_ids, stream_ptr")
+    elif not named and (
+        len(names) < 4 or ("req" not in names[0] and ("ids" in names[0] or required < 3))
+    ):
         shape, count = adapters.TransformersShape, 2
-    elif takes_client_id:
-        shape, count = adapters.TensorRtClientShape, 5
     else:
-        shape, count = adapters.TensorRtShape, 4
+        shape = partial(adapters.TensorRtShape, layout=named, takes_client_id=takes_client_id)
+        count = 4 + takes_client_id
     if is_class and required > count:
         raise LoadError(f"its __call__ needs {required} arguments, which fits no supported shape")
     return shape, parameters_of(target) if is_class else call[count:]

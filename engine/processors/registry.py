@@ -91,6 +91,11 @@ class Registry:
         return processor
 
 
+def is_constraint(spec: Spec) -> bool:
+    """Whether it says which whole outputs are legal."""
+    return name_of(spec) in ("catalog", "force_prefix", "require", *GRAMMARS)
+
+
 def _target_of(point: EntryPoint) -> str:
     """An entry point's value cannot hold an @, so it names a shape as an extra: `[numpy]`."""
     # `EntryPoint.extras` would split a name at its hyphen.

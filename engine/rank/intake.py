@@ -3,6 +3,7 @@
 import numpy as np
 
 from .. import limits
+from ..cache.prefixes import Namespace
 from ..cache.slots import Slots
 from ..cache.trunk import Trunk
 from ..catalog.boosts import read_boosts
@@ -20,7 +21,7 @@ from ..processors.text import TextRules
 from ..prompts import PromptReader
 from ..request import Request
 from ..results import End
-from ..thought import open_block_warning
+from ..thought import refuse_ranking_a_thought
 from .ranking import Budget, Ranking, warm_up
 from .report import RankReport
 
@@ -40,9 +41,12 @@ class RankIntake:
             return False
         return self._catalogs.get(params.catalog).is_ready_to_rank
 
-    def prepare(self, prompt: Prompt, params: RankParams) -> tuple[Request, RankReport]:
+    def prepare(
+        self, prompt: Prompt, params: RankParams, tenant: str = ""
+    ) -> tuple[Request, RankReport]:
         info, vocabulary = self._info, self._vocabulary
         tokens = self._prompts.read(prompt, params, step=1, output=0)
+        refuse_ranking_a_thought(prompt, tokens, vocabulary)
         start, place = self._prompts.start(prompt, params), find_place(prompt, vocabulary)
         scope = self._scope(params, place)
         place = place if scope.fits_place else place.as_given
@@ -76,24 +80,17 @@ class RankIntake:
             length_penalty=params.length_penalty,
             tokens_around=len(forced) + (end == "eos"),
             ends_at_boundary=end == "boundary",
+            sums_ends=end == "boundary",  # Its frontier adds up plain end tokens itself.
             forced_first=NONE,
             forced_last=NONE,
             top_logprobs=NONE,
         )
 
         shares = self._options.enable_prefix_cache and not len(source)
-        trunk = Trunk(
-            ranking.state,
-            self._slots,
-            history,
-            0,
-            source=source,
-            shares=shares,
-            salt=params.cache_salt,
-        )
+        namespace = Namespace.of(tenant, params.cache_salt) if shares else None
+        trunk = Trunk(ranking.state, self._slots, history, 0, source=source, namespace=namespace)
         request = Request(tokens, trunk, ranking)
-        thinks = open_block_warning(tokens, vocabulary) if isinstance(prompt, Chat) else None
-        request.warning = " ".join(filter(None, [start.warning, scope.warning, thinks])) or None
+        request.warning = " ".join(filter(None, [start.warning, scope.warning])) or None
         text = TextRules(vocabulary.showing(vocabulary.special_markers), place.lead.encode(), ())
         return request, RankReport(request, ranking, scope.catalog, scope.trie, end, text, forced)
 
@@ -119,11 +116,7 @@ class RankIntake:
             raise InvalidRequest(message, param or error.param) from error
 
     def _end(self, params: RankParams, prompt: Prompt, scope: Scope) -> End:
-        end = params.end
-        if end == "auto":
-            if scope.catalog.holds_only_ids and not scope.trie.is_nested:
-                return "none"
-            end = "eos" if isinstance(prompt, Chat) or self._info.is_encoder_decoder else "boundary"
+        end = scope.end(params.end, self._vocabulary.answers_end_in_token(prompt))
         if end != "none" and not self._info.end_tokens:
             raise InvalidRequest(f'end "{end}" needs an end token, and this model has none.', "end")
         if end == "boundary":

@@ -1,6 +1,6 @@
-"""`end: "boundary"`: an entry may end wherever the model would close a phrase.
+"""An entry may end with any end token or, under `end: "boundary"`, wherever a phrase closes.
 
-After a whole entry, the probability of all the closing tokens is moved to one end token. From
+After a whole entry, the probability of all those tokens is moved to the likeliest end token. From
 there on the search treats it as any other end, and the row still adds up to 1.
 """
 
@@ -21,7 +21,7 @@ from ..state import Forest
 @dataclass(frozen=True)
 class Closing:
     closers: Ints  # the tokens that begin with a line break or a punctuation mark, sorted
-    columns: Ints  # those, and the end tokens of all the requests that end at a boundary
+    columns: Ints  # those, and the end tokens of all the requests that sum their ends
 
 
 class Boundaries:
@@ -30,29 +30,31 @@ class Boundaries:
     def __init__(self, forest: Forest, rows: Array, closing: Closing) -> None:
         self._columns = closing.columns
         found = find_boundaries(forest, rows, closing.closers, closing.columns)
-        self._rows, self._targets, self._closes = found
+        self._rows, self._ends, self._closes = found
 
     def fold(self, values: Tensor, first_row: int = 0) -> None:
         """In place, in logits or log-probabilities whose rows are those from `first_row` on."""
         here = slice(*self._rows.searchsorted([first_row, first_row + len(values)]))
-        arrays = [self._rows[here] - first_row, self._targets[here], self._closes[here]]
-        rows, targets, closes, columns = upload([*arrays, self._columns], values.device)
+        arrays = [self._rows[here] - first_row, self._ends[here], self._closes[here]]
+        rows, ends, closes, columns = upload([*arrays, self._columns], values.device)
         block = values[rows[:, None], columns]
+        likeliest = block.nan_to_num().masked_fill_(~ends, -math.inf).argmax(1)
         values[rows[:, None], columns] = block.masked_fill(closes, -math.inf)
-        values[rows, targets] = block.masked_fill_(~closes, -math.inf).logsumexp(1)
+        values[rows, columns[likeliest]] = block.masked_fill_(~closes, -math.inf).logsumexp(1)
 
 
 @compiled
 def find_boundaries(
     forest: Forest, rows: Array, closers: Ints, columns: Ints
-) -> tuple[Ints, Ints, Bools]:
-    """The rows that stand after an entry, the end token of each, and which columns close it."""
-    found, targets, count = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), 0
+) -> tuple[Ints, Bools, Bools]:
+    """The rows that stand after an entry, which columns are their end tokens, and which end it."""
+    found, count = np.empty(len(rows), np.int64), 0
     for at in range(len(rows)):
         request = forest.requests[rows[at].seat]
-        if request.ends_at_boundary and is_entry(request, forest.nodes[rows[at].node].trie_node):
-            found[count], targets[count] = at, view(request.end_tokens, np.int32)[0]
+        if request.sums_ends and is_entry(request, forest.nodes[rows[at].node].trie_node):
+            found[count] = at
             count += 1
+    ends = np.empty((count, len(columns)), np.bool_)
     closes = np.empty((count, len(columns)), np.bool_)
     for column in range(len(columns)):
         token = columns[column]
@@ -61,6 +63,6 @@ def find_boundaries(
             row = rows[found[at]]
             request, node = forest.requests[row.seat], forest.nodes[row.node].trie_node
             goes_on = child_for(view(request.trie, TRIE_NODE), node, token) != NONE
-            is_end = contains(view(request.end_tokens, np.int32), token)
-            closes[at, column] = is_end or (is_closer and not goes_on)
-    return found[:count], targets[:count], closes
+            ends[at, column] = is_end = contains(view(request.end_tokens, np.int32), token)
+            closes[at, column] = is_end or (request.ends_at_boundary and is_closer and not goes_on)
+    return found[:count], ends, closes

@@ -34,7 +34,8 @@ class Endings:
         lone_catalog = chain.trie is not None and len(constraints) == 1
         self._keeps_texts = bool(constraints) and (self.has_stops or not lone_catalog)
         self.reads_texts = self._keeps_texts or self.has_stops
-        self._spellings = Spellings(params) if chain.merges_texts and params.uses_beams else None
+        merges = chain.merges_texts and params.uses_beams
+        self._spellings = Spellings(params, chain.bounds.min_tokens) if merges else None
         # Each live beam's text and its state among the stop strings. From `review` until
         # `advance`, they are each candidate's.
         self._texts: Array = np.array([b""], object)

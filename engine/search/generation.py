@@ -26,7 +26,9 @@ from .trace import TraceRecord
 
 
 class Generation(Search):
-    def __init__(self, params: Params, chain: Chain, endings: Endings, history: Ints) -> None:
+    def __init__(
+        self, params: Params, chain: Chain, endings: Endings, history: Ints, seed: int | None
+    ) -> None:
         super().__init__()
         self.params, self.chain, self.endings = params, chain, endings
         state = self.state
@@ -40,7 +42,8 @@ class Generation(Search):
         self._coverage = _coverage(params, chain, endings)
         steers = self._seeks_goals or self._coverage is not None
         write_search(state, params, chain, endings.has_stops, steers)
-        write_scoring(state, params, chain, history, steers)
+        write_scoring(state, params, chain, history, steers, seed)
+        self.length_penalty = float(state.record["length_penalty"])
         groups = int(state.record["group_count"])
         self._beams = np.zeros(params.max_rows, BEAM)
         self._finished = np.empty(params.widths[-1] if params.uses_beams else groups, HYPOTHESIS)
@@ -129,7 +132,7 @@ class Generation(Search):
         if self.params.stochastic_beams and len(found):  # They hold their perturbed values.
             paths = self.history.paths(found["node"])
             lengths = paths.lengths - self.chain.ends_at_boundary * (found["ending"] == END_TOKEN)
-            found["score"] = paths.sums / lengths.clip(1) ** float(self.params.length_penalty)
+            found["score"] = paths.sums / lengths.clip(1) ** self.length_penalty
         if self.params.beam_groups > 1:  # Groups may find the same output, which is returned once.
             found = found[np.lexsort((-found["score"], found["ending"] == CUT_OFF))]
             keys: Sequence[object] = found["text"].tolist()

@@ -38,6 +38,12 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool, st
         may_be_unusable = has_stops or chain.merges_texts or chain.ends_without_token
         spare = _SECOND_CHOICES if may_be_unusable else 1
     ends_in_token = chain.trie is not None and chain.trie.scores_end and not chain.ends_at_boundary
+    length_penalty = params.length_penalty
+    if length_penalty is None:  # A catalog's entries rank by their probability, as in a ranking.
+        length_penalty = 0 if chain.trie else 1
+    # An entry may end with any end token. They count as one, unless an edit may tell them apart.
+    has_edits = chain.has_states or bool(params.logit_bias)
+    sums_ends = ends_in_token and len(bounds.end_tokens) > 1 and not has_edits
     state.refer(widths=np.array(widths, np.int32), end_tokens=bounds.end_tokens.astype(np.int32))
     state.set(
         keeps_beams=True,
@@ -46,9 +52,11 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool, st
         spare=spare,
         is_sampling=not params.uses_beams,
         is_stochastic=params.stochastic_beams,
-        length_penalty=params.length_penalty,
+        length_penalty=length_penalty,
         diversity_penalty=params.diversity_penalty,
-        early_stopping=_EARLY_STOPPING[params.early_stopping if params.uses_beams else True],
+        early_stopping=_EARLY_STOPPING[
+            (params.early_stopping or False) if params.uses_beams else True
+        ],
         min_tokens=bounds.min_tokens,
         max_tokens=bounds.max_tokens,
         longest=min(bounds.max_tokens, chain.longest or bounds.max_tokens),
@@ -60,6 +68,7 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool, st
         has_phrases=steers,
         has_probes=steers,
         ends_at_boundary=chain.ends_at_boundary,
+        sums_ends=sums_ends or chain.ends_at_boundary,
         tokens_around=(bounds.forced_first is not None) + ends_in_token,
         has_masks=chain.has_masks,
         has_plugins=chain.has_plugins,
@@ -72,14 +81,15 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool, st
         state.set(trie_begins_late=chain.trie_begins_late)
 
 
-def write_scoring(state: State, params: Params, chain: Chain, history: Ints, steers: bool) -> None:
+def write_scoring(
+    state: State, params: Params, chain: Chain, history: Ints, steers: bool, seed: int | None
+) -> None:
     """`history` is what comes before the output."""
     beams, top_k = params.uses_beams, max(params.top_k or 0, 0)
     draws = params.stochastic_beams or (not beams and params.temperature > 0)
     narrows = (beams or draws) and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
-    penalizes = (
-        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    )
+    repetition_penalty = params.repetition_penalty or 1
+    penalizes = repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     edits = bool(params.logit_bias or penalizes or chain.has_plugins or narrows or draws)
     edits |= beams and (params.temperature not in (0, 1) or steers)
     # At width 1 and in a draw, the sum is the model's own, which edits would otherwise lose.
@@ -91,10 +101,10 @@ def write_scoring(state: State, params: Params, chain: Chain, history: Ints, ste
         is_sparse = beams and params.renormalize and chain.closed and not chain.ends_at_boundary
         treatment = SPARSE if is_sparse else PLAIN
 
-    seed = secrets.randbits(63) if draws and params.seed is None else params.seed or 0
+    seed = secrets.randbits(63) if draws and seed is None else seed or 0
     state.set(
         treatment=treatment,
-        renormalize=params.renormalize,
+        renormalize=bool(params.renormalize),
         temperature=params.temperature or 1,
         draws=draws,
         seed=signed(seed),
@@ -103,12 +113,12 @@ def write_scoring(state: State, params: Params, chain: Chain, history: Ints, ste
         top_p=params.top_p if narrows else 1,
         log_min_p=math.log(params.min_p) if narrows and params.min_p else -math.inf,
         top_logprobs=NONE if params.logprobs is None else params.logprobs,
-        repetition_penalty=params.repetition_penalty,
+        repetition_penalty=repetition_penalty,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
     )
     if bias := params.logit_bias:
         values = np.fromiter(bias.values(), np.float32)
         state.refer(bias_tokens=np.fromiter(bias, np.int32), bias_values=values)
-    if params.repetition_penalty != 1:
+    if repetition_penalty != 1:
         state.refer(prompt_tokens=np.unique(history).astype(np.int32))

@@ -122,7 +122,7 @@ class Selection:
     def __init__(
         self, forest: Forest, table: Table, probes: Probes, vocab: int, closing: Closing | None
     ) -> None:
-        """`closing` is needed if some request ends at a boundary."""
+        """`closing` is needed if some request sums its ends."""
         self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
         self._closing = closing
         # The requests are sorted by treatment, so each kind of work is one run of rows.

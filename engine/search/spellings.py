@@ -14,9 +14,9 @@ from ..params import Params
 
 
 class Spellings:
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: Params, min_tokens: int) -> None:
         self._widths = [width // params.beam_groups for width in params.widths]
-        self._least = params.min_tokens
+        self._least = min_tokens
         self._value = "perturbed" if params.stochastic_beams else "sum"
         # The best value of any beam so far: by the length of its text, then its group and hash.
         self._best: dict[int, dict[tuple[int, int], float]] = defaultdict(dict)

@@ -1,0 +1,57 @@
+"""A folder or a Hub repository, which tells a file that is missing from one that is unreachable.
+
+transformers takes the second for the first, and goes on without the file.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+
+from ..errors import LoadError
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None = None  # of a Hub repository
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def is_named(self, name: str) -> bool:
+        return Path(name).resolve() == Path(self.name).resolve()
+
+    def find(self, *files: str) -> Path | None:
+        """The first of these files that it has, downloaded if need be."""
+        return next(filter(None, map(self._fetch, files)), None)
+
+    def _fetch(self, file: str) -> Path | None:
+        if self.is_folder:
+            return path if (path := Path(self.name, file)).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except GatedRepoError as error:
+            failure: BaseException = error
+        except (HFValidationError, RepositoryNotFoundError, RemoteEntryNotFoundError):
+            return None
+        except LocalEntryNotFoundError as error:
+            failure = error.__cause__ or error
+        # The cache remembers which files the Hub has reported missing.
+        if is_offline_mode() or try_to_load_from_cache(self.name, file, revision=self.revision):
+            return None
+        raise LoadError(
+            f"the Hub did not give {file} of {self}. Try again, or set HF_HUB_OFFLINE=1 if the "
+            f"cache holds all its files. The cause: {failure}"
+        ) from failure
