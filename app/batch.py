@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from ..engine.blocking import for_each
 from ..engine.errors import HornbeamError, InvalidRequest, LoadError
-from ..engine.params import Params
+from ..engine.params import Params, Prompt, nth_seed
 from ..engine.results import RankResult, Result
 from .batch_files import Answer, Output, Tally
 from .defaults import Defaults, Kind, read_object
@@ -111,7 +111,7 @@ class Batch:
 
     async def _answer_all(self, engine: "Engine", output: Output, concurrency: int) -> None:
         async def answer(index: int) -> None:
-            output.add(index, await self._answer(engine, self._lines[index]))
+            output.add(index, await self._answer(engine, index))
             bar.advance(task)
 
         missing, total = output.missing(), len(self._lines)
@@ -123,8 +123,8 @@ class Batch:
             note("Interrupted. The same command with --resume goes on from here.")
             raise
 
-    async def _answer(self, engine: "Engine", line: Line) -> Answer:
-        if not line.text:
+    async def _answer(self, engine: "Engine", index: int) -> Answer:
+        if not (line := self._lines[index]).text:
             return Answer("", is_blank=True)
         model, named = self._settings.model, {}
         try:
@@ -135,7 +135,7 @@ class Batch:
                 if self._writes_text:
                     return self._as_text(line, _best_entry(ranking), ranking.warning)
                 return Answer(to_json({**ranking_json(model, ranking), **named}).decode())
-            params, result = await self._generate(engine, fields)
+            params, result = await self._generate(engine, fields, index)
         except HornbeamError as error:
             return self._failure(line, error, named)
         is_cut = [output.finish_reason == "length" for output in result.outputs]
@@ -150,14 +150,16 @@ class Batch:
         prompt, params = request.translate()
         return await engine.rank(prompt, replace(params, n=1) if self._writes_text else params)
 
-    async def _generate(self, engine: "Engine", fields: Json) -> tuple[Params, Result]:
+    async def _generate(self, engine: "Engine", fields: Json, index: int) -> tuple[Params, Result]:
         request = self._defaults.request(GenerateRequest, fields, self._settings.model)
         if request.stream:
             raise InvalidRequest("stream has no meaning in a batch. Leave it out.", "stream")
         prompt, params = request.translate()
-        if self._reads_text:  # A translation takes as many tokens as it needs.
+        if self._reads_text:  # An answer takes as many tokens as it needs.
             params = replace(params, default_max_tokens=None)
-        return params, await engine.generate(prompt, params)
+        if params.seed is not None and "seed" not in fields:  # It is that of --seed.
+            params = replace(params, seed=nth_seed(params.seed, index))
+        return await generate_one(engine, prompt, params)
 
     def _as_text(self, line: Line, text: str, warning: str | None) -> Answer:
         if warning:
@@ -197,6 +199,12 @@ class Batch:
             return None
         cut_off = text.count('"finish_reason":"length"')  # Within a string, quotes are escaped.
         return Answer(text, failed="error" in response, cut_off=cut_off)
+
+
+async def generate_one(engine: "Engine", prompt: Prompt, params: Params) -> tuple[Params, Result]:
+    """With the parameters as the engine ran them, which decide the response's shape."""
+    job = await engine.submit(prompt, params)
+    return job.params, await job.result()
 
 
 def _is_text(source: Path, lines: list[Line], defaults: Defaults) -> bool:

@@ -15,7 +15,7 @@ from rich.console import Console
 from ..engine import limits
 from ..engine.blocking import CONCURRENCY
 from ..engine.errors import HornbeamError
-from .batch import Batch
+from .batch import Batch, generate_one
 from .defaults import Defaults, prompt_fields
 from .evaluation.cases import check_for_beams, read_cases
 from .evaluation.plot import check_plot, draw
@@ -81,7 +81,7 @@ def generate(
         if name in fields and not as_json:
             raise HornbeamError(f"{flag_of(name)} needs --json: the table lacks it.")
     with load_engine(read_settings(EngineSettings, model=model, **flags)) as engine:
-        result = asyncio.run(engine.generate(request, params))
+        params, result = asyncio.run(generate_one(engine, request, params))
     if as_json:
         print(json.dumps(to_jsonable_python(response_json(model, params, result))))
     else:

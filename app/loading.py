@@ -29,6 +29,8 @@ def load_engine(settings: EngineSettings) -> "Engine":
     from ..engine.worker import Engine  # torch takes seconds to import
 
     adopt_library_logs()
+    if settings.adapter and "model" not in settings.model_fields_set:
+        _check_default_base(settings.model, settings.adapter)
     with ExitStack() as on_failure:
         engine = on_failure.enter_context(Engine(settings.model, options))
         if settings.chat_template:
@@ -40,6 +42,18 @@ def load_engine(settings: EngineSettings) -> "Engine":
             _load_catalog(engine.catalogs, name, file, settings.skip_unspellable)
         on_failure.pop_all()
     return engine
+
+
+def _check_default_base(model: str, adapter: str) -> None:
+    """Nobody has chosen this model, so it must be the one that the adapter was trained on."""
+    from ..engine.model.checkpoint import named_base
+    from ..engine.model.source import Source
+
+    if (base := named_base(Source(adapter))) and not base.is_named(model):
+        raise LoadError(
+            f"The adapter {adapter} was trained on {base}, and the default MODEL is {model}. Give "
+            "the adapter alone as MODEL, or give its base as MODEL together with --adapter."
+        )
 
 
 def _load_catalog(catalogs: "Catalogs", name: str, file: CatalogFile, may_skip: bool) -> None:

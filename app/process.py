@@ -28,6 +28,7 @@ _GROWTH_BYTES = 64 << 20  # that make the server look for memory to give back
 
 def serve(settings: Settings) -> None:
     """Returns after a drain. Raises `LoadError` if the server cannot start."""
+    settings.require_key_if_public(settings.host)
     log_as_json(settings.log_level)
     # The engine's thread retakes the GIL after each kernel, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0002)

@@ -112,9 +112,10 @@ class Replica:
 
     async def __init__(self, given: dict[str, Any], ledger: Any) -> None:  # type: ignore[misc]
         # This machine's variables fill in the rest. The proxy's address is not known here, so
-        # it counts as public, and changing catalogs takes the admin key.
+        # it counts as public.
         given["host"] = "0.0.0.0"
         settings = Settings(**given)
+        settings.require_key_if_public("Ray's proxy")
         log_as_json(settings.log_level)
         sys.setswitchinterval(0.0002)  # as in `process.serve`
         context = serve.get_replica_context()

@@ -20,6 +20,19 @@ def _split_commas(value: object) -> object:
     return value
 
 
+def _split_keys(value: object) -> object:
+    """An empty variable is an empty key, and so an error: it must not open the server."""
+    return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
+
+
+def is_local(host: str) -> bool:
+    """Whether an address or a name can only mean this machine."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
+
+
 def _check_pairs(pairs: list[str]) -> list[str]:
     names = set()
     for pair in pairs:
@@ -36,6 +49,7 @@ def _check_pairs(pairs: list[str]) -> list[str]:
 Repeated = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 Pairs = Annotated[Repeated, AfterValidator(_check_pairs)]
 Key = Annotated[SecretStr, Field(min_length=1)]
+Keys = Annotated[list[Key], NoDecode, BeforeValidator(_split_keys)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -51,7 +65,7 @@ class EngineSettings(BaseSettings):
     device: str = Options.device
     """cpu, cuda or cuda:N; auto is CUDA if present."""
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = Options.dtype
-    """auto is bfloat16 where the hardware has it, else float32."""
+    """auto never rounds the weights: float32 on a CPU, and the checkpoint's type on a GPU."""
     quantize: Literal["int8"] | None = Options.quantize
     """Quantize the weights as they load."""
     max_context: int | None = Options.max_context
@@ -79,11 +93,13 @@ class EngineSettings(BaseSettings):
     chat_template: FilePath | None = None
     """A Jinja file to use in place of the model's chat template."""
     speculate: Literal["lookup", "lookahead", "draft"] | None = Options.speculate
-    """Where speculative decoding takes its drafts from."""
+    """Where drafts come from. Only requests with beam_width 1 and n 1 use them."""
     draft_model: str | None = Options.draft_model
     """The smaller model of --speculate draft."""
     draft_tokens: int | None = Options.draft_tokens
     """The longest draft; 0 turns every kind of draft off."""
+    enable_generation_config: bool = Options.enable_generation_config
+    """Give free text the checkpoint's search settings, where a request has none."""
     enable_beam_search_kernel: bool = Options.enable_beam_search_kernel
     """Fused candidate selection, or the plain torch reference."""
     enable_model_kernels: bool = Options.enable_model_kernels
@@ -112,10 +128,12 @@ class Settings(EngineSettings):
     """The port to listen on; 0 takes a free one."""
     served_model_name: Repeated = Field(default=[])
     """What clients call the model; by default, MODEL. Responses carry the first."""
-    api_key: Key | None = None
-    """The bearer token for all but /health, /ready and static pages."""
+    api_key: Keys = Field(default=[])
+    """A bearer token for all but /health, /ready and static pages. Each has its own cache."""
     admin_key: Key | None = None
     """The bearer token for changing catalogs."""
+    allow_anonymous: bool = False
+    """Serve without a key on an address that is not loopback, or under a Host that is not local."""
     allow_origin: Repeated = Field(default=[])
     """A web origin whose pages may call the server."""
     max_queue: int = 1024
@@ -139,9 +157,9 @@ class Settings(EngineSettings):
     def model_names(self) -> list[str]:
         return self.served_model_name or [self.model]
 
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+    def require_key_if_public(self, place: str) -> None:
+        if not (is_local(self.host) or self.api_key or self.allow_anonymous):
+            raise LoadError(
+                f"Without a key, the server would answer everyone who can reach {place}. Set "
+                "HORNBEAM_API_KEY or --api-key, or say that you want this with --allow-anonymous."
+            )

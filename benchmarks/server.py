@@ -12,16 +12,11 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from hornbeam.engine.kernels.devices import choose_dtype
-
 from .method import Load, Timing
 
 Json = dict[str, Any]
 
-# The peers run in it too. Without the instructions, they refuse bfloat16 or emulate it.
-DTYPE = str(choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
+DTYPE = "float32"  # the default on a CPU; the peers run in it too
 
 # For a server that is sent the same prompt by several entrants.
 NO_REUSE = "--no-enable-prefix-cache"

@@ -1,6 +1,6 @@
 """Sorts headlines into labels that the model was never trained on, each with a probability."""
 
-from hornbeam.engine import Engine, Options, RankParams
+from hornbeam.engine import Engine, RankParams
 
 # The words that count for each label. Those of one label add up.
 LABELS = {
@@ -20,7 +20,7 @@ HEADLINES = [
 
 def main() -> None:
     entries = [{"id": label, "text": word} for label, words in LABELS.items() for word in words]
-    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
+    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
         for headline in HEADLINES:
             prompt = f'The headline "{headline}" is from the newspaper\'s section on'
             ranking = engine.rank_sync(prompt, RankParams(candidates=entries, n=2))

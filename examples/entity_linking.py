@@ -3,7 +3,7 @@
 import csv
 from pathlib import Path
 
-from hornbeam.engine import Engine, Options, RankParams
+from hornbeam.engine import Engine, RankParams
 
 MENTIONS = [
     ("Mercury", "Mercury orbits the Sun in 88 days."),
@@ -22,7 +22,7 @@ SHOTS = """\
 
 
 def main() -> None:
-    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
+    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
         with Path(__file__).with_name("entities.csv").open(encoding="utf-8-sig") as file:
             engine.catalogs.put("entities", csv.DictReader(file))
         params = RankParams(catalog="entities", n=2)

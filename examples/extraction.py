@@ -1,6 +1,6 @@
 """Reads a message into JSON that is valid under a schema, with the next best readings."""
 
-from hornbeam.engine import Chat, Engine, Options, Params
+from hornbeam.engine import Chat, Engine, Params
 
 MESSAGE = "Hi, this is Maria. Could we have a table on Friday? We are 4, or maybe 5."
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
@@ -31,7 +31,7 @@ def main() -> None:
         length_penalty=0,  # A score is then the log-probability of the whole reading.
         logits_processors=[{"name": "json_schema", "args": {"schema": SCHEMA}}],
     )
-    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", Options(dtype="float32")) as engine:
+    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
         result = engine.generate_sync(chat, params)
     print(MESSAGE)
     for rank, output in enumerate(result.outputs):

@@ -1,6 +1,6 @@
 """The best German translations of a sentence, freely and then with a glossary's terms."""
 
-from hornbeam.engine import Engine, Options, Params
+from hornbeam.engine import Engine, Params
 
 SENTENCE = "The company wants to buy new cars for its employees."
 # Every translation must hold each term. A list gives alternatives, of which one is enough.
@@ -13,7 +13,7 @@ def main() -> None:
         "Free": [],
         f"With {TERMS}": [{"name": "require", "args": {"phrases": TERMS}}],
     }
-    with Engine("google-t5/t5-small", Options(dtype="float32")) as engine:
+    with Engine("google-t5/t5-small") as engine:
         for title, processors in searches.items():
             params = Params(beam_width=16, n=3, max_tokens=32, logits_processors=processors)
             result = engine.generate_sync(f"translate English to German: {SENTENCE}", params)

@@ -1,6 +1,7 @@
 """Runs every case through the exact search, and then through beams of each width."""
 
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -8,12 +9,13 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from rich.progress import Progress
 
 from ...engine.blocking import for_each
 from ...engine.errors import HornbeamError, LoadError, NoLegalOutput, Unavailable, quote
 from ...engine.params import Params, Prompt, RankParams
-from ...engine.results import End, Entry
+from ...engine.results import End, Entry, Output
 from ..terminal import progress_bar
 from .cases import Case, Key, key_of
 from .metrics import Evaluation, Problem, Search, quality
@@ -110,10 +112,7 @@ class _Evaluator:
     ) -> Found:
         end = self._exact[line].end
         result = await self._engine.generate(prompt, _as_beam_search(params, width, end))
-        # Ids that share their tokens are one output, and an id's aliases are several.
-        groups = [list(map(key_of, output.entries or ())) for output in result.outputs]
-        keys = list(dict.fromkeys(key for group in groups for key in group))[: params.n]
-        proven = {key for group in groups[: result.proven or 0] for key in group}
+        keys, proven = _ids(result.outputs)[: params.n], _ids(result.outputs[: result.proven or 0])
         return Found(keys, min(len(proven), len(keys)), end)
 
     async def _check_expected(self) -> None:
@@ -181,6 +180,22 @@ async def _find_alone(find: Find, case: Case, search: str) -> Found:
     prompt, params = case.request
     salted = replace(params, cache_salt=f"{search}: {params.cache_salt or ''}")
     return await find(case.line, prompt, salted)
+
+
+def _ids(outputs: Sequence[Output]) -> list[Key]:
+    """Best first. As in a ranking, the probabilities of an id's aliases add up."""
+    aliases: dict[Key, list[Output]] = defaultdict(list)
+    for output in outputs:
+        for key in dict.fromkeys(map(key_of, output.entries or ())):  # Ids may share their tokens.
+            aliases[key].append(output)
+
+    def score(key: Key) -> float:
+        likeliest = max(aliases[key], key=lambda output: output.cumulative_logprob)
+        total = float(np.logaddexp.reduce([output.cumulative_logprob for output in aliases[key]]))
+        # The total gets the length penalty of the likeliest.
+        return likeliest.score and likeliest.score * (total / likeliest.cumulative_logprob)
+
+    return sorted(aliases, key=score, reverse=True)
 
 
 def _catalog_of(case: Case) -> str | int:

@@ -1,5 +1,6 @@
 """Who may call what. A route is closed unless it is listed here."""
 
+import re
 from dataclasses import dataclass
 from hmac import compare_digest
 
@@ -7,10 +8,17 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...engine.errors import quote
 from ..errors import BadKey, Forbidden
-from ..settings import Settings
+from ..settings import Settings, is_local
 
 _OPEN = ("/health", "/ready", "/", "/docs", "/openapi.json")
+_TENANT = "hornbeam.tenant"
+
+
+def tenant_of(scope: Scope) -> str:
+    """Which key the request bears, by its place among them and not by the secret itself."""
+    return str(scope.get(_TENANT, ""))
 
 
 def changes_catalog(scope: Scope) -> bool:
@@ -32,14 +40,32 @@ class Keys:
         if path in _OPEN or path.startswith("/static/"):
             return
         is_admin = _bears(scope, settings.admin_key)
-        if settings.api_key and not (is_admin or _bears(scope, settings.api_key)):
+        borne = [str(at) for at, key in enumerate(settings.api_key) if _bears(scope, key)]
+        if is_admin or borne:
+            scope[_TENANT] = "admin" if is_admin else borne[0]
+        elif settings.api_key:
             raise BadKey("Send a valid API key in the header 'Authorization: Bearer KEY'.")
+        elif not settings.allow_anonymous and (host := _foreign_host(scope)):
+            raise Forbidden(
+                f"This server has no key, so it answers only under a local Host, not "
+                f"{quote(host)}. Start it with --api-key, or with --allow-anonymous."
+            )
         if is_admin or scope["type"] != "http" or not changes_catalog(scope):
             return
         if settings.admin_key:
             raise Forbidden("Changing a catalog needs the admin key as the bearer token.")
-        if not settings.is_loopback:
-            raise Forbidden("On a non-loopback address, changing catalogs needs --admin-key.")
+        if not is_local(settings.host) or _foreign_host(scope):
+            raise Forbidden(
+                "On a non-loopback address or under a Host that is not local, changing catalogs "
+                "needs --admin-key."
+            )
+
+
+def _foreign_host(scope: Scope) -> str | None:
+    """A proxy, or a DNS name that a web page has rebound, brings strangers to a loopback port."""
+    headers = Headers(scope=scope)
+    hosts = headers.getlist("host") + headers.getlist("x-forwarded-host")
+    return next((h for h in hosts if not is_local(re.sub(r":\d*$", "", h).strip("[]"))), None)
 
 
 def _path(scope: Scope) -> str:

@@ -29,6 +29,7 @@ async def generate(body: GenerateRequest, service: CurrentService, jobs: Current
     model = service.model_name(body.model)
     prompt, params = body.translate()
     await jobs.submit([prompt], params)
+    params = jobs.params
     if body.stream:
         return event_response(_events(jobs, model, params))
     [result] = await jobs.results()

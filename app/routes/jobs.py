@@ -11,6 +11,7 @@ from ...engine.errors import InvalidRequest, Unavailable
 from ...engine.params import Params, Prompt, RankParams
 from ...engine.results import Progress, RankResult, Result
 from ..bodies import Arrival
+from ..middleware.keys import tenant_of
 from ..service import Service
 from .transport import CurrentService
 
@@ -23,15 +24,19 @@ Update = list[Progress] | Result
 class Jobs:
     """One job for each prompt. If one fails, the request does."""
 
-    def __init__(self, service: Service, arrived: float) -> None:
-        self.engine, self._arrived = service.engine, arrived
+    def __init__(self, service: Service, arrived: float, tenant: str) -> None:
+        self.engine, self._arrived, self._tenant = service.engine, arrived, tenant
         self._service, self._settings, self._metrics = service, service.settings, service.metrics
         self._jobs: list[GenerationJob] = []
-        self._params = Params()
         self._timed_out = False
         # A timer, not a scope: it frees the work even while a slow reader holds up the stream.
         seconds, loop = service.time_left(arrived), asyncio.get_running_loop()
         self._timer = None if seconds is None else loop.call_later(seconds, self._time_out)
+
+    @property
+    def params(self) -> Params:
+        """As the engine runs them."""
+        return self._jobs[0].params
 
     @property
     def prompt_tokens(self) -> int:
@@ -44,16 +49,17 @@ class Jobs:
     async def submit(self, prompts: Sequence[Prompt], params: Params) -> None:
         if len(prompts) > (room := self._settings.max_queue):
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
-        self._params = params
         async with self._service.time_limit(self._arrived):
-            self._jobs = await self.engine.submit_all(prompts, params, self._arrived, lazy=True)
+            self._jobs = await self.engine.submit_all(
+                prompts, params, self._arrived, lazy=True, tenant=self._tenant
+            )
         if self._timed_out:  # The timer has found no jobs to cancel.
             raise self._service.timed_out()
 
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
         """A ranking has no stream, so it ends with this call, however that ends."""
         async with self._service.time_limit(self._arrived):
-            job = await self.engine.submit_rank(prompt, params, self._arrived)
+            job = await self.engine.submit_rank(prompt, params, self._arrived, self._tenant)
             result = await job.result()
         self._metrics.observe_ranking(result)
         return result
@@ -62,7 +68,7 @@ class Jobs:
         with self._deadline():
             results = await asyncio.gather(*(job.result() for job in self._jobs))
         for result in results:
-            self._metrics.observe(self._params, result.timing)
+            self._metrics.observe(self.params, result.timing)
         return results
 
     async def events(self) -> AsyncIterator[tuple[int, Update]]:
@@ -71,7 +77,7 @@ class Jobs:
         with self._deadline():
             async for prompt, event in _merge(streams):
                 if isinstance(event, Result):
-                    self._metrics.observe(self._params, event.timing)
+                    self._metrics.observe(self.params, event.timing)
                 yield prompt, event
 
     def cancel(self) -> None:
@@ -82,7 +88,7 @@ class Jobs:
 
     def _interval(self) -> float:
         """Updates take the GIL from the engine, so a busy server sends each stream fewer."""
-        own = len(self._jobs) * (1 if self._params.uses_beams else self._params.output_count)
+        own = len(self._jobs) * (1 if self.params.uses_beams else self.params.output_count)
         streams = own + self._service.open_requests - 1
         return self._settings.stream_interval * min(max(1, streams / 2), 10)
 
@@ -126,7 +132,7 @@ async def _merge(streams: list[AsyncIterator[Update]]) -> AsyncIterator[tuple[in
 
 
 async def _jobs(service: CurrentService, request: Request) -> AsyncIterator[Jobs]:
-    jobs = Jobs(service, Arrival.of(request.scope).time)
+    jobs = Jobs(service, Arrival.of(request.scope).time, tenant_of(request.scope))
     try:
         yield jobs
     finally:  # FastAPI gets here once the response has ended, however it ended.

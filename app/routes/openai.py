@@ -44,7 +44,7 @@ async def completions(
         read = jobs.prompt_ids
         shown = body.prompts if body.truncate_prompt_tokens is None else read
         echoes = await run_tokenizer(partial(_echoes, jobs.engine, shown, read), jobs.prompt_tokens)
-    choices = CompletionChoices(model, body, asked.params, body.logprobs is not None, echoes)
+    choices = CompletionChoices(model, body, asked, body.logprobs is not None, echoes)
     return await _answer(jobs, asked.prompts, choices)
 
 
@@ -54,7 +54,7 @@ async def chat(
 ) -> Response:
     """OpenAI's chat completions, with the fields of /generate as extras."""
     model, asked = service.model_name(body.model), await _submit_turn(jobs, body, request)
-    choices = ChatChoices(model, body, asked.params, body.logprobs, asked.calls)
+    choices = ChatChoices(model, body, asked, body.logprobs)
     return await _answer(jobs, asked.prompts, choices)
 
 

@@ -22,7 +22,9 @@ class Said:
 class AnswerReader:
     """For one output. `marker` ends its reasoning, if it has any."""
 
-    def __init__(self, calls: Calls | None, marker: str | None) -> None:
+    def __init__(self, calls: Calls | None, marker: str | None, is_bare: bool) -> None:
+        """An answer that `is_bare` loses its first space."""
+        self._lead = " " * is_bare  # empty once the answer has begun
         self._calls = calls  # None once no call can come
         self._marker = marker or ""  # empty once it has come
         # "</think>" has the opening tag "<think>", which is no part of the reasoning either.
@@ -36,6 +38,8 @@ class AnswerReader:
         reasoning, rest = self._reasoning(delta) if self._marker else ("", delta)
         if self._marker:
             return Said(reasoning + self._held if finish_reason else reasoning)
+        if rest:
+            rest, self._lead = rest.removeprefix(self._lead), ""
         text = self._text(rest)
         if finish_reason is None:
             return Said(reasoning, text)

@@ -10,12 +10,10 @@ from functools import partial
 from typing import ClassVar
 from uuid import uuid4
 
-from ...engine.params import Params
 from ...engine.results import Output, Progress, Result, TokenLogprob, Usage
 from .answer import AnswerReader
 from .body import Json
-from .calls import Calls
-from .openai import ChoiceFields
+from .openai import ChoiceFields, Translation
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,8 @@ class Choices(ABC):
     prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # of a response and of a chunk
 
-    def __init__(self, model: str, request: ChoiceFields, params: Params) -> None:
-        self.request = request
-        self.params = params
+    def __init__(self, model: str, request: ChoiceFields, asked: Translation) -> None:
+        self.request, self.params = request, asked.params
         self._head = {
             "id": f"{self.prefix}-{uuid4().hex}",
             "object": self.objects[request.stream],
@@ -198,12 +195,18 @@ class CompletionChoices(Choices):
     objects = ("text_completion", "text_completion")
 
     def __init__(
-        self, model: str, request: ChoiceFields, params: Params, logprobs: bool, echoes: list[Echo]
+        self,
+        model: str,
+        request: ChoiceFields,
+        asked: Translation,
+        logprobs: bool,
+        echoes: list[Echo],
     ) -> None:
-        super().__init__(model, request, params)
+        super().__init__(model, request, asked)
+        self._is_bare = asked.is_bare and not (echoes or self.params.constrain_after)
         self._logprobs = logprobs
         self._echoes = echoes
-        values = 1 + 3 * (1 + (params.logprobs or 0)) * logprobs
+        values = 1 + 3 * (1 + (self.params.logprobs or 0)) * logprobs
         self.echo_size = request.n * values * sum(len(echo.text) for echo in echoes)
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
@@ -221,6 +224,8 @@ class CompletionChoices(Choices):
             yield choice
 
     def spell(self, piece: Piece) -> Json:
+        if self._is_bare and piece.opens:
+            piece = _without_space(piece)
         is_gap = piece.closes and piece.output is None
         echoes = self._echoes and piece.opens and not is_gap
         prompt = piece.index // self.request.n
@@ -256,6 +261,12 @@ class CompletionChoices(Choices):
         }
 
 
+def _without_space(piece: Piece) -> Piece:
+    tokens = list(piece.logprobs or ())
+    tokens[:1] = [replace(token, bytes=token.bytes.removeprefix(b" ")) for token in tokens[:1]]
+    return replace(piece, text=piece.text.removeprefix(" "), logprobs=tokens)
+
+
 def _top_by_text(token: TokenLogprob) -> Json:
     """The alternatives and the token itself. Of two that read alike, the likelier stays."""
     top: Json = {}
@@ -269,16 +280,11 @@ class ChatChoices(Choices):
     objects = ("chat.completion", "chat.completion.chunk")
 
     def __init__(
-        self,
-        model: str,
-        request: ChoiceFields,
-        params: Params,
-        logprobs: bool,
-        calls: Calls | None,
+        self, model: str, request: ChoiceFields, asked: Translation, logprobs: bool
     ) -> None:
-        super().__init__(model, request, params)
-        self._logprobs, self._calls = logprobs, calls
-        new_reader = partial(AnswerReader, calls, params.constrain_after)
+        super().__init__(model, request, asked)
+        self._logprobs, self._calls = logprobs, asked.calls
+        new_reader = partial(AnswerReader, asked.calls, self.params.constrain_after, asked.is_bare)
         self._readers: defaultdict[int, AnswerReader] = defaultdict(new_reader)
 
     def response(self, results: Sequence[Result]) -> Json:

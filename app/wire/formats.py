@@ -21,6 +21,8 @@ class Format:
     args: Json
     # Gives a better error for one of the processor's messages, if it knows of one.
     explain: Callable[[str], InvalidRequest | None] = lambda message: None
+    # Whether the answer is to lose the space that joins it to the prompt.
+    is_bare: bool = False
 
     def restate(self, error: InvalidRequest) -> InvalidRequest:
         """An error of the processor as one of the field, which is all that the client knows of."""
@@ -73,7 +75,9 @@ class StructuredOutputs(Body):
             message = f"{field} takes exactly one of choice, regex, json and json_object."
             raise InvalidRequest(message, field)
         if self.choice is not None:
-            return Format(field, "catalog", {"entries": self.choice, "prefix": ""})
+            if any(choice[:1].isspace() for choice in self.choice):  # They bring their own space.
+                return Format(field, "catalog", {"entries": self.choice, "prefix": ""})
+            return Format(field, "catalog", {"entries": self.choice}, is_bare=True)
         if self.regex is not None:
             return Format(field, "regex", {"pattern": self.regex})
         if isinstance(schema, str):

@@ -32,6 +32,10 @@ class Translation:
     format: Format | None  # the last of the processors
     calls: Calls | None = None
 
+    @property
+    def is_bare(self) -> bool:
+        return bool(self.format and self.format.is_bare)
+
     def restate(self, error: InvalidRequest) -> InvalidRequest:
         own = self.params.logits_processors[:-1]
         if self.format is None or self.format.name in map(name_of, own):  # Either may be at fault.
@@ -111,8 +115,8 @@ class OpenAIFields(SearchFields):
                 raise InvalidRequest("best_of must be at least n.", "best_of")
             if self.stream:
                 raise InvalidRequest("Samples cannot stream with best_of above n.", "best_of")
-        if width is not None and "temperature" not in self.model_fields_set:
-            rest["temperature"] = 0.0
+        if width is None and "temperature" not in self.model_fields_set:
+            rest["temperature"] = self.temperature
         if self.top_p == 0:  # The likeliest token is always kept, and here it alone.
             rest |= {"top_p": 1.0, "top_k": 1}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -120,7 +124,7 @@ class OpenAIFields(SearchFields):
         if output_format:
             processors.append({"name": output_format.name, "args": output_format.args})
         params = self._params(
-            beam_width=1 if width is None else width,
+            beam_width=width,
             n=samples,
             stop=list(filter(None, stops)),
             logits_processors=processors,

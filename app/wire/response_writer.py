@@ -88,7 +88,7 @@ class ResponseWriter:
             "created_at": int(time.time()),
             "model": model,
         }
-        self._reader = AnswerReader(asked.calls, asked.params.constrain_after)
+        self._reader = AnswerReader(asked.calls, asked.params.constrain_after, asked.is_bare)
         self._numbers = count()
         self._items: list[_Text | _FunctionCall] = []
         self._open: _Text | None = None

@@ -34,21 +34,24 @@ class PromptFields(Body):
 class SearchFields(PromptFields):
     model: str | None = None
     """If given, a name that the model is served under."""
-    beam_width: Annotated[
-        Integer | Items[Int64], expects("an integer, or a list with one for each step")
-    ] = 1
-    """1 is greedy or sampling. A list is one width per step, the last repeating."""
+    beam_width: (
+        Annotated[Integer | Items[Int64], expects("an integer, or a list with one for each step")]
+        | None
+    ) = None
+    """1 is greedy or sampling. A list has one for each step. By default the checkpoint's, or n."""
     n: Integer | None = None
-    """Outputs returned, best first; at width 1, independent samples."""
+    """Outputs returned, best first; with a temperature at width 1, independent samples."""
     max_tokens: Integer | None = None
-    """The most tokens to generate. With a catalog, by default what its longest entry needs."""
-    min_tokens: Integer = Params.min_tokens
+    """The most tokens to generate. By default what a catalog needs, or the checkpoint's."""
+    min_tokens: Integer | None = None
     """No end token comes before this many tokens."""
-    length_penalty: float = Params.length_penalty
-    """score = cumulative_logprob / length ** length_penalty."""
-    early_stopping: Annotated[bool | Literal["never"], expects('true, false or "never"')] = False
+    length_penalty: float | None = None
+    """score = cumulative_logprob / length ** this. By default 0 under a catalog, and else 1."""
+    early_stopping: Annotated[bool | Literal["never"], expects('true, false or "never"')] | None = (
+        None
+    )
     """true, false or never, as in transformers."""
-    renormalize: bool = Params.renormalize
+    renormalize: bool = False
     """Take log-softmax after the processors, not before."""
     beam_groups: Integer = Params.beam_groups
     """Groups for diverse beam search."""
@@ -82,7 +85,7 @@ class SearchFields(PromptFields):
     """A marker such as </think>. Text is free up to it; catalogs, grammars and require follow."""
     max_free_tokens: Integer | None = None
     """After this many tokens, the marker of constrain_after is forced."""
-    repetition_penalty: float = Params.repetition_penalty
+    repetition_penalty: float | None = None
     """Above 1, makes the tokens of the prompt and output less likely."""
     presence_penalty: float = Params.presence_penalty
     """Subtracted from each token already generated."""
@@ -97,12 +100,13 @@ class SearchFields(PromptFields):
     prediction: str | None = None
     """Text that the answer is expected to resemble, used as a draft."""
     cache_salt: str | None = None
-    """Only requests with the same salt share cached prompts."""
+    """Only requests with the same salt share cached prompts, and then token by token."""
     trace: bool = Params.trace
     """Return the whole search tree, step by step."""
     stream: bool = False
     """Answer with server-sent events."""
 
     def _params(self, **translated: Any) -> Params:
-        """The fields that `Params` has under the same name, and those that needed translating."""
-        return Params(**{name: value for name, value in self if name in _PARAMS} | translated)
+        """The given fields that `Params` has under the same name, and the translated ones."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & _PARAMS}
+        return Params(**given | translated)

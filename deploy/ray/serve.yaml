@@ -7,6 +7,7 @@ applications:
   - name: hornbeam
     import_path: hornbeam.app.ray_serve:build
     # The flags of `hornbeam serve`. Keys belong in the environment: Ray's dashboard shows these.
+    # Without HORNBEAM_API_KEY a replica does not start, unless you add `allow_anonymous: true`.
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       request_timeout: 120

@@ -32,7 +32,7 @@ def main(steps: int, customers: int, folder: Path) -> None:
         scores[seen] = -np.inf
         best[customer] = np.argsort(-scores)[:TOP]
 
-    with Engine(str(folder), Options(dtype="float32", cache_tokens=65_536)) as engine:
+    with Engine(str(folder), Options(cache_tokens=65_536)) as engine:
         engine.catalogs.put("items", dict(enumerate(shop.tokens.tolist())))
         rankings = engine.rank_many(
             [shop.tokens[seen].ravel() for seen in histories],
