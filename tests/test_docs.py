@@ -23,7 +23,7 @@ from hornbeam.app.wire.generate import GenerateRequest
 from tests.server import serve
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"(<!-- not run -->\s*)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ADDRESS = re.compile(r"(?:localhost|127\.0\.0\.1):8000")
 ERROR = re.compile(r'"error":\s*\{.*?"code":\s*"(\w+)"', re.DOTALL)
