@@ -31,7 +31,7 @@ def half_sent(http, method, path, sent):
         response.begin()
         return response.status, json.loads(response.read())["error"]
 
-    head = f"{method} {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     with socket.create_connection((http.base_url.host, http.base_url.port)) as link:
         link.sendall(f"{head}Content-Length: {2 * sent}\r\n\r\n{' ' * sent}".encode())
         yield answer

@@ -257,7 +257,7 @@ def refusal(tmp_path_factory):
     model = save_model(folder, tokenizer=tokenizer, max_position_embeddings=16_384)
     service = Service(Settings(model=model, cache_tokens=16_384))
     service.load()
-    with closing(service), TestClient(create_app(service)) as http:
+    with closing(service), TestClient(create_app(service), "http://localhost") as http:
         entries = [{"id": id, "text": id, "attributes": {"tag": "x"}} for id in "ab"]
         assert refusal(*upload("shop", entries=entries)) is None
         yield refusal

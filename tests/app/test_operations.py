@@ -26,7 +26,7 @@ def later():
 @pytest.mark.parametrize(("path", "prompt"), [("/generate", "a"), ("/v1/completions", ["a", "b"])])
 def test_work_stops_when_the_client_hangs_up(server, path, prompt, stream):
     body = json.dumps(LONG | {"prompt": prompt, "stream": stream})
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     passes = server.metric("hornbeam_forward_passes_total")
     url = server.http.base_url
     with socket.create_connection((url.host, url.port)) as connection:

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from hornbeam.engine import Engine, Options, Params
 from hornbeam.engine.core import Core
 from hornbeam.engine.errors import LoadError
-from hornbeam.engine.model.checkpoint import read_checkpoint
+from hornbeam.engine.model.checkpoint import Checkpoint
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.tiny import make_tokenizer, save_model
 
@@ -65,7 +65,7 @@ def assert_answers_as(trained, model, adapter=None, prompt=PROMPT):
 
 def assert_merges_to(trained, model, adapter=None):
     """Quicker than an engine, and covers every token. Returns the tokenizer."""
-    merged, tokenizer = read_checkpoint(str(model), adapter and str(adapter), torch.float32)
+    merged, tokenizer = Checkpoint.find(str(model), adapter and str(adapter)).read(torch.float32)
     tokens = torch.arange(len(tokenizer))[None]
     inputs = {"input_ids": tokens}
     if merged.config.is_encoder_decoder:
@@ -178,7 +178,7 @@ def test_an_adapter_for_another_model_is_refused(tiny, tmp_path, architecture, f
 
 def test_a_base_of_another_name_is_logged(tiny, tmp_path, caplog):
     train(tiny(), tmp_path)
-    read_checkpoint(tiny(seed=1), str(tmp_path), torch.float32)
+    Checkpoint.find(tiny(seed=1), str(tmp_path)).read(torch.float32)
     assert f"trained on {tiny()}. Check that {tiny(seed=1)}" in caplog.text
 
 
