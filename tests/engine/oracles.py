@@ -23,7 +23,7 @@ class Expected(NamedTuple):
 
 @cache
 def network(name, dtype=torch.float32):
-    """transformers' own model. Of its generation config, it keeps what the engine keeps."""
+    """transformers' own model. Of its generation config, it keeps only the token ids."""
     has_encoder = AutoConfig.from_pretrained(name).is_encoder_decoder
     auto = AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM
     model = auto.from_pretrained(name, dtype=dtype, attn_implementation="eager")

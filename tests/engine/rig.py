@@ -18,6 +18,7 @@ from hornbeam.engine.search.search import Snapshot
 from hornbeam.engine.streaming import Settler
 
 _MOST_STEPS = 5000  # turns a hang into a failure
+_LOADING = ("device", "dtype", "quantize", "enable_model_kernels", "enable_generation_config")
 
 
 class Rig:
@@ -113,9 +114,7 @@ def processor(name, /, **args):
 
 
 def _model(name, options):
-    loaded = load_once(
-        name, options.device, options.dtype, options.quantize, options.enable_model_kernels
-    )
+    loaded = load_once(name, **{field: getattr(options, field) for field in _LOADING})
     rows = piece_rows(loaded.info, options)
     model = Model(loaded.info, loaded.vocabulary, loaded.runner, options.cache_tokens, rows)
     for layer in model.cache:  # Reading a slot that nobody wrote spoils the answer.
@@ -124,13 +123,5 @@ def _model(name, options):
 
 
 @cache
-def load_once(name, device, dtype, quantize, enable_model_kernels):
-    options = Options(
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        enable_model_kernels=enable_model_kernels,
-        enable_cuda_graphs=False,
-        cache_tokens=1,
-    )
-    return load_model(name, options)
+def load_once(name, **options):
+    return load_model(name, Options(enable_cuda_graphs=False, cache_tokens=1, **options))

@@ -12,7 +12,7 @@ from hornbeam.engine.errors import InvalidRequest, LoadError
 from hornbeam.engine.model.context import context_length
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig
-from tests.tiny import BOS, DECODERS, save_model
+from tests.tiny import DECODERS, save_model
 
 
 def refusal(model, **options):
@@ -125,13 +125,6 @@ def test_a_checkpoint_without_a_tokenizer_serves_token_ids(tmp_path, architectur
 def test_a_broken_tokenizer_is_not_taken_for_none(tmp_path, damage):
     damage(Path(save_model(tmp_path, "gpt2"), "tokenizer.json"))
     assert f"the tokenizer of {tmp_path} cannot be read" in refusal(tmp_path)
-
-
-def test_the_log_names_an_end_token_that_the_generation_config_lacks(tmp_path, caplog):
-    Rig(save_model(tmp_path / "same"))
-    assert "generation config" not in caplog.text
-    assert Rig(save_model(tmp_path / "other", eos_token_id=BOS)).info.end_tokens == (BOS,)
-    assert "with '</s>' (id 2), but its generation config with '<s>' (id 1)" in caplog.text
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):

@@ -219,3 +219,26 @@ def test_the_draft_model_does_not_get_the_adapter(tiny, tmp_path):
     draft = tiny(num_hidden_layers=1)  # The adapter would not fit it.
     options = Options(adapter=str(tmp_path), speculate="draft", draft_model=draft, **OPTIONS)
     assert Core.load(tiny(), options).draft_model.model.info.name == draft
+
+
+def test_a_young_adapter_survives_its_merge_into_bfloat16(tiny, tmp_path):
+    """Most of its changes are smaller than the step from one bfloat16 value to the next."""
+    base = tmp_path / "base"
+    shutil.copytree(tiny(), base)
+    before = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    before.save_pretrained(base)
+    train(base, tmp_path, lora_alpha=0.02, target_modules="all-linear")
+    checkpoint = Checkpoint.find(str(tmp_path), None)
+    assert checkpoint.stored_dtype() == torch.float32
+
+    def weights(model):
+        return torch.nn.utils.parameters_to_vector(model.parameters()).float()
+
+    exact, rounded = (weights(checkpoint.read(t)[0]) for t in (torch.float32, torch.bfloat16))
+    change = exact - weights(before)
+
+    def share_kept(after):
+        return float((after - weights(before)) @ change / (change @ change))
+
+    assert share_kept(exact.bfloat16()) < 0.5
+    assert share_kept(rounded) == pytest.approx(1, abs=0.1)
