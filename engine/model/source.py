@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
@@ -48,6 +49,9 @@ class Source:
             return None
         except LocalEntryNotFoundError as error:
             failure = error.__cause__ or error
+            # A mirror may answer with a bare 404, without the Hub's own error code.
+            if isinstance(failure, HfHubHTTPError) and failure.response.status_code == 404:
+                return None
         # The cache remembers which files the Hub has reported missing.
         if is_offline_mode() or try_to_load_from_cache(self.name, file, revision=self.revision):
             return None

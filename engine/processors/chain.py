@@ -44,14 +44,13 @@ class Chain:
         self.longest = longest_output(processors, bounds.forced_first)
         self.forced_last = None if self.closed else bounds.forced_last  # Those end by themselves.
 
-        # The trie also says where outputs end, so one that ends them without a token goes first.
         with_tries = [constraint for constraint in constraints if constraint.trie]
-        walked = max(with_tries, key=lambda constraint: constraint.ends_without_token, default=None)
+        if len({(c.ends_without_token, c.ends_at_boundary) for c in with_tries}) > 1:
+            message = "catalog: the catalogs of one request must end alike. Give each the same end."
+            raise InvalidRequest(message, "logits_processors")
+        walked = next(iter(with_tries), None)
         self.trie = walked.trie if walked else None
         self.ends_at_boundary = any(constraint.ends_at_boundary for constraint in constraints)
-        if any(c.ends_at_boundary != self.ends_at_boundary for c in with_tries):
-            message = 'catalog: end "boundary" goes for all of a request\'s catalogs, or for none.'
-            raise InvalidRequest(message, "logits_processors")
         # A plugin must see the effect of the processors before it, so beside one all run here.
         self._walked, self.trie_begins_late = walked, bool(walked and walked.begins_late)
         all_run_here = self.has_plugins or self.trie_begins_late

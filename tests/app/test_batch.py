@@ -182,3 +182,12 @@ def test_resume_leaves_the_answers_to_another_file_as_they_are(batch, tmp_path, 
     done, answers = batch([GOOD | {"id": 1}], "--resume")
     assert (done.status, answers) == (1, earlier)
     assert f"out.jsonl, line {len(earlier)}: " in done.err
+
+
+def test_one_seed_gives_each_line_its_own_draw_every_time(batch):
+    lines, flags = [{"prompt": "a"}] * 6, ["--temperature", "2", "--max-tokens", "4", "--seed", "7"]
+    first, again = (list(map(token_ids, batch(lines, *flags)[1])) for _ in range(2))
+    assert first == again
+    assert len(set(map(str, first))) == 6
+    _, own = batch([{"prompt": "a", "seed": 7}] * 2, *flags)
+    assert list(map(token_ids, own)) == first[:1] * 2

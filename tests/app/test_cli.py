@@ -87,3 +87,14 @@ def test_server_that_cannot_start_exits_with_one_line(model):
         port = taken.getsockname()[1]
         assert f"Cannot listen on 127.0.0.1 port {port}" in last_line("--port", str(port))
     assert "missing.txt" in last_line("--port", "0", "--catalog", "a=missing.txt")
+
+
+def test_the_help_says_which_requests_speculate():
+    words = " ".join(run("serve", "--help").replace("│", " ").split())
+    assert "Only requests with beam_width 1 and n 1 use them." in words
+
+
+def test_an_adapter_is_not_merged_into_a_model_that_nobody_chose(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "team/base"}')
+    refusal = run("serve", "--adapter", tmp_path, "--port", "0")
+    assert "was trained on team/base, and the default MODEL is" in refusal

@@ -170,3 +170,11 @@ def test_status_is_1_if_no_case_could_be_scored(evaluate):
 def test_what_cannot_work_is_refused_before_the_model_loads(evaluate, cases, flags, words):
     done = evaluate(cases, *flags, model="missing")
     assert (done.status, words in done.err) == (1, True)
+
+
+def test_wide_beams_agree_with_the_ranking_where_ids_have_aliases(evaluate):
+    entries = [entry | {"id": str(number % 12)} for number, entry in enumerate(ENTRIES)]
+    cases = [{"prompt": prompt, "expected": "0"} for prompt in PROMPTS]
+    done = evaluate(cases, "--widths", "48", "--k", "6", "--json", entries=entries)
+    exact, wide = json.loads(done.out)["searches"]
+    assert (wide["agreement"], wide["mrr"]) == (1, exact["mrr"])

@@ -380,3 +380,27 @@ def test_client_raises_the_right_exceptions(client, complete):
         complete(logits_processors=["fail_at"])
     with pytest.raises(openai.APIError, match="fail_at"):
         list(complete([PROMPT, PROMPT], logits_processors=["fail_at"], stream=True))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("asked", [{"prompt": PROMPT}, {"messages": MESSAGES}])
+def test_choices_are_the_ranking_of_their_texts(http, asked, stream):
+    topics = ["Paris", "New York", "New York City", "the capital of France", "x"]
+    ranking = http.post("/rank", json=asked | {"candidates": topics}).json()["results"]
+    path = "/v1/completions" if "prompt" in asked else "/v1/chat/completions"
+    body = asked | {"structured_outputs": {"choice": topics}, "n": 5, "temperature": 0}
+    response = http.post(path, json=body | {"stream": stream})
+    texts, scores = [""] * 5, [None] * 5
+    for chunk in list(events(response))[:-1] if stream else [response.json()]:
+        for choice in chunk["choices"]:
+            said = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
+            texts[choice["index"]] += said.get("content") or ""
+            scores[choice["index"]] = choice.get("score")
+    assert texts == [result["entry"] for result in ranking]
+    assert scores == pytest.approx([result["score"] for result in ranking])
+
+
+def test_the_prompts_of_one_seeded_request_draw_independently(client):
+    asked = {"model": "tiny", "prompt": ["a"] * 6, "temperature": 2, "seed": 1, "max_tokens": 8}
+    first, again = ([c.text for c in client.completions.create(**asked).choices] for _ in range(2))
+    assert (first, len(set(first))) == (again, 6)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.app.commands import hornbeam
 from tests.server import events, serve, wait_for
 
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -98,6 +99,57 @@ def test_who_may_change_catalogs(start, settings, key, status):
     assert http.put("/catalogs/a", json={"entries": ["a"]}).status_code == status
     assert http.delete("/catalogs/a").status_code == status
     assert http.get("/catalogs").status_code == 200
+
+
+def test_requests_share_cached_prompts_only_with_those_of_their_key(start):
+    _, http = start(api_key=["ann", "bob"], admin_key="admin")
+    asked = {"prompt": list(range(100, 140)), "cache_salt": "same"}
+
+    def cached(key, path, **fields):
+        usage = http.post(path, json=asked | fields, headers=bearer(key)).json()["usage"]
+        return usage.get("prompt_tokens_details", usage)["cached_tokens"]
+
+    assert cached("ann", "/generate", max_tokens=1) == 0
+    assert cached("bob", "/rank", candidates=["a"]) == 0
+    assert cached("admin", "/v1/completions", max_tokens=1) == 0
+    assert [cached(key, "/rank", candidates=["a"]) for key in ("ann", "bob", "admin")] == [39] * 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--admin-key", "admin"]])
+def test_a_public_address_without_a_key_stops_start_up(model, flags):
+    done = hornbeam("serve", model, "--host", "0.0.0.0", *flags)
+    assert done.status == 1
+    assert "HORNBEAM_API_KEY" in done.err
+    assert "--allow-anonymous" in done.err
+
+
+@pytest.mark.parametrize("host", ["localhost:8000", "127.0.0.2", "[::1]:80", "App.Localhost."])
+def test_a_keyless_server_answers_under_a_local_host(http, host):
+    assert http.get("/catalogs", headers={"Host": host}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "shop.test"},
+        {"Host": "localhost.shop.test:8000"},
+        {"Host": "10.0.0.7"},
+        {"X-Forwarded-Host": "shop.test"},
+    ],
+)
+def test_a_keyless_server_refuses_a_foreign_host(http, headers):
+    refused = http.post("/generate", json=SHORT, headers=headers)
+    assert (refused.status_code, "--allow-anonymous" in refused.text) == (403, True)
+    assert http.delete("/catalogs/cities", headers=headers).status_code == 403
+    assert http.get("/ready", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize("settings", [{"allow_anonymous": True}, {"api_key": "key"}])
+def test_a_foreign_host_that_is_let_in_changes_no_catalog_without_the_admin_key(start, settings):
+    _, http = start(**settings)
+    http.headers.update(bearer("key") | {"Host": "shop.test"})
+    assert http.post("/generate", json=SHORT).status_code == 200
+    assert http.put("/catalogs/a", json={"entries": ["a"]}).status_code == 403
 
 
 def test_only_listed_origins_get_cross_origin_access(start, http):

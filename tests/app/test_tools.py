@@ -224,10 +224,14 @@ PARTS = ["a", " ", "\n", "<", "<tool", "_call>", "<think>", "</think>", PLAIN.wr
     st.integers(1, 20),
     st.booleans(),
     st.sampled_from([None, "</think>", "\n</think>\n"]),
+    st.booleans(),
 )
-def test_an_output_reads_the_same_in_pieces_of_any_size(parts, size, may_follow_text, marker):
+def test_an_output_reads_the_same_in_pieces_of_any_size(
+    parts, size, may_follow_text, marker, is_bare
+):
     text, calls = "".join(parts), Calls(PLAIN, False, may_follow_text)
-    whole, reader = AnswerReader(calls, marker).read(text, "length"), AnswerReader(calls, marker)
+    at_once, reader = (AnswerReader(calls, marker, is_bare) for _ in range(2))
+    whole = at_once.read(text, "length")
     said = [reader.read(text[at : at + size]) for at in range(0, len(text), size)]
     said.append(reader.read("", "length"))
     assert "".join(piece.reasoning for piece in said) == whole.reasoning

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.engine.rig import processor
 from tests.tiny import EOS
 
-_STEM = list(range(30, 42))
+_STEM = list(range(30, 48))  # more than a block of the prefix cache
 _SCHEMA = {
     "type": "object",
     "properties": {"answer": {"type": "boolean"}},
@@ -16,6 +16,7 @@ WIDEST = 5
 FEW_TOKENS = {"allowed_token_ids": [50, 60, 70]}  # Such text repeats itself, but not reliably.
 CONSTRAINTS = [
     processor("catalog", entries=["Paris", "New York", "New York City", "Ulaanbaatar", "日本"]),
+    processor("catalog", entries=["Paris", "New York", "New York City", "日本"], end="eos"),
     processor("catalog", entries=[[5, 6, 7, 8], [5, 9, 10, 11], [12, 13, 14, 15]], end="none"),
     processor("regex", pattern="(positively|négatif) [a-c]{2}!"),
     processor("json_schema", schema=_SCHEMA),
@@ -77,7 +78,8 @@ constraints = st.builds(
 def requests(searches=searches, rules=edits | constraints):
     """(prompt, params) pairs."""
     sizes = st.fixed_dictionaries(
-        {"max_tokens": st.sampled_from([9, 14, 6, 4])}, optional={"logprobs": st.just(2)}
+        {"max_tokens": st.sampled_from([9, 14, 6, 4])},
+        optional={"logprobs": st.just(2), "cache_salt": st.just("ours")},
     )
     params = st.builds(lambda a, b, c: a | b | c, searches, rules, sizes)
     return st.tuples(prompts, params)

@@ -86,7 +86,8 @@ def test_a_catalogs_legal_tokens_go_to_selection_as_lists(rig, monkeypatch):
         "_select",
         lambda logits, table: tables.append(table) or select(logits, table),
     )
-    catalog = processor("catalog", entries=[[10, 20], [10, 21], [11, 22], [12]], exclude=[[10, 21]])
+    entries = [[10, 20], [10, 21], [11, 22], [12]]
+    catalog = processor("catalog", entries=entries, exclude=[[10, 21]], end="eos")
     rig.generate(PROMPT, beam_width=3, min_tokens=2, logits_processors=[catalog])
     assert [sorted(table.listed()[1]) for table in tables] == [[10, 11, 12], [20, 22], [EOS, EOS]]
     assert not any(table.masks.size for table in tables)

@@ -115,7 +115,9 @@ def test_the_prefix_cache_keeps_only_a_digest_of_a_salt(engine):
         return asyncio.run(engine.generate([9] * 20, params)).usage.cached_tokens
 
     assert [cached("s" * 100_000 + end) for end in "aba"] == [0, 0, 19]
-    assert max(len(salt or "") for salt, _ in engine._core.slots.prefixes.root.children) == 32
+    assert (
+        max(len(namespace.salt) for namespace, _ in engine._core.slots.prefixes.root.children) == 32
+    )
 
 
 def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(engine):

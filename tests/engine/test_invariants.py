@@ -20,7 +20,7 @@ from tests.tiny import TERSE
 BLURS = {"llama": {"rms_norm_eps": 0.02}, "t5": {"layer_norm_epsilon": 0.3}}
 
 # Hypothesis may draw otherwise after any edit, so what each test must meet is also spelled out.
-STEM = list(range(30, 42))
+STEM = list(range(30, 48))
 CATALOG = {"logits_processors": strategies.CONSTRAINTS[:1], "max_tokens": 14}
 LONG = {"max_tokens": 14, "min_tokens": 14}
 MIXED = [

@@ -28,9 +28,9 @@ def rows_of(rig):
 
 def test_packing_changes_nothing(rig):
     rig = rig()
-    rig.add(PROMPT, beam_width=3)
+    rig.add(PROMPT, beam_width=3, cache_salt="ours")
     rig.step(3)
-    rig.add(PROMPT, logits_processors=[processor("force_prefix", text="qz")])
+    rig.add(PROMPT, cache_salt="ours", logits_processors=[processor("force_prefix", text="qz")])
     packing = next_pass(rig)
     before = [array.tobytes() for array in rig.core.scheduler.running.forest()]
     assert len(packing().batch.tokens) == 3 + 3
@@ -58,8 +58,9 @@ def test_drafts_take_one_row_each(rig):
 
 @pytest.mark.parametrize("how", ["ban_tokens", "plugin"])
 def test_requests_that_ban_different_tokens_each_equal_their_solo_run(rig, kernel, how):
-    def plugin(req_id, logits, token_ids, stream_ptr, ids: list[int]):
-        logits[..., ids] = float("-inf")
+    def plugin(input_ids, scores, ids: list[int]):
+        scores[:, ids] = float("-inf")
+        return scores
 
     def banning(ids):
         return PROMPT, {

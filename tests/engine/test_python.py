@@ -193,3 +193,12 @@ def test_results_become_a_data_frame(engine):
     mixed = to_dataframe([result, free])
     assert list(map(type, mixed["entry"])) == [int] * 4 + [type(None)]
     assert to_dataframe([]).empty
+
+
+def test_one_seed_gives_each_prompt_its_own_draw_every_time(engine):
+    def draws(seed):
+        params = Params(temperature=2, max_tokens=4, seed=seed)
+        return [str(tokens(result)) for result in engine.generate_many(PROMPTS[:1] * 6, params)]
+
+    assert draws(1) == draws(1)
+    assert len({*draws(1), *draws(2)}) == 12

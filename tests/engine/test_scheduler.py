@@ -151,7 +151,7 @@ def test_a_removed_request_frees_its_slots_and_leaves_its_neighbour_alone(rig, s
 def test_the_counters_add_up(rig):
     rig = rig()
     for _ in range(2):
-        rig.generate(PROMPT, max_tokens=6, ignore_eos=True)
+        rig.generate(PROMPT, max_tokens=6, ignore_eos=True, cache_salt="ours")
     stats = rig.stats
     assert (stats.forward_passes, stats.prompt_tokens, stats.generated_tokens) == (12, 10, 12)
     assert (stats.cached_tokens, stats.requests_running, stats.cache_tokens_used) == (4, 0, 0)

@@ -16,7 +16,7 @@ CITY = {"logits_processors": [processor("force_prefix", text="Quito")], "max_tok
 
 
 def forcing(text):
-    return [processor("catalog", entries=[text])]
+    return [processor("catalog", entries=[text], end="eos")]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "t5", "bart"])

@@ -33,7 +33,7 @@ def assert_same(results, expected):
 def test_a_beam_as_wide_as_the_catalog_equals_scoring_every_entry(device, start, tiny):
     entries = np.random.default_rng(1).integers(3, 320, (40, 3))
     entries[:, 0] = entries[:, 0] % 4 + 3
-    catalog = processor("catalog", entries=entries.tolist())
+    catalog = processor("catalog", entries=entries.tolist(), end="eos")
     outputs = start(device).generate(LONG, beam_width=40, logits_processors=[catalog]).outputs
 
     texts = torch.tensor([[*LONG, *entry, EOS] for entry in entries.tolist()])

@@ -18,7 +18,7 @@ from tests.second_device.backend import NAME
 
 pytestmark = pytest.mark.second_device
 
-STEM = list(range(30, 42))
+STEM = list(range(30, 48))
 SHORT = {"max_tokens": 5, "min_tokens": 5}
 BEAMS = ([*STEM, 5], SHORT | {"beam_width": 3})
 SAMPLES = SHORT | {"n": 2, "temperature": 1.0, "top_p": 0.9, "min_p": 0.01, "top_k": 9, "seed": 0}
@@ -31,7 +31,7 @@ EVERY_KIND = [
     ([9], SHORT | {"beam_width": 2, "logits_processors": ["contrary"], "trace": True}),
     *(
         ([10 + at], {"beam_width": 3, "max_tokens": 12, "logits_processors": [constraint]})
-        for at, constraint in enumerate(strategies.CONSTRAINTS[:3] + strategies.CONSTRAINTS[5:])
+        for at, constraint in enumerate(strategies.CONSTRAINTS[:4] + strategies.CONSTRAINTS[6:])
     ),
 ]
 
@@ -128,15 +128,20 @@ def test_streamed_equals_unstreamed(start):
     assert_same_answer(result, rig.generate(BEAMS[0], **BEAMS[1]))
 
 
-def test_every_shape_of_plugin_gets_its_scores_where_it_can_use_them(start, tiny):
-    def tensorrt(req_id, logits, token_ids, stream_ptr):
-        logits[0, :, 100:] -= 3
+def in_tensorrt(req_id, logits, token_ids, stream_ptr):
+    logits[0, :, 100:] -= 3
 
+
+def test_every_shape_of_plugin_gets_its_scores_where_it_can_use_them(start, tiny):
     def transformers(input_ids, scores):
         assert input_ids.device == scores.device
         return torch.cat([scores[:, :100], scores[:, 100:] - 3], 1)
 
-    plugins = {"a": tensorrt, "b": transformers, "c": f"{__file__}:in_numpy@numpy"}
+    plugins = {
+        "a": f"{__file__}:in_tensorrt@tensorrt",
+        "b": transformers,
+        "c": f"{__file__}:in_numpy@numpy",
+    }
     rig, (prompt, params) = start(plugins=plugins), BEAMS
     expected = Rig(tiny(), plugins=plugins).generate(prompt, **params, logits_processors=["b"])
     for name in plugins:

@@ -158,7 +158,7 @@ class LiveCatalog(RuleBasedStateMachine):
         args, legal = self.draw_scope(data)
         assume(legal)
         given = {name: value for name, value in args.items() if value is not None}
-        catalog = processor("catalog", name="items", **given)
+        catalog = processor("catalog", name="items", end="eos", **given)
         result = self.rig.generate(PROMPT, beam_width=len(legal) + 1, logits_processors=[catalog])
         expected = {}
         for entry in legal:

@@ -86,6 +86,12 @@ def test_a_file_that_the_hub_fails_to_give_stops_start_up(hub, tiny, tmp_path, f
     assert assert_merges_to(trained, "team/tuned").chat_template
 
 
+def test_a_bare_404_of_a_mirror_means_that_there_is_no_such_file(hub, tiny):
+    hub.add("team/base", tiny())
+    hub.failures["adapter_config.json"] = 404
+    assert Checkpoint.find("team/base", None).adapter is None
+
+
 def test_a_model_that_has_loaded_once_loads_while_the_hub_is_down(hub, tiny):
     hub.add("team/base", tiny())
     network, tokenizer = read("team/base")

@@ -1,6 +1,6 @@
 """NLLB, M2M100 and mBART with their own tokenizers, against transformers' way of using them."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -78,8 +78,14 @@ def test_entries_are_scored_in_the_target_language(translator, family):
 def test_a_prompt_is_truncated_as_its_tokenizer_would(translator, family):
     model, (_, german, french) = translator(family), CODES[family]
     prompt, _ = as_transformers(model, family, german, french, truncation=True, max_length=5)
-    rig, params = Rig(model, dtype="float32"), {"source_language": german, "max_tokens": 2}
-    assert rig.generate(TEXT, truncate_prompt_tokens=5, **params).prompt_token_ids == prompt
+    rig, params = (
+        Rig(model, dtype="float32"),
+        {"source_language": german, "target_language": french},
+    )
+    assert (
+        rig.generate(TEXT, truncate_prompt_tokens=5, max_tokens=2, **params).prompt_token_ids
+        == prompt
+    )
     with pytest.raises(InvalidRequest, match="truncate_prompt_tokens must be above 2"):
         rig.add(TEXT, truncate_prompt_tokens=2, **params)
 
@@ -109,10 +115,18 @@ def test_a_language_is_refused_where_it_would_have_no_effect(tiny, translator, f
         Rig(translator("nllb"), dtype="float32").add([10, EOS], source_language="eng_Latn")
 
 
-def test_a_missing_language_is_named_in_a_warning(translator):
+@pytest.mark.parametrize("family", ["nllb", "m2m100", "mbart", "mbart50"])
+def test_a_missing_target_language_is_refused(translator, family):
+    rig = Rig(translator(family), dtype="float32")
+    for ask in partial(rig.add, TEXT), partial(rig.add_rank, TEXT, candidates=["Paris"]):
+        with pytest.raises(InvalidRequest, match="Send target_language") as refused:
+            ask()
+        assert refused.value.param == "target_language"
+
+
+def test_a_missing_source_language_is_named_in_a_warning(translator):
     rig = Rig(translator("nllb"), dtype="float32")
-    result = rig.generate(TEXT, source_language="deu_Latn", max_tokens=2)
-    assert "Without target_language" in result.warning
+    rig.generate(TEXT, source_language="deu_Latn", target_language="deu_Latn", max_tokens=2)
     # The request before it has left no trace in the tokenizer.
     result = rig.generate(TEXT, target_language="deu_Latn", max_tokens=2)
     assert rig.vocabulary.name(result.prompt_token_ids[0]) == "eng_Latn"

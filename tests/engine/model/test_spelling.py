@@ -85,7 +85,7 @@ def under(rig, prompt, name, params=None, /, **args):
 def test_an_entry_has_the_tokens_and_the_score_of_the_whole_text(recommender, kind, place, entries):
     rig, tokenizer = at_place(recommender, kind, place)
     prompt = PLACES[place][0]
-    result = under(rig, prompt, "catalog", entries=entries)
+    result = under(rig, prompt, "catalog", entries=entries, end="eos")
     found = {e: whole_tokens(rig, result, o) for o in result.outputs for e in o.entries}
     assert found == {entry: trained_tokens(tokenizer, place, entry) for entry in entries}
     spelled = [output.token_ids[:-1] for output in result.outputs]
@@ -93,7 +93,7 @@ def test_an_entry_has_the_tokens_and_the_score_of_the_whole_text(recommender, ki
     assert all(o.text.replace(" ", "") == o.entry.replace(" ", "") for o in result.outputs)
 
     rig.catalogs.put("named", entries)
-    assert_same_answer(under(rig, prompt, "catalog", name="named"), result)
+    assert_same_answer(under(rig, prompt, "catalog", name="named", end="eos"), result)
 
 
 @pytest.mark.parametrize("place", ["after a space", "after a marker", "answer", "target"])
@@ -205,7 +205,7 @@ def test_an_open_message_gets_no_space_after_an_opening_quotation_mark(recommend
 )
 def test_an_explicit_prefix_is_used_as_given(recommender, kind, architecture, space):
     rig, tokenizer = recommender(kind, architecture)
-    [output] = under(rig, "Next", "catalog", entries=["<a_1>"], prefix=" ").outputs
+    [output] = under(rig, "Next", "catalog", entries=["<a_1>"], prefix=" ", end="eos").outputs
     assert tokenizer.convert_ids_to_tokens(output.token_ids) == [space, "<a_1>", "</s>"]
 
 
@@ -319,8 +319,20 @@ def test_t5s_sentinels_are_entries_patterns_and_stops():
     )
     first, second = rig.vocabulary.tokenizer.convert_tokens_to_ids(["<extra_id_0>", "<extra_id_1>"])
     [output] = under(rig, prompt, "catalog", entries=["<extra_id_0><extra_id_1>"]).outputs
-    assert (output.text, output.token_ids[:-1]) == (output.entry, [first, second])
+    assert (output.text, output.token_ids) == (output.entry, [first, second])
     [output] = under(rig, prompt, "regex", {"beam_width": 1}, pattern=r"<extra_id_\d+>").outputs
     assert output.token_ids[:-1] == [first]
     [output] = rig.generate(prompt, stop="<extra_id_1>").outputs
     assert output.token_ids[-1] == second and "<" not in output.text
+
+
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+@pytest.mark.parametrize("kind", ["word_level", "byte_level"])
+def test_a_prompt_with_a_code_that_the_vocabulary_lacks_is_refused(recommender, kind, architecture):
+    rig, _ = recommender(kind, architecture)
+    for fields in {}, {"truncate_prompt_tokens": 20}:
+        with pytest.raises(InvalidRequest, match="The prompt .*<a_999>"):
+            rig.add_rank("<a_1><b_1><a_999><b_999>", candidates=["<a_1>"], **fields)
+    with pytest.raises(InvalidRequest, match="<b_999>"):
+        rig.add("<a_1><b_999>")
+    assert rig.rank("item <a_1><b_1>", candidates=["<a_1>"]).proven == 1

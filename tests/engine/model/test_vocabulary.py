@@ -10,7 +10,7 @@ from hornbeam.engine import Chat
 from hornbeam.engine.errors import InvalidRequest
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig, processor
-from tests.tiny import BOS, CHAT_TEMPLATE, EOS, save_model
+from tests.tiny import BOS, CHAT_TEMPLATE, save_model
 from tests.vocabularies import train_sentencepiece
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
@@ -62,7 +62,7 @@ def usual(rig, text):
 
 
 def test_a_catalog_scores_each_entrys_usual_tokens(rig, space):
-    catalog = [processor("catalog", entries=CITIES)]
+    catalog = [processor("catalog", entries=CITIES, end="eos")]
     outputs = rig.generate(PROMPT, beam_width=4, logits_processors=catalog).outputs
     assert {o.entry: (o.text, o.token_ids[:-1]) for o in outputs} == {
         city: (space + city, usual(rig, city)) for city in CITIES
@@ -139,7 +139,7 @@ def test_byte_fallback_spells_any_entry_and_streams_whole_characters(llama_2):
     rig, catalog = Rig(llama_2, draft_tokens=0), [processor("catalog", entries=[entry])]
     early, _, result = rig.stream(PROMPT, logits_processors=catalog)
     assert [progress.delta for progress in early if progress.delta] == list(" " + entry)
-    assert result.outputs[0].token_ids == [*usual(rig, entry), EOS]
+    assert result.outputs[0].token_ids == usual(rig, entry)
 
 
 def test_text_that_a_vocabulary_cannot_spell_is_refused(marian):

@@ -15,12 +15,11 @@ def catalogs(least=1, most=12):
     return st.lists(ENTRIES, min_size=least, max_size=most, unique_by=tuple)
 
 
-def rank(name, prompt, entries, end="eos", length_penalty=1.0, renormalize=False, ends=(EOS,)):
-    """`entries` are token ids. Each is scored with the best of the `ends`."""
+def rank(name, prompt, entries, end="eos", length_penalty=0.0, renormalize=False, end_token=EOS):
+    """`entries` are token ids."""
     config = network(name).generation_config
     first = [] if config.forced_bos_token_id is None else [config.forced_bos_token_id]
-    tails = [[token] for token in ends] if end == "eos" else [[]]
-    outputs = [first + entry + tail for entry in entries for tail in tails]
+    outputs = [first + entry + [end_token] * (end == "eos") for entry in entries]
     longest = max(map(len, outputs))
     logits = plain_logits(
         name, prompt, [tokens + [0] * (longest - len(tokens)) for tokens in outputs]
@@ -34,6 +33,4 @@ def rank(name, prompt, entries, end="eos", length_penalty=1.0, renormalize=False
             total += float(rows[at, tokens[at]] - among.logsumexp(0))
         return Expected(tokens, total / len(tokens) ** length_penalty)
 
-    scored = list(map(score, outputs, logits))
-    each = (scored[start : start + len(tails)] for start in range(0, len(scored), len(tails)))
-    return sorted((max(ways, key=lambda e: e.score) for ways in each), key=lambda e: -e.score)
+    return sorted(map(score, outputs, logits), key=lambda e: -e.score)

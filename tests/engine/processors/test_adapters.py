@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from hornbeam.engine.errors import NoLegalOutput, PluginError
+from hornbeam.engine.errors import InvalidRequest, NoLegalOutput, PluginError
 from tests.engine.oracles import (
     assert_ranked_as,
     assert_same_answer,
@@ -71,8 +71,8 @@ class NativeShape:
 
 SHAPES = {
     "transformers": transformers_shape,
-    "tensorrt": tensorrt_shape,
-    "tensorrt_class": TensorRtClass,
+    "tensorrt": f"{__file__}:tensorrt_shape@tensorrt",
+    "tensorrt_class": f"{__file__}:TensorRtClass@tensorrt",
     "tensorrt_torch": f"{__file__}:tensorrt_torch_shape@tensorrt-torch",
     "tensorrt_torch_class": f"{__file__}:TensorRtTorchClass@tensorrt-torch",
     "numpy": f"{__file__}:numpy_shape@numpy",
@@ -100,11 +100,22 @@ def test_all_shapes_agree_in_one_batch_through_forks_and_preemption(rig, params)
     assert engine.stats.preemptions > 0
 
 
+@pytest.mark.parametrize("plugin", [tensorrt_shape, tensorrt_torch_shape])
+def test_tensorrts_signature_serves_one_row_until_its_layout_is_named(tiny, rig, plugin):
+    engine, theirs = rig(plugins={"mine": plugin}), {"logits_processor": [transformers_shape]}
+    [greedy] = engine.generate(PROMPT, max_tokens=10, logits_processors=["mine"]).outputs
+    assert greedy.token_ids == transformers_greedy(tiny(), PROMPT, 10, **theirs)
+    for rows in {"beam_width": 2}, {"n": 2, "temperature": 1}:
+        with pytest.raises(InvalidRequest, match="mine .* @tensorrt for .* @tensorrt-torch for"):
+            engine.add(PROMPT, logits_processors=["mine"], **rows)
+
+
 def recorded(name, neighbours=0, **options):
     calls = []
 
-    def record(req_id, logits, token_ids, stream_ptr):
-        calls.append(token_ids)
+    def record(input_ids, scores):
+        calls.append(input_ids.tolist())
+        return scores
 
     engine = Rig(name, plugins={"record": record}, **options)
     others = [engine.add([20 + number] * 5, **BEAMS) for number in range(neighbours)]
@@ -142,7 +153,7 @@ def test_a_plugin_sees_every_position_of_a_forced_run(rig):
     chain = [processor("catalog", entries=[[10] * 8, [11] * 8]), "record"]
     result = rig(plugins={"record": record}).generate(PROMPT, beam_width=2, logits_processors=chain)
     assert result.usage.accepted_tokens > 0
-    assert lengths == list(range(9))
+    assert lengths == list(range(8))
 
 
 def test_each_request_has_an_id_and_an_instance_of_its_own(rig):
@@ -153,7 +164,7 @@ def test_each_request_has_an_id_and_an_instance_of_its_own(rig):
             seen.add((req_id, self))
 
     rig(plugins={"record": Record}).generate_all(
-        [(PROMPT, BEAMS | {"logits_processors": ["record"]})] * 3
+        [(PROMPT, {"max_tokens": 4, "logits_processors": ["record"]})] * 3
     )
     assert [len(set(column)) for column in zip(*seen, strict=True)] == [3, 3]
     assert len(seen) == 3
@@ -215,7 +226,7 @@ def spoil_in_place(req_id, logits, token_ids, stream_ptr):
         (late(lambda scores: scores.index_fill(1, torch.tensor(9), math.inf)), r"NaN or \+inf"),
         (late(lambda scores: scores[:1]), r"returned \[1, 325\] .* \[4, 325\]"),
         (late(lambda scores: None), "returned NoneType"),
-        (spoil_in_place, "returned NaN"),
+        (f"{__file__}:spoil_in_place@tensorrt", "returned NaN"),
         (native(advance=raising(ValueError("lost"))), "raised ValueError.*lost"),
         (native(advance=raising(StopIteration())), "raised StopIteration"),
         (native(apply=lambda self, states, scores: scores.tolist()), "returned list"),

@@ -11,7 +11,7 @@ from hornbeam.engine.errors import InvalidRequest
 from tests.engine.oracles import assert_same_answer, own_logprobs, transformers_greedy
 from tests.engine.processors.brute_force import PROMPT, rank
 from tests.engine.rig import Rig, processor
-from tests.tiny import CHAT_TEMPLATE, CONTEXT, EOS, make_tokenizer, save_model
+from tests.tiny import CHAT_TEMPLATE, CONTEXT, make_tokenizer, save_model
 
 CITIES = ["Paris", "New York", "New York City"]
 CATALOG = processor("catalog", entries=CITIES)
@@ -24,7 +24,7 @@ SEARCHES = [
 ]
 CONSTRAINTS = [
     (CATALOG, "|".join(CITIES)),
-    (processor("catalog", entries=CITIES, end="boundary"), "|".join(CITIES)),
+    (processor("catalog", entries=CITIES, end="eos"), "|".join(CITIES)),
     (processor("catalog", entries=CITIES[:2], end="none"), "Paris|New York"),
     (processor("regex", pattern="[a-c]{2}!"), "[a-c]{2}!"),
     (processor("json_schema", schema={"type": "boolean"}), "true|false"),
@@ -80,7 +80,8 @@ def test_a_marker_counts_in_any_spelling_and_no_token_crosses_it(
 
 def test_the_free_text_is_the_models_own_and_scores_cover_it_all(tiny, rig):
     engine = rig()
-    params = {"constrain_after": "</think>", "max_free_tokens": 5, "logits_processors": [CATALOG]}
+    chain = [processor("catalog", entries=CITIES, end="eos")]
+    params = {"constrain_after": "</think>", "max_free_tokens": 5, "logits_processors": chain}
     (output,) = engine.generate(PROMPT, **params).outputs
     forced = engine.vocabulary.spell("</think>", "")
     tokens = output.token_ids
@@ -117,7 +118,7 @@ def test_an_entry_is_spelled_as_after_a_prompt_that_ends_in_the_marker(rig, mark
     params = {"constrain_after": marker, "max_free_tokens": 0, "logits_processors": chain}
     (output,) = engine.generate(PROMPT, **params).outputs
     assert output.text == "Answer: New York"
-    assert output.token_ids == [*engine.vocabulary.encode_prompt(output.text), EOS]
+    assert output.token_ids == engine.vocabulary.encode_prompt(output.text)
 
 
 @pytest.mark.parametrize("default", [64, None])
@@ -155,19 +156,25 @@ def test_a_stream_equals_the_unstreamed_answer(thinker, search):
     assert "".join(p.delta for p in early + late if p.index == 0) == result.outputs[0].text
 
 
-def test_a_constraint_inside_an_open_thinking_block_gets_a_warning(thinker):
+def test_a_constraint_or_a_ranking_inside_an_open_thinking_block_is_refused(thinker):
     rig, messages = Rig(thinker), [{"role": "user", "content": "Where?"}]
     thinks, answers = Chat(messages), Chat(messages, template_kwargs={"enable_thinking": False})
-    for warning in (
-        rig.generate(thinks, logits_processors=[CATALOG]).warning,
-        rig.rank(thinks, candidates=CITIES).warning,
-    ):
-        assert 'constrain_after "</think>"' in warning
-        assert "enable_thinking" in warning
+    for prompt in thinks, "Where? <think>\n":
+        with pytest.raises(InvalidRequest, match='Send constrain_after "</think>"'):
+            rig.add(prompt, logits_processors=[CATALOG])
+        with pytest.raises(InvalidRequest, match='closes it with "</think>"'):
+            rig.add_rank(prompt, candidates=CITIES)
+    with pytest.raises(InvalidRequest, match="enable_thinking") as refused:
+        rig.add_rank(thinks, candidates=CITIES)
+    assert refused.value.param == "chat_template_kwargs"
+
     deferred = {"constrain_after": "</think>", "max_free_tokens": 1}
-    assert rig.generate(thinks, logits_processors=[CATALOG], **deferred).warning is None
-    assert rig.generate(answers, logits_processors=[CATALOG]).warning is None
-    assert rig.generate(thinks, max_tokens=2).warning is None
+    assert rig.generate(thinks, logits_processors=[CATALOG], **deferred).outputs[0].entry in CITIES
+    assert rig.generate(answers, logits_processors=[CATALOG]).outputs[0].entry in CITIES
+    whole = processor("regex", pattern="a</think>b")
+    assert rig.generate(thinks, logits_processors=[whole]).outputs[0].text == "a</think>b"
+    as_ids = rig.generate(thinks, max_tokens=2).prompt_token_ids
+    assert rig.rank(as_ids, candidates=CITIES).proven == len(CITIES)
 
 
 @pytest.mark.parametrize(

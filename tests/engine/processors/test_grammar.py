@@ -107,6 +107,7 @@ def test_a_text_is_returned_in_its_best_tokenization(tiny, rig):
             for text in ("an", "as", "in")
             if len(tokens := engine.vocabulary.spell(text, "")) == 1
         ],
+        length_penalty=1,
     )
     best = {engine.vocabulary.join(way.token_ids): way for way in reversed(ways)}
     assert_ranked_as(result.outputs, sorted(best.values(), key=lambda way: -way.score))

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -68,10 +69,10 @@ def test_a_real_model_ranks_names_as_brute_force_does(name, prompt, prefix, reno
     tokenizer = AutoTokenizer.from_pretrained(name)
     entries = [tokenizer.encode(prefix + text, add_special_tokens=False) for text in names]
     expected = rank(
-        name, tokenizer.encode(prompt), entries, "eos", 1.0, renormalize, [tokenizer.eos_token_id]
+        name, tokenizer.encode(prompt), entries, "eos", 0, renormalize, tokenizer.eos_token_id
     )
     rig = Rig(name, dtype="float32", cache_tokens=256)
-    result = search(rig, names, prompt, {"beam_width": 6, "renormalize": renormalize})
+    result = search(rig, names, prompt, {"beam_width": 6, "renormalize": renormalize}, end="eos")
     assert_ranked_as(result.outputs, expected, 1e-3)
     assert [output.text for output in result.outputs] == [prefix + o.entry for o in result.outputs]
 
@@ -95,8 +96,12 @@ def test_the_sparse_head_computes_the_legal_tokens_alone(rig, monkeypatch):
 @pytest.mark.parametrize("width", [3, 8])
 def test_an_entry_is_returned_once_however_many_tokens_may_end_it(tiny, rig, width):
     entries = [[10], [10, 11], [12, 13, 10]]
-    result = search(rig(), entries, PROMPT, {"beam_width": width, "stop_token_ids": [60, 61]})
-    assert_ranked_as(result.outputs, rank(tiny(), PROMPT, entries, ends=[EOS, 60, 61]))
+    params = {"beam_width": width, "stop_token_ids": [60, 61]}
+    result = search(rig(), entries, PROMPT, params, end="eos")
+    ways = [e for end in (EOS, 60, 61) for e in rank(tiny(), PROMPT, entries, end_token=end)]
+    chances = [sum(math.exp(w.score) for w in ways if w.token_ids[:-1] == e) for e in entries]
+    outputs = sorted(result.outputs, key=lambda output: output.entry)
+    assert [output.score for output in outputs] == pytest.approx(list(map(math.log, chances)))
 
 
 def test_three_entries_give_three_outputs_though_one_has_a_long_tail(rig):
@@ -187,7 +192,9 @@ def test_without_an_end_token_ids_may_hold_the_models_own(rig):
 
 
 def test_an_entry_that_is_cut_off_ranks_last_and_is_neither_named_nor_proven(rig):
-    result = search(rig(), [[10], [11, 12, 13]], params={"max_tokens": 3, "length_penalty": 5})
+    result = search(
+        rig(), [[10], [11, 12, 13]], params={"max_tokens": 3, "length_penalty": 5}, end="eos"
+    )
     whole, cut = result.outputs
     assert cut.score > whole.score
     assert (whole.entry, whole.finish_reason) == ([10], "stop")
@@ -219,7 +226,11 @@ def test_a_stop_string_never_leaves_half_an_entry(rig):
         ({"entries": [{"text": [5]}]}, {}, r"entries\[0\] has a text of the wrong type"),
         ({"entries": None}, {}, "either name or entries"),
         ({"entries": ["a"], "name": "b"}, {}, "either name or entries"),
-        ({"entries": ["a"], "end": "never"}, {}, "end must be 'eos' or 'none' or 'boundary'"),
+        (
+            {"entries": ["a"], "end": "never"},
+            {},
+            "end must be 'auto' or 'eos' or 'none' or 'boundary'",
+        ),
         ({"entries": ["a"], "include": ["b"]}, {}, "include names 'b', which is no entry"),
         ({"entries": ["a"], "exclude": ["a", ""]}, {}, r"exclude\[1\] is empty"),
         ({"entries": ["a"], "exclude": [{"token_ids": ["a"]}]}, {}, r"exclude\[0\] holds 'a'"),
@@ -230,3 +241,14 @@ def test_a_stop_string_never_leaves_half_an_entry(rig):
 def test_bad_arguments_are_named(rig, args, params, message):
     with pytest.raises(InvalidRequest, match=f"^catalog: .*{message}"):
         search(rig(), params=params, **args)
+
+
+def test_two_catalogs_must_end_alike(rig):
+    def both(**args):
+        catalogs = [[[50, 60], [50, 70]], [[50], [50, 60]]]  # Only the second needs an end.
+        chain = [processor("catalog", entries=entries, **args) for entries in catalogs]
+        return rig().generate(PROMPT, beam_width=2, logits_processors=chain)
+
+    with pytest.raises(InvalidRequest, match="Give each the same end"):
+        both()
+    assert [output.token_ids for output in both(end="eos").outputs] == [[50, 60, EOS]]

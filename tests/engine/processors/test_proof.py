@@ -48,7 +48,7 @@ def test_a_narrow_beam_often_proves_something_and_never_its_mistakes(tiny, rig, 
         drawn = {tuple(chance.choices(range(10, 18), k=chance.randint(2, 3))) for _ in range(40)}
         entries = [list(entry) for entry in sorted(drawn)]
         scoring = {"length_penalty": length_penalty, "renormalize": True}
-        chain = [processor("catalog", entries=entries)]
+        chain = [processor("catalog", entries=entries, end="eos")]
         result = rig().generate(PROMPT, beam_width=4, logits_processors=chain, **scoring)
         truth = rank(tiny(), PROMPT, entries, **scoring)
         assert_proof_holds(result, truth)

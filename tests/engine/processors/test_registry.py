@@ -74,7 +74,7 @@ def test_an_installed_package_brings_its_plugins(rig, source):
     assert [first_token(rig(), name) for name in ("row", "rows")] == [11, 12]
 
 
-@pytest.mark.parametrize(("extra", "second_axis"), [("", 2), ("[tensorrt-torch]", 1)])
+@pytest.mark.parametrize(("extra", "second_axis"), [("[tensorrt]", 2), ("[tensorrt-torch]", 1)])
 def test_an_entry_point_names_its_layout(rig, source, extra, second_axis):
     (info := source.with_name("some_plugins-1.0.dist-info")).mkdir()
     (info / "METADATA").write_text("Name: some-plugins\nVersion: 1.0\n")

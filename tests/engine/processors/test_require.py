@@ -57,7 +57,7 @@ def test_with_no_token_to_spare_the_outputs_are_the_phrases_in_each_order(tiny, 
     chain = requiring("12", ["3", "4"])
     outputs = engine.generate(PROMPT, beam_width=8, max_tokens=3, logits_processors=chain).outputs
     orders = [engine.vocabulary.spell(text, "") for text in ("123", "124", "312", "412")]
-    assert_ranked_as(outputs, rank(tiny(), PROMPT, orders, end="none"))
+    assert_ranked_as(outputs, rank(tiny(), PROMPT, orders, "none", length_penalty=1))
 
 
 def test_too_few_tokens_for_the_phrases_are_refused_at_once(rig):

@@ -121,7 +121,12 @@ def test_alone_equals_mixed_chunked_preempted_and_cached(tiny, kernel, architect
     rankings = [
         (
             [*PROMPT, 50 + at],
-            {"candidates": random_catalog(chance, 200, at % 2), "n": 4, "end": end},
+            {
+                "candidates": random_catalog(chance, 200, at % 2),
+                "n": 4,
+                "end": end,
+                "cache_salt": "a",
+            },
         )
         for at, end in enumerate(ENDS * 2)
     ]
@@ -244,11 +249,7 @@ def test_text_is_spelled_as_it_is_under_generate(rig):
     for prompt in "It is", "It is ":
         catalog = processor("catalog", entries=["Paris", "New York"])
         outputs = rig().generate(prompt, beam_width=2, logits_processors=[catalog]).outputs
-        results = (
-            rig()
-            .rank(prompt, candidates=["Paris", "New York"], end="eos", length_penalty=1)
-            .results
-        )
+        results = rig().rank(prompt, candidates=["Paris", "New York"]).results
         assert_ranked_as(results, outputs)
         assert [(r.entry, r.text) for r in results] == [(o.entry, o.text) for o in outputs]
 

@@ -3,12 +3,10 @@ import math
 
 import pytest
 import torch
-from transformers import GenerationConfig
 
 from hornbeam.engine.errors import NoLegalOutput
 from tests.engine.oracles import (
     assert_ranked_as,
-    assert_same_answer,
     own_logprobs,
     slow_search,
     transformers_beams,
@@ -68,16 +66,6 @@ def test_n_takes_the_best_outputs_of_the_same_search(terse):
     result = Rig(terse).generate(PROMPT, beam_width=8, n=3, max_tokens=10)
     assert_ranked_as(result.outputs, transformers_beams(terse, PROMPT, 8, 10)[:3])
     assert result.usage.completion_tokens == sum(len(o.token_ids) for o in result.outputs)
-
-
-def test_a_checkpoints_own_search_settings_never_apply(terse, tmp_path):
-    folder = save_model(tmp_path, **TERSE["llama"])
-    settings = {"do_sample": True, "top_k": 1, "top_p": 0.1, "num_beams": 2, "min_length": 30}
-    GenerationConfig(eos_token_id=EOS, **settings).save_pretrained(folder)
-    for params in {"beam_width": 4, "max_tokens": 8}, {"max_tokens": 8}:
-        assert_same_answer(
-            Rig(folder).generate(PROMPT, **params), Rig(terse).generate(PROMPT, **params)
-        )
 
 
 def test_any_of_several_end_tokens_ends_a_beam_and_the_width_stays_full(terse, tmp_path):

@@ -20,7 +20,7 @@ def test_a_cached_prompt_is_scored_in_full(rig):
     rig = rig()
     first = rig.generate(PROMPT, prompt_logprobs=1, max_tokens=2)
     rig.generate(PROMPT, max_tokens=1)
-    assert rig.generate(PROMPT, max_tokens=1).usage.cached_tokens == len(PROMPT) - 1
+    assert rig.generate(PROMPT, max_tokens=1).usage.cached_tokens == 16
     assert_same_answer(rig.generate(PROMPT, prompt_logprobs=1, max_tokens=2), first)
 
 

@@ -15,7 +15,10 @@ from tests.tiny import EOS
 
 # Of different lengths, and one begins another, so finished outputs compete with live beams.
 ENTRIES = [[10], [10, 11], [10, 12, 13], [11, 10], [11, 12], [12, 13, 10], [12, 13, 11]]
-CATALOG = {"logits_processors": [processor("catalog", entries=ENTRIES)], "stochastic_beams": True}
+CATALOG = {
+    "logits_processors": [processor("catalog", entries=ENTRIES, end="eos")],
+    "stochastic_beams": True,
+}
 
 
 def chances(model, temperature, top_k=None):

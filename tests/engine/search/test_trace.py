@@ -13,7 +13,9 @@ SEARCHES = {
     "narrowed": {"beam_width": 3, "top_k": 2, "stop": "e"},
     "catalog": {
         "beam_width": 2,
-        "logits_processors": [processor("catalog", entries=["Paris", "New York", "New", "Rome"])],
+        "logits_processors": [
+            processor("catalog", entries=["Paris", "New York", "New", "Rome"], end="eos")
+        ],
     },
     "regex": {
         "beam_width": 12,
