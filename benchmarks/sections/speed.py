@@ -6,6 +6,8 @@ from functools import partial
 from itertools import islice
 from statistics import mean
 
+import torch
+
 from ..method import Load, Run, Timing
 from ..peers.process import Peer, start
 from ..server import DTYPE, Server, serve
@@ -67,11 +69,13 @@ def workloads(run: Run) -> Iterator[Table]:
 
 def int8(run: Run) -> Iterator[Table]:
     prompts = Prompts(run.model)
+    # The floor to beat is the lowest that this CPU has instructions for.
+    floor_dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else DTYPE
     with (
         serve(run.model, "--quantize=int8") as small,
         serve(run.model, dtype="bfloat16") as plain,
         serve(run.model, dtype="float32") as exact,
-        start("floor", run.model, DTYPE) as floor,
+        start("floor", run.model, floor_dtype) as floor,
     ):
         servers = {"int8": small, "bfloat16": plain, "float32": exact}
         draw = partial(prompts.load, *map(run.sized, WORKLOADS["single"]))

@@ -40,9 +40,9 @@ def half_sent(http, method, path, sent):
 def test_heavy_preparations_count_as_waiting_and_hold_up_no_light_request(start, monkeypatch):
     opened, prepare = threading.Event(), Intake.prepare_all
 
-    def held_if_heavy(self, prompts, params, checkpoint):
+    def held_if_heavy(self, prompts, params, *others):
         assert params.prediction is None or opened.wait(180)
-        return prepare(self, prompts, params, checkpoint)
+        return prepare(self, prompts, params, *others)
 
     def send_heavy():
         sent.append(pool.submit(http.post, "/generate", json=HEAVY))

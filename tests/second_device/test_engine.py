@@ -72,7 +72,7 @@ def test_beam_search_equals_transformers(start, tiny, architecture):
     [
         ({}, "cached_tokens"),
         ({"max_batch_tokens": 6, "max_logits_bytes": 4000}, "accepted_tokens"),
-        ({"cache_tokens": 36}, "preemptions"),
+        ({"cache_tokens": 48}, "preemptions"),
     ],
     ids=["mixed", "in pieces", "preempted"],
 )

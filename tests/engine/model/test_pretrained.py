@@ -60,6 +60,7 @@ def test_how_a_request_is_run_never_changes_its_answer(model):
         (PROMPTS[model][0], {"temperature": 0.8, "seed": 5, "max_tokens": 8}),
         (PROMPTS[model][3], {"beam_width": 2, "logits_processors": [cities]}),
     ]
+    batch = [(prompt, params | {"cache_salt": "ours"}) for prompt, params in batch]
     plain = engine(model, draft_tokens=0, enable_prefix_cache=False)
     expected = [plain.generate(prompt, **params) for prompt, params in batch]
 

@@ -331,7 +331,7 @@ def test_t5s_sentinels_are_entries_patterns_and_stops():
 def test_a_prompt_with_a_code_that_the_vocabulary_lacks_is_refused(recommender, kind, architecture):
     rig, _ = recommender(kind, architecture)
     for fields in {}, {"truncate_prompt_tokens": 20}:
-        with pytest.raises(InvalidRequest, match="The prompt .*<a_999>"):
+        with pytest.raises(InvalidRequest, match=r"The prompt .*<a_999>"):
             rig.add_rank("<a_1><b_1><a_999><b_999>", candidates=["<a_1>"], **fields)
     with pytest.raises(InvalidRequest, match="<b_999>"):
         rig.add("<a_1><b_999>")

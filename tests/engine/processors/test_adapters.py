@@ -106,7 +106,7 @@ def test_tensorrts_signature_serves_one_row_until_its_layout_is_named(tiny, rig,
     [greedy] = engine.generate(PROMPT, max_tokens=10, logits_processors=["mine"]).outputs
     assert greedy.token_ids == transformers_greedy(tiny(), PROMPT, 10, **theirs)
     for rows in {"beam_width": 2}, {"n": 2, "temperature": 1}:
-        with pytest.raises(InvalidRequest, match="mine .* @tensorrt for .* @tensorrt-torch for"):
+        with pytest.raises(InvalidRequest, match=r"mine .* @tensorrt for .* @tensorrt-torch for"):
             engine.add(PROMPT, logits_processors=["mine"], **rows)
 
 

@@ -11,7 +11,7 @@ from hornbeam.engine.errors import InvalidRequest
 from tests.engine.oracles import assert_same_answer, own_logprobs, transformers_greedy
 from tests.engine.processors.brute_force import PROMPT, rank
 from tests.engine.rig import Rig, processor
-from tests.tiny import CHAT_TEMPLATE, CONTEXT, make_tokenizer, save_model
+from tests.tiny import CHAT_TEMPLATE, CONTEXT, EOS, make_tokenizer, save_model
 
 CITIES = ["Paris", "New York", "New York City"]
 CATALOG = processor("catalog", entries=CITIES)
