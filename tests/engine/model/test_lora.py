@@ -232,7 +232,7 @@ def test_a_young_adapter_survives_its_merge_into_bfloat16(tiny, tmp_path):
     assert checkpoint.stored_dtype() == torch.float32
 
     def weights(model):
-        return torch.nn.utils.parameters_to_vector(model.parameters()).float()
+        return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
 
     exact, rounded = (weights(checkpoint.read(t)[0]) for t in (torch.float32, torch.bfloat16))
     change = exact - weights(before)
