@@ -25,7 +25,6 @@ from .model.loaded import Model
 from .model.place import Place, place_as_given
 from .options import Options
 from .params import Params, Prompt, nth_seed
-from .processors.bans import checkpoint_bans
 from .processors.base import Constraint, Setting
 from .processors.chain import Bounds, Chain, longest_output
 from .processors.opening import Opening, build_opening
@@ -182,9 +181,9 @@ class Intake:
             Thought(params.constrain_after, shared, setting) if params.constrain_after else None
         )
         built = opening.constraints | (thought.constraints if thought else {})
-        specs, has_forced_first = params.logits_processors, start.forced_first is not None
+        specs = params.logits_processors
         processors = [
-            *checkpoint_bans(shared.defaults, setting, specs, has_forced_first),
+            *shared.checkpoint_bans(setting, has_forced_first=start.forced_first is not None),
             *shared.allowed_tokens(setting),
             *(built.get(at) or shared.processor(at, setting) for at in range(len(specs))),
         ]

@@ -14,8 +14,8 @@ from .model.generation_config import SearchDefaults
 from .model.place import Place
 from .model.vocabulary import Vocabulary
 from .params import Params
-from .processors.bans import AllowedTokens
-from .processors.base import Processor, Setting
+from .processors.bans import AllowedTokens, checkpoint_bans
+from .processors.base import Processor, Restriction, Setting
 from .processors.chain import Chain
 from .processors.registry import Registry
 from .processors.specs import arguments_of, name_of
@@ -58,6 +58,14 @@ class SharedParts:
         if (ids := self.params.allowed_token_ids) is None:
             return []
         return [self._once("allowed", lambda: AllowedTokens(setting, list(ids)))]
+
+    def checkpoint_bans(self, setting: Setting, has_forced_first: bool) -> list[Restriction]:
+        key, specs = ("bans", has_forced_first), self.params.logits_processors
+        if key in self._built:
+            return [ban.after(setting.history) for ban in self._built[key]]
+        bans = list(checkpoint_bans(self.defaults, setting, specs, has_forced_first))
+        self._built[key] = bans
+        return bans
 
     def text_rules(self, chain: Chain, place: Place) -> TextRules:
         key = "text", _kind_of(place)

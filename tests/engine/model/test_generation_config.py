@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from hornbeam.engine import Params
 from hornbeam.engine.errors import InvalidRequest, LoadError
 from tests.engine.oracles import (
     assert_ranked_as,
@@ -90,6 +91,19 @@ def test_free_text_gets_the_search_settings(tiny, configured, architecture, sett
     greedy = [[transformers_greedy(unconfigured, prompt, 12)] for prompt in PROMPTS]
     assert [tokens(plain.generate(prompt, max_tokens=12)) for prompt in PROMPTS] == greedy
     assert greedy != expected
+
+
+def test_each_prompt_of_one_request_gets_the_bans_after_its_own_tokens(configured):
+    words = [[prompt[-1], token] for prompt in PROMPTS[1:3] for token in LOW]
+    bans = {"no_repeat_ngram_size": 1, "bad_words_ids": words, "begin_suppress_tokens": [0, 300]}
+    model = configured(**bans, forced_bos_token_id=17, max_new_tokens=12)
+    rig = Rig(model)
+    requests = rig.intake.prepare_all(PROMPTS, Params())
+    for request in requests:
+        rig.core.scheduler.add(request)
+    rig.run()
+    found = [tokens(rig.result(request)) for request in requests]
+    assert found == list(bare_generate(model, PROMPTS))
 
 
 def test_the_fields_of_a_request_come_first(configured):
