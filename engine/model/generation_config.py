@@ -36,7 +36,7 @@ _SAMPLING = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"),
     *("epsilon_cutoff", "eta_cutoff"),
 )
-# Values that mean "not set", beside 0 and None. Older configs spell out transformers' fallbacks.
+# Values that mean "not set", beside None and []. Older configs spell out transformers' fallbacks.
 _NEUTRAL = {"max_length": 20, "top_k": 50} | dict.fromkeys(
     (
         *("length_penalty", "repetition_penalty", "encoder_repetition_penalty", "num_beam_groups"),

@@ -50,7 +50,7 @@ class Chain:
             raise InvalidRequest(message, "logits_processors")
         walked = next(iter(with_tries), None)
         self.trie = walked.trie if walked else None
-        self.ends_at_boundary = any(constraint.ends_at_boundary for constraint in constraints)
+        self.ends_at_boundary = bool(walked and walked.ends_at_boundary)
         # A plugin must see the effect of the processors before it, so beside one all run here.
         self._walked, self.trie_begins_late = walked, bool(walked and walked.begins_late)
         all_run_here = self.has_plugins or self.trie_begins_late
