@@ -48,6 +48,7 @@ def test_a_salt_keeps_tenants_apart(rig):
     rig, salts = rig(), [None, "one", "two"]
     assert [cached(rig, A, cache_salt=salt) for salt in salts] == [0] * 3
     assert [cached(rig, A, cache_salt=salt) for salt in salts] == [BLOCK, 20, 20]
+    assert cached(rig, A, cache_salt="") == BLOCK  # An empty salt is none.
 
 
 @pytest.mark.parametrize(("used_last", "other"), [(A, B), (B, A)])

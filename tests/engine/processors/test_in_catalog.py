@@ -100,8 +100,11 @@ def test_an_entry_is_returned_once_however_many_tokens_may_end_it(tiny, rig, wid
     result = search(rig(), entries, PROMPT, params, end="eos")
     ways = [e for end in (EOS, 60, 61) for e in rank(tiny(), PROMPT, entries, end_token=end)]
     chances = [sum(math.exp(w.score) for w in ways if w.token_ids[:-1] == e) for e in entries]
-    outputs = sorted(result.outputs, key=lambda output: output.entry)
-    assert [output.score for output in outputs] == pytest.approx(list(map(math.log, chances)))
+    truth = []
+    for entry, chance in zip(entries, chances, strict=True):
+        likeliest = max((w for w in ways if w.token_ids[:-1] == entry), key=lambda w: w.score)
+        truth.append(likeliest._replace(score=math.log(chance)))
+    assert_ranked_as(result.outputs, sorted(truth, key=lambda way: -way.score))
 
 
 def test_three_entries_give_three_outputs_though_one_has_a_long_tail(rig):
