@@ -12,8 +12,15 @@ from .encoder_decoder import EncoderDecoder, Stack
 from .fused import rms
 from .layers import AttentionBlock, FeedForward, TransformerLayer
 
+# T5's hidden states outgrow float16, so transformers keeps part of each layer in float32. Here
+# they are scaled down by a power of two instead, which the norms cancel exactly.
+_FLOAT16_SCALE = 2**-6
+
 
 def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
+    scale = 1.0
+    if model.dtype == torch.float16:
+        _scale_hidden_states(model, scale := _FLOAT16_SCALE)
     config, encoder_norm = model.config, rms(model.encoder.final_layer_norm)
     norm = rms(model.decoder.final_layer_norm)
     if getattr(config, "scale_decoder_outputs", False):  # mT5 never does.
@@ -21,16 +28,25 @@ def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
         norm = Norm(norm.weight.to(exact) * config.d_model**-0.5, norm.eps)
     crosses = [block.layer[1].EncDecAttention for block in model.decoder.block]
     return EncoderDecoder(
-        _stack(model.encoder, kernels),
+        _stack(model.encoder, kernels, scale),
         [kernels.projection(replace(weights_of(a.k, a.v), norm=encoder_norm)) for a in crosses],
-        _stack(model.decoder, kernels),
+        _stack(model.decoder, kernels, scale),
         kernels.head(replace(weights_of(model.lm_head), norm=norm)),
         kernels,
         model.device,
     )
 
 
-def _stack(stack: Any, kernels: Kernels) -> Stack:
+def _scale_hidden_states(model: Any, scale: float) -> None:
+    """All but the embeddings, which the head may share."""
+    for name, module in model.named_modules():
+        if name.endswith((".o", ".wo")):  # They add to the hidden state.
+            module.weight.data = (module.weight.data * scale).half()
+        elif name.endswith("layer_norm"):
+            module.variance_epsilon *= scale**2
+
+
+def _stack(stack: Any, kernels: Kernels, scale: float) -> Stack:
     table = stack.embed_tokens.weight.data
     # Beyond this distance every key falls in the last bucket.
     reach = stack.config.relative_attention_max_distance
@@ -53,7 +69,8 @@ def _stack(stack: Any, kernels: Kernels) -> Stack:
         layers.append(TransformerLayer(self_attention, feed_forward, cross_attention))
 
     def embed(tokens: Tensor, _: Tensor) -> Tensor:
-        return table.index_select(0, tokens).to(kernels.activations)  # type: ignore[no-any-return]
+        rows: Tensor = table.index_select(0, tokens).to(kernels.activations)
+        return rows if scale == 1 else rows.mul_(scale)
 
     return Stack(embed, layers, stack.config.num_heads, stack.config.d_kv)
 

@@ -1,11 +1,12 @@
 """The default type rounds no weight, whatever the hardware could do faster."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hornbeam.engine.kernels.devices import choose_dtype
 from hornbeam.engine.model.checkpoint import Checkpoint
@@ -77,3 +78,19 @@ def test_a_bfloat16_checkpoint_answers_alike_with_its_prompt_cached(has_bfloat16
     assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 32)
     assert_same_answer(again, first)
     assert_ranked_as(again.outputs, transformers_beams(model, PROMPT, 4, 8))
+
+
+@pytest.mark.parametrize("gain", [1, 100_000])
+def test_t5_runs_in_float16_even_where_its_hidden_states_would_overflow(tiny, tmp_path, gain):
+    shutil.copytree(tiny("t5"), tmp_path, dirs_exist_ok=True)
+    network = AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    first = network.encoder.block[0].layer[1].DenseReluDense.wo
+    first.weight.data *= gain
+    network.save_pretrained(tmp_path)
+    peaks = []
+    first.register_forward_hook(lambda _, __, output: peaks.append(output.abs().max()))
+    prompt, answer = [20, 21, 22], [40, 41]
+    loss = network(torch.tensor([prompt]), labels=torch.tensor([answer])).loss.item()
+    assert (peaks[0] > torch.finfo(torch.float16).max) == (gain > 1)
+    [found] = Rig(str(tmp_path), dtype="float16").rank(prompt, candidates=[answer]).results
+    assert found.logprob == pytest.approx(-2 * loss, abs=0.05)
