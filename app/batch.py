@@ -1,4 +1,4 @@
-"""`hornbeam batch`: a file of requests or of plain text to a file of answers, in order."""
+"""`hornbeam batch`: a file of requests, a table or plain text to a file of answers, in order."""
 
 import asyncio
 import re
@@ -7,20 +7,21 @@ from contextlib import suppress
 from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
 from ..engine.blocking import for_each
 from ..engine.errors import HornbeamError, InvalidRequest, LoadError
+from ..engine.files import TABLE_SUFFIXES
 from ..engine.params import Params, Prompt, nth_seed
 from ..engine.results import RankResult, Result
 from .batch_files import Answer, Output, Tally
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
-from .files import read_lines
 from .flags import flag_of
 from .loading import load_engine
+from .request_files import Line, read_requests
 from .settings import EngineSettings
 from .terminal import counted, note, progress_bar
 from .wire.body import Json
@@ -31,12 +32,8 @@ if TYPE_CHECKING:
     from ..engine.worker import Engine
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_OTHER_SUFFIXES = (".xlsx", ".xls", ".arrow", ".feather", ".npy", ".pkl", ".gz", ".zip", ".zst")
 _OPENS_AN_OBJECT = re.compile(r'\{\s*"')
-
-
-class Line(NamedTuple):
-    number: int
-    text: str
 
 
 class Batch:
@@ -46,35 +43,58 @@ class Batch:
         self, settings: EngineSettings, source: Path, target: Path, defaults: Defaults
     ) -> None:
         self._settings, self._source, self._target = settings, source, target
-        lines = [Line(number, text.strip()) for number, text in enumerate(read_lines(source), 1)]
+        lines, defaults = read_requests(source, defaults)
         if target.exists() and target.samefile(source):
             raise LoadError(f"{target} is the input. Write the responses to another file.")
-        self._reads_text = _is_text(source, lines, defaults)
-        self._writes_text = self._reads_text and target.suffix.lower() not in _JSON_SUFFIXES
+        if (suffix := target.suffix.lower()) in _OTHER_SUFFIXES:
+            raise LoadError(f"Cannot write {suffix}. OUT may be .jsonl, .csv, .tsv or .parquet.")
+        reads_table = source.suffix.lower() in TABLE_SUFFIXES
+        self._reads_text = not reads_table and _is_text(source, lines, defaults)
+        self._reads_prompts = reads_table or self._reads_text  # and not whole requests
+        self._writes_table = suffix in TABLE_SUFFIXES
+        self._writes_text = self._reads_prompts and suffix not in _JSON_SUFFIXES + TABLE_SUFFIXES
         self._lines = [line for line in lines if line.text or self._writes_text]
-        if self._reads_text and "logits_processors" not in defaults.fields:
+        if self._reads_prompts and "logits_processors" not in defaults.fields:
             defaults = defaults.ranking_only_catalog(settings)
         self._defaults = defaults
         self._has_failed = False
         self._check_flags()
 
     def run(self, concurrency: int, resume: bool) -> Tally:
-        output = Output(self._target, self._digests())
+        # A table is written at the end. Until then, its responses gather beside it.
+        name = self._target.name + ".hornbeam-responses" * self._writes_table
+        output = Output(self._target.with_name(name), self._digests())
         try:
-            self._target.open("ab").close()
+            output.path.open("ab").close()
             if resume:
                 output.recover(self._read_back)
             with load_engine(self._settings) as engine, output.writing():
                 asyncio.run(self._answer_all(engine, output, concurrency))
+                if self._writes_table:
+                    self._write_table(output.path)
         except OSError as error:
             raise LoadError(f"Cannot write {self._target}: {error.strerror}.") from error
         note(_summary(output.tally))
         return output.tally
 
+    def _write_table(self, responses: Path) -> None:
+        from .answer_tables import write_table  # Commands start faster without pyarrow.
+
+        write_table(
+            responses, [(line.number, self._id(line)) for line in self._lines], self._target
+        )
+        responses.unlink()
+
     def _check_flags(self) -> None:
         defaults, fields = self._defaults, self._defaults.fields
         if fields:
             defaults.check_used(set(self._kinds()))
+        for name, harmless in ("n", 1), ("logprobs", None), ("prompt_logprobs", None), ("trace", 0):
+            if self._writes_text and fields.get(name, harmless) != harmless:
+                raise LoadError(
+                    f"{flag_of(name)} needs an OUT that ends in .jsonl, .csv, .tsv or .parquet: a "
+                    "line of text holds only the best output."
+                )
         if not self._reads_text:
             return
         # Every line makes the same request, so one shows whether the flags fit together.
@@ -84,12 +104,6 @@ class Batch:
             raise LoadError("Choose one of the catalogs with --rank NAME.")
         else:
             defaults.request(GenerateRequest, {"prompt": "a"}, self._settings.model).translate()
-        for name, harmless in ("n", 1), ("logprobs", None), ("prompt_logprobs", None), ("trace", 0):
-            if self._writes_text and fields.get(name, harmless) != harmless:
-                raise LoadError(
-                    f"{flag_of(name)} needs an OUT that ends in .jsonl: a line of text holds only "
-                    "the best output."
-                )
 
     def _kinds(self) -> Iterator[Kind]:
         for line in self._lines:
@@ -100,6 +114,12 @@ class Batch:
         return (
             {"id": line.number, "prompt": line.text} if self._reads_text else read_object(line.text)
         )
+
+    def _id(self, line: Line) -> object:
+        try:
+            return self._fields(line).get("id")
+        except InvalidRequest:
+            return None
 
     def _digests(self) -> list[str]:
         settings = self._settings
@@ -155,7 +175,7 @@ class Batch:
         if request.stream:
             raise InvalidRequest("stream has no meaning in a batch. Leave it out.", "stream")
         prompt, params = request.translate()
-        if self._reads_text:  # An answer takes as many tokens as it needs.
+        if self._reads_prompts:  # An answer takes as many tokens as it needs.
             params = replace(params, default_max_tokens=None)
         if params.seed is not None and "seed" not in fields:  # It is that of --seed.
             params = replace(params, seed=nth_seed(params.seed, index))
@@ -192,9 +212,8 @@ class Batch:
             response = read_object(text)
         except InvalidRequest:
             return None
-        with suppress(InvalidRequest):
-            if self._fields(line).get("id") not in (None, response.get("id")):
-                return None
+        if self._id(line) not in (None, response.get("id")):
+            return None
         if response.keys().isdisjoint(("outputs", "results", "error")):
             return None
         cut_off = text.count('"finish_reason":"length"')  # Within a string, quotes are escaped.

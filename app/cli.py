@@ -40,7 +40,7 @@ Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 Prompt = Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")]
 AsChat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")]
 Template = Annotated[
-    str | None, typer.Option(help="Put each prompt in place of the {} in TEXT.", metavar="TEXT")
+    str | None, typer.Option(help="Each prompt, with {} for its text or {column}.", metavar="TEXT")
 ]
 Rank = Annotated[
     str | None, typer.Option(help="The catalog of each line that names none.", metavar="NAME")
@@ -123,9 +123,11 @@ def rank(
 def batch(
     model: Model,
     source: Annotated[
-        Path, typer.Argument(help="JSON Lines of requests, or plain text.", metavar="IN")
+        Path, typer.Argument(help="JSON Lines of requests, a table, or plain text.", metavar="IN")
     ],
-    target: Annotated[Path, typer.Argument(help="Where the answers go.", metavar="OUT")],
+    target: Annotated[
+        Path, typer.Argument(help="Where the answers go. Its name gives the format.", metavar="OUT")
+    ],
     template: Template = None,
     chat: AsChat = False,
     rank: Rank = None,
@@ -149,7 +151,10 @@ def batch(
 def evaluate_cases(
     model: Model,
     source: Annotated[
-        Path, typer.Argument(help="JSON Lines of /rank requests with `expected`.", metavar="CASES")
+        Path,
+        typer.Argument(
+            help="/rank requests with `expected`: JSON Lines, or a table.", metavar="CASES"
+        ),
     ],
     widths: Annotated[
         list[str] | None, typer.Option(help="Beam widths to compare, as 10,20,50.", metavar="LIST")

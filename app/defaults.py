@@ -36,8 +36,6 @@ class Defaults:
     as_chat: bool
 
     def __post_init__(self) -> None:
-        if self.template is not None and "{}" not in self.template:
-            raise LoadError("--template needs {} where each line's text goes.")
         if all(name in self.fields for name in _RANKED):
             raise LoadError("Give either --rank or --candidates.")
         for kind in GenerateRequest, RankRequest:

@@ -16,7 +16,7 @@ from .wire.body import Json, explain, parse_json
 Command = TypeVar("Command", bound=Callable[..., None])
 S = TypeVar("S", bound=BaseSettings)
 
-_ENTRY_LISTS = ("candidates", "include", "exclude")
+ENTRY_LISTS = ("candidates", "include", "exclude")
 
 
 def flags_of(model: type[BaseModel], without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -43,7 +43,7 @@ def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
 def request_fields(model: type[BaseModel], flags: Mapping[str, Any]) -> Json:
     """The same as a request's JSON. --catalog is left out: that flag loads a file."""
     texts = given(model, {**flags, "catalog": None})
-    return {name: _value(name, model.model_fields[name], text) for name, text in texts.items()}
+    return {name: read_value(name, model.model_fields[name], text) for name, text in texts.items()}
 
 
 def flag_of(name: str) -> str:
@@ -61,21 +61,21 @@ def read_settings(kind: type[S], **flags: Any) -> S:
         raise LoadError(explain({**error, "loc": [source]}).message) from invalid
 
 
-def _value(name: str, field: FieldInfo, text: bool | str | list[str]) -> object:
+def read_value(name: str, field: FieldInfo, text: bool | str | list[str]) -> object:
     """A flag's value is JSON, unless it is free text or a bare word."""
-    if isinstance(text, bool) or name == "stop" or _is_free_text(field):
+    if isinstance(text, bool) or name == "stop" or is_free_text(field):
         return text
     if isinstance(text, str):
         is_word = text[:1].isalpha() and text not in ("true", "false")
         return text if is_word else parse_json(text, flag_of(name))
     # A repeatable flag, whose one value may be the whole list. Entries such as 007 stay text.
-    lists_entries = name in _ENTRY_LISTS
+    lists_entries = name in ENTRY_LISTS
     if len(text) == 1 and text[0].startswith(("[", "{") if lists_entries else "["):
         return parse_json(text[0], flag_of(name))
-    return text if lists_entries else [_value(name, field, item) for item in text]
+    return text if lists_entries else [read_value(name, field, item) for item in text]
 
 
-def _is_free_text(field: FieldInfo) -> bool:
+def is_free_text(field: FieldInfo) -> bool:
     members = get_args(field.annotation)
     bare = (get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in members)
     return list(bare) == [str, NoneType]
@@ -83,10 +83,10 @@ def _is_free_text(field: FieldInfo) -> bool:
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, for pydantic to convert; a flag that is not given is None."""
-    repeats = field.default == [] or name in _ENTRY_LISTS
+    repeats = field.default == [] or name in ENTRY_LISTS
     kind: Any = bool if field.annotation is bool else list[str] if repeats else str
     notes = [str(field.description), *["Repeatable."] * repeats]
-    notes += ["One JSON list may give them all."] * (name in _ENTRY_LISTS)
+    notes += ["One JSON list may give them all."] * (name in ENTRY_LISTS)
     if field.default not in (None, [], {}):
         notes.append(f"[default: {str(field.default).lower()}]")
     option = typer.Option(help=" ".join(notes), metavar=_metavar(field), show_default=False)

@@ -31,6 +31,7 @@ PREDICTION_CHARACTERS = 64  # that are read for each token of the output
 RANK_RESULTS = 100_000
 RANK_ROWS = 4096  # that a ranking may spend by default, beyond what its results alone would take
 MAX_ROWS = 1_000_000
+NUMBER = 2**53  # Attributes are kept as doubles, which hold every integer up to this.
 ATTRIBUTES = 128  # of a catalog
 ATTRIBUTE_NAME = 128  # characters
 ATTRIBUTE_BYTES = 32 * 1024  # of one entry's strings together, and one for each item of a list

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
+from datetime import date
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from . import limits
 from .errors import HornbeamError, InvalidRequest, quote
 
 _SCALARS = frozenset({NoneType, bool, int, float, str})
@@ -27,10 +29,18 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, str):
         return str.__str__(value)  # of an enum, say
+    if isinstance(value, date):
+        return value.isoformat() if value == value else None  # pandas' NaT equals nothing.
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)  # The order of a set's strings changes from run to run.
     is_list = isinstance(value, Iterable) and not isinstance(value, bytes | Mapping)
     return list(value) if is_list and not is_table(value) else value
+
+
+def whole(value: Any) -> Any:
+    """An id: pandas turns 7 into 7.0, once its column has had a gap."""
+    is_whole = type(value := plain(value)) is float and value.is_integer()
+    return int(value) if is_whole and abs(value) < limits.NUMBER else value
 
 
 def deeply_plain(value: Any) -> Any:

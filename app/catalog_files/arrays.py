@@ -5,6 +5,8 @@ from pathlib import Path
 
 from ...engine.errors import LoadError
 
+_LONG_ID = 16  # tokens. An array that is wider than this, and than it is long, may be transposed.
+
 
 def read_npy(path: Path) -> Iterator[tuple[str, object]]:
     import numpy as np  # Commands start faster without it.
@@ -19,6 +21,12 @@ def read_npy(path: Path) -> Iterator[tuple[str, object]]:
         raise LoadError(message) from error
     if array.ndim != 2:
         raise LoadError(f"{path} has the shape {array.shape}. Save it as [entries, tokens].")
+    if array.shape[1] > max(len(array), _LONG_ID):
+        rows, columns = array.shape
+        raise LoadError(
+            f"{path} has the shape {array.shape}: {rows} entries of {columns} tokens, or {columns} "
+            f"of {rows}? For {columns} entries, save its transpose; for {rows}, use JSON."
+        )
     if array.dtype.kind not in "iuU":
         raise LoadError(f"{path} holds {array.dtype}, but token ids are integers.")
     for number, row in enumerate(array):

@@ -3,36 +3,66 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ...engine.catalog.fields import CONTENT_FIELDS, FIELDS, find_fields
 from ...engine.errors import InvalidRequest, LoadError, quote
-from ..files import error_at, read_lines, read_rows
+from ...engine.files import error_at, read_lines, read_rows
+from ...engine.plain import whole
 from ..wire.body import parse_json, parse_line
 
-_CONTENTS = {"text", "token_ids", "tokens"}
-_FIELDS = {"id", "attributes", *_CONTENTS}
+Items = Iterator[tuple[str, Any]]  # each after its place
+
+_FIELDS = {*FIELDS, "attributes"}
+_SAMPLE = 8192  # entries that show which keys the file has
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[str, object]]:
+def read_jsonl(path: Path) -> Items:
+    return _as_entries(path, _read_lines(path))
+
+
+def read_json(path: Path) -> Items:
+    return _as_entries(path, _read_items(path))
+
+
+def _as_entries(path: Path, items: Items) -> Items:
+    """The keys of objects mean what a table's columns do."""
+    head = list(islice(items, _SAMPLE))
+    renamed = _find_synonyms([item for _, item in head])
+    for place, item in chain(head, items):
+        if renamed and isinstance(item, dict):
+            item = {renamed.get(key, key): value for key, value in item.items()}
+        yield place, _gather_attributes(path, place, item)
+
+
+def _find_synonyms(objects: list[Any]) -> dict[str, str]:
+    """Keys such as `item_id`, each with the field that it stands for."""
+
+    def is_key(name: str) -> bool:
+        return len({str(each[name]) for each in objects if each.get(name) is not None}) == size
+
+    if not (size := len(objects)) or not all(isinstance(each, dict) for each in objects):
+        return {}
+    fields = find_fields(list(dict.fromkeys(chain.from_iterable(objects))), is_key)
+    return {name: field for field, name in fields.items() if name != field}
+
+
+def _read_lines(path: Path) -> Items:
     for number, row in read_rows(path):
         try:
-            entry = parse_line(row)
+            yield f"line {number}", parse_line(row)
         except InvalidRequest as error:
             raise error_at(path, f"line {number}", error.message) from error
-        yield f"line {number}", gather_attributes(path, f"line {number}", entry)
 
 
-def read_json(path: Path) -> Iterator[tuple[str, object]]:
-    return ((place, gather_attributes(path, place, entry)) for place, entry in _read_items(path))
-
-
-def gather_attributes(path: Path, place: str, entry: object) -> object:
+def _gather_attributes(path: Path, place: str, entry: object) -> object:
     """In a file, an entry's further keys are attributes."""
     if not isinstance(entry, dict) or entry.keys() <= _FIELDS:
         return entry
     given = {} if entry.get("attributes") is None else entry["attributes"]
-    if not isinstance(given, dict) or entry.keys().isdisjoint(_CONTENTS):
+    if not isinstance(given, dict) or entry.keys().isdisjoint(CONTENT_FIELDS):
         return entry  # The engine says what is wrong with it.
     further = {key: value for key, value in entry.items() if key not in _FIELDS}
     if twice := [key for key in further if key in given]:
@@ -40,7 +70,7 @@ def gather_attributes(path: Path, place: str, entry: object) -> object:
     return {key: entry[key] for key in entry if key in _FIELDS} | {"attributes": given | further}
 
 
-def _read_items(path: Path) -> Iterator[tuple[str, object]]:
+def _read_items(path: Path) -> Items:
     """A list of entries or a mapping from id to entry, alone or as the body of an upload."""
     data = _parse(path)
     if isinstance(data, dict) and isinstance(data.get("entries"), list | dict):
@@ -81,6 +111,6 @@ def _with_id(path: Path, key: str, value: object) -> object:
         return {"id": key, "tokens" if value and isinstance(value[0], str) else "token_ids": value}
     if not isinstance(value, dict):
         raise error_at(path, f"key {quote(key)}", f"{quote(value)} is no entry")
-    if value.get("id") is not None and str(value["id"]) != key:
+    if value.get("id") is not None and str(whole(value["id"])) != key:
         raise error_at(path, f"key {quote(key)}", f"the entry has another id, {quote(value['id'])}")
     return value | {"id": key}

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...engine.errors import HornbeamError, InvalidRequest, LoadError, quote
+from ...engine.files import error_at
 from ...engine.params import Prompt, RankParams
+from ...engine.plain import whole
 from ...engine.results import Entry
 from ..defaults import Defaults, read_object
-from ..files import error_at, read_rows
+from ..request_files import read_requests
 from ..wire.rank import RankRequest
 
 Key = str | tuple[int | str, ...]
@@ -28,7 +30,8 @@ class Case:
 
 
 def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]:
-    cases = [_read_case(number, row, defaults, model, k) for number, row in read_rows(path)]
+    lines, defaults = read_requests(path, defaults, own=["expected"])
+    cases = [_read_case(number, row, defaults, model, k) for number, row in lines if row]
     if not cases:
         raise LoadError(f"{path} holds no case.")
     if not any(case.request and case.expected for case in cases):
@@ -73,9 +76,7 @@ def _read_expected(value: object) -> dict[Key, Entry]:
 
 def _read_id(value: object) -> Entry:
     """An entry without an id goes by its text, or by its list of tokens."""
-    if isinstance(value, float) and value.is_integer():  # as a data frame with gaps writes it
-        return int(value)
-    if isinstance(value, str | int) and not isinstance(value, bool):
+    if isinstance(value := whole(value), str | int) and not isinstance(value, bool):
         return value
     if isinstance(value, list) and set(map(type, value)) in ({int}, {str}):
         return value

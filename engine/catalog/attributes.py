@@ -1,7 +1,7 @@
 """Entries' attributes as Arrow columns. Only a catalog that has some imports this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 from types import NoneType
 from typing import Any
@@ -15,10 +15,10 @@ from ..arrays import Bools, Floats, Ints
 from ..errors import InvalidEntry, quote
 from ..plain import plain
 from ..results import Attributes
+from ..tables import cells
 from .entries import is_null
 from .schema import (
     KINDS,
-    LARGEST_NUMBER,
     Attribute,
     Kind,
     is_attribute_name,
@@ -36,11 +36,21 @@ _KIND_OF_TYPE = {type_: kind for kind, type_ in TYPES.items()}
 _COMPARISONS = {"$lt": "less", "$lte": "less_equal", "$gt": "greater", "$gte": "greater_equal"}
 
 
+@dataclass(frozen=True)
+class Times:
+    """An attribute of text, read as dates and times."""
+
+    instants: Any  # by value, or by item of a list; null for other text
+    are_times: Bools  # by row
+    are_others: Bools  # by row: text that is neither a time nor the mark of a missing value
+
+
 @dataclass(frozen=True, eq=False)
 class Columns:
     """Arrow arrays of one length, each of one of `TYPES`. A null is a missing value."""
 
     arrays: dict[str, Any]
+    _times: dict[str, Times] = field(default_factory=dict)
 
     @staticmethod
     def join(parts: Sequence["Columns | None"], lengths: Sequence[int]) -> "Columns":
@@ -92,34 +102,58 @@ class Columns:
         numbers: Floats = self.arrays[name].cast(pa.float64()).fill_null(0).to_numpy()
         return numbers
 
+    def present(self, name: str) -> Bools:
+        return _as_flags(self.arrays[name].is_valid())
+
     def compare(self, name: str, operator: str, operands: tuple[Any, ...]) -> Bools:
-        """The rows that have a value for which `$in`, or an order such as `$lt`, holds."""
-        array = self.arrays[name]
-        is_list = array.type == TYPES["list"]
-        values = array.flatten() if is_list else array
+        """The rows that have a value for which `$in`, or an order such as `$lt`, holds.
+
+        Text that is a date or a time is compared as a point in time.
+        """
+        values = self._values(name)
         wanted = pa.array(operands, values.type)
-        if operator == "$in" and len(operands) != 1:
-            result = pc.is_in(values, wanted)
-        else:
-            result = pc.call_function(_COMPARISONS.get(operator, "equal"), [values, wanted[0]])
-        holds: Bools = result.fill_null(False).to_numpy(zero_copy_only=False)
-        return _add_up_by_list(array, holds) > 0 if is_list else holds
+        times = cells.instants(wanted).drop_null() if values.type == TYPES["string"] else ()
+        holds = np.zeros(len(values), np.bool_)
+        if len(times) < len(wanted):
+            holds |= _test(values, operator, wanted)
+        if len(times):
+            holds |= _test(self.times(name).instants, operator, times)
+        return self._by_row(name, holds)
+
+    def times(self, name: str) -> Times:
+        """Parsed once, since a filter such as "the last seven days" differs in every request."""
+        if name not in self._times:
+            instants = cells.instants(values := self._values(name))
+            are_times = _as_flags(instants.is_valid())
+            are_others = ~are_times & ~_as_flags(cells.are_gaps(values))
+            by_row = self._by_row(name, are_times), self._by_row(name, are_others)
+            self._times[name] = Times(instants, *by_row)
+        return self._times[name]
 
     def check(self, first: int) -> None:
         """Refuses a row that is past a limit. `first` is the first row's index among entries."""
         sizes: Any = 0
         for name, array in self.arrays.items():
             if array.type == TYPES["number"]:
-                _refuse(np.abs(self.numbers(name)) > LARGEST_NUMBER, first, _too_large(name))
+                _refuse(np.abs(self.numbers(name)) > limits.NUMBER, first, _too_large(name))
             elif array.type == TYPES["string"]:
                 sizes = sizes + _byte_lengths(array)
             elif array.type == TYPES["list"]:
                 items = array.flatten()
-                nulls = _add_up_by_list(array, items.is_null().to_numpy(zero_copy_only=False))
+                nulls = _add_up_by_list(array, _as_flags(items.is_null()))
                 _refuse(nulls > 0, first, f"has a null in its attribute {quote(name)}")
                 sizes = sizes + _add_up_by_list(array, _byte_lengths(items) + 1)
         most = limits.ATTRIBUTE_BYTES
         _refuse(np.asarray(sizes) > most, first, f"has more than {most} bytes of attributes")
+
+    def _values(self, name: str) -> Any:
+        """The items of lists, end to end."""
+        return self.arrays[name].flatten() if self.has(name, "list") else self.arrays[name]
+
+    def _by_row(self, name: str, by_value: Bools) -> Bools:
+        """A list has what any of its items has."""
+        is_list = self.has(name, "list")
+        return _add_up_by_list(self.arrays[name], by_value) > 0 if is_list else by_value
 
 
 def to_columns(objects: Sequence[dict[Any, Any]], first: int) -> Columns:
@@ -179,11 +213,22 @@ def _check_each(name: str, values: list[Any], first: int) -> Kind | None:
             kinds = "a string, a number, a boolean or a list of strings"
             reason = f"has {quote(value)} as its attribute {quote(name)}; give {kinds}"
             raise InvalidEntry(number, reason)
-        if kind == "number" and abs(value) > LARGEST_NUMBER:
+        if kind == "number" and abs(value) > limits.NUMBER:
             raise InvalidEntry(number, _too_large(name))
         if kind != (common := common or kind):
             raise InvalidEntry(number, mixed_kinds(name, kind, common))
     return common
+
+
+def _test(values: Any, operator: str, wanted: Any) -> Bools:
+    if operator == "$in" and len(wanted) != 1:
+        return _as_flags(pc.is_in(values, wanted))
+    return _as_flags(pc.call_function(_COMPARISONS.get(operator, "equal"), [values, wanted[0]]))
+
+
+def _as_flags(booleans: Any) -> Bools:
+    flags: Bools = booleans.fill_null(False).to_numpy(zero_copy_only=False)
+    return flags
 
 
 def _too_large(name: str) -> str:

@@ -11,7 +11,7 @@ from ..arrays import Bools, Ints
 from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Prefix, Vocabulary
-from ..plain import plain
+from ..plain import plain, whole
 from ..results import Attributes, Entry
 from .aliases import NO_ALIASES, Aliases, find_aliases
 from .delta import Delta
@@ -132,7 +132,7 @@ class Catalog:
 
     def read_item(self, item: Any, number: int) -> Parsed:
         """An item of a list such as `exclude`: an id, or else an entry."""
-        item = item if type(item) is str else plain(item)
+        item = item if type(item) is str else whole(item)
         if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
             return Parsed(item, TOKEN_IDS, [])
         parsed = read_entry(item, number, self._vocabulary)

@@ -11,7 +11,8 @@ import numpy as np
 from .. import limits
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.vocabulary import Vocabulary
-from ..plain import plain
+from ..plain import plain, whole
+from .fields import CONTENT_FIELDS, FIELDS
 
 if TYPE_CHECKING:
     from .attributes import Columns
@@ -23,8 +24,6 @@ Content = str | list[int]  # text, or token ids
 # How an entry was given. A marked text begins with a marker, and so may go without a prefix.
 TEXT, MARKED_TEXT, TOKEN_IDS, TOKEN_NAMES = range(4)
 
-CONTENT_FIELDS = ("text", "token_ids", "tokens")
-FIELDS = ("id", *CONTENT_FIELDS)
 _CHUNK = 8192  # entries held as Python objects at once
 _CHUNK_CHARACTERS = 1 << 18  # tokenized at once, so that a bad entry is soon found
 
@@ -99,8 +98,9 @@ def read_entry(entry: Any, number: int, vocabulary: Vocabulary) -> Parsed:
 
 
 def read_id(name: Any, number: int) -> Id:
-    if type(name) not in (str, int) and type(name := plain(name)) not in (str, int):
-        raise InvalidEntry(number, f"has the id {quote(name)}; give a string or integer")
+    if type(name) not in (str, int) and type(name := whole(name)) not in (str, int):
+        given = "no id" if is_null(name) else f"the id {quote(name)}"
+        raise InvalidEntry(number, f"has {given}; give a string or integer")
     assert isinstance(name, str | int)
     return name
 
@@ -228,7 +228,7 @@ def _with_id(name: Any, entry: Any) -> Any:
 def _check_second_ids(ids: list[Any], items: list[Any], first: int) -> None:
     if dict in map(type, items):
         for number, (name, item) in enumerate(zip(ids, items, strict=True), first):
-            if type(item) is dict and str(item.get("id", name)) != str(name):
+            if type(item) is dict and str(whole(item.get("id", name))) != str(whole(name)):
                 raise InvalidEntry(number, f"has a second id, {quote(item['id'])}")
 
 
@@ -247,6 +247,8 @@ def _content_of(entry: dict[Any, Any], number: int) -> tuple[str, Any]:
     """The field of an object that holds its content. pandas fills the others with null or NaN."""
     beside = ("id", "attributes")
     fields = [name for name, value in entry.items() if name not in beside and not is_null(value)]
+    if not fields:
+        raise InvalidEntry(number, "has no text, token_ids or tokens")
     if len(fields) != 1 or fields[0] not in CONTENT_FIELDS:
         keys = quote([name for name in entry if name in beside or name in fields])
         wanted = "one of text, token_ids and tokens, and maybe id and attributes"

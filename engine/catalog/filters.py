@@ -1,22 +1,29 @@
 """Filters on attributes: from a request's JSON to a value that can be cached, and to rows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .. import limits
 from ..arrays import Bools
+from ..compiled import NONE
 from ..errors import InvalidRequest, nearest, quote
 from ..plain import plain
-from .schema import KINDS, LARGEST_NUMBER, Kind, Schema
+from ..tables.dates import DAY_OR_MONTH_FIRST, LOCAL_TIME, ZONED_TIME
+from .schema import KINDS, Kind
 from .table import EntryTable
 
+if TYPE_CHECKING:
+    from .attributes import Columns
+
 _ORDERS = ("$lt", "$lte", "$gt", "$gte")
-_OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin")
+_OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin", "$exists")
 _JOINS = ("$and", "$or")
+_WRITE_ISO = "write dates as 2024-01-31, and times as 2024-01-31T10:00:00Z"
 
 
 @dataclass(frozen=True)
@@ -24,14 +31,17 @@ class Condition:
     """That some value of an attribute is among `operands`, or stands in an order to the one."""
 
     attribute: str
-    operator: str  # "$in", or one of `_ORDERS`
+    operator: str  # "$in", "$exists", or one of `_ORDERS`
     operands: tuple[Any, ...]
     is_negated: bool
 
     def matches(self, entries: EntryTable) -> Bools:
         """By row."""
-        test = self.attribute, self.operator, self.operands
-        holds = entries.scan(self.attribute, lambda columns: columns.compare(*test), np.bool_)
+        name, test = self.attribute, (self.operator, self.operands)
+        if self.operator == "$exists":
+            holds = entries.scan(name, lambda columns: columns.present(name), np.bool_)
+        else:
+            holds = entries.scan(name, lambda columns: columns.compare(name, *test), np.bool_)
         return ~holds if self.is_negated else holds
 
 
@@ -53,8 +63,8 @@ Filter = Condition | Join
 class FilterReader:
     """Reads the filters of one request, which share its limits."""
 
-    def __init__(self, schema: Schema) -> None:
-        self._schema, self._field = schema, "filter"
+    def __init__(self, entries: EntryTable) -> None:
+        self._entries, self._schema, self._field = entries, entries.schema, "filter"
         self._conditions = self._values = self._characters = 0
 
     def read(self, data: Any, path: str = "filter") -> Filter:
@@ -94,7 +104,7 @@ class FilterReader:
         parts = (self._read(item, f"{path}[{at}]", depth) for at, item in enumerate(filters))
         return Join(operator == "$and", tuple(parts))
 
-    def _conditions_on(self, attribute: Any, tests: Any, path: str) -> list[Condition]:
+    def _conditions_on(self, attribute: Any, tests: Any, path: str) -> list[Filter]:
         kind, path = self.kind_of(attribute, path), f"{path}.{attribute}"
         if not isinstance(tests, Mapping):
             return [self._condition(attribute, kind, "$eq", tests, path)]
@@ -104,20 +114,58 @@ class FilterReader:
             raise self._error(f"{path} has {quote(unknown[0])}; use one of {', '.join(_OPERATORS)}")
         return [self._condition(attribute, kind, o, tests[o], f"{path}.{o}") for o in tests]
 
-    def _condition(self, name: str, kind: Kind, operator: str, given: Any, path: str) -> Condition:
+    def _condition(self, name: str, kind: Kind, operator: str, given: Any, path: str) -> Filter:
         given, takes_list = plain(given), operator in ("$in", "$nin")
         if takes_list != (type(given) is list):
             problem = "must be a list" if takes_list else "takes one value; for several, use $in"
             raise self._error(f"{path} {problem}")
         if operator in _ORDERS and kind == "boolean":
             raise self._error(f"{path} needs an order, and {quote(name)} holds booleans")
-        self._count(len(given) if takes_list else 1)
-        operands = (self._operand(name, kind, v, path) for v in (given if takes_list else [given]))
-        is_negated = operator in ("$ne", "$nin")
-        return Condition(name, operator if operator in _ORDERS else "$in", (*operands,), is_negated)
+        values = list(map(plain, given)) if takes_list else [given]
+        self._count(len(values))
+        if operator == "$exists":
+            if type(given) is not bool:
+                raise self._error(f"{path} must be true or false, not {quote(given)}")
+            return Condition(name, operator, (), is_negated=not given)
+        if operator in _ORDERS:
+            operand = self._operand(name, kind, given, path)
+            self._check_order(name, operand, path)
+            return Condition(name, operator, (operand,), is_negated=False)
+
+        operands = tuple(self._operand(name, kind, v, path) for v in values if v is not None)
+        self._check_dates(name, operands, path)
+        among = Condition(name, "$in", operands, is_negated=operator in ("$ne", "$nin"))
+        if None not in values:
+            return among
+        missing = replace(among, operator="$exists", operands=(), is_negated=not among.is_negated)
+        return Join(among.is_negated, (among, missing))
+
+    def _check_order(self, name: str, operand: Any, path: str) -> None:
+        """Dates are never put in the order of their text."""
+        if type(operand) is not str:
+            return
+        if re.match(DAY_OR_MONTH_FIRST, operand):
+            raise self._error(f"{path} has {quote(operand)}; {_WRITE_ISO}")
+        if re.fullmatch(f"{LOCAL_TIME}|{ZONED_TIME}", operand.replace("/", "-")):
+            value = self._find(name, lambda columns: columns.times(name).are_others)
+            if value is not None:
+                problem = f"compares times, and an entry's {quote(name)} is {quote(value)}"
+                raise self._error(f"{path} {problem}; in the catalog, {_WRITE_ISO}")
+
+    def _check_dates(self, name: str, operands: tuple[Any, ...], path: str) -> None:
+        """A file's 31/01/2024 was stored as 2024-01-31, and would not be found."""
+        dates = [text for text in operands if re.match(DAY_OR_MONTH_FIRST, str(text))]
+        if dates and self._find(name, lambda columns: columns.times(name).are_times):
+            raise self._error(f"{path} has {quote(dates[0])}; {_WRITE_ISO}")
+
+    def _find(self, name: str, test: Callable[["Columns"], Bools]) -> Any:
+        """The value of the first entry that passes `test`."""
+        rows, passes = self._entries.rows, self._entries.scan(name, test, np.bool_)
+        found = np.flatnonzero(passes[rows] & (rows != NONE)) if passes.any() else ()
+        return self._entries.attributes(np.array(found[:1]))[0][name] if len(found) else None
 
     def _operand(self, name: str, kind: Kind, value: Any, path: str) -> Any:
-        value, wanted = plain(value), "string" if kind == "list" else kind
+        wanted = "string" if kind == "list" else kind
         if KINDS.get(type(value)) != wanted:
             problem = f"compares {quote(name)}, which holds {wanted}s, with {quote(value)}"
             raise self._error(f"{path} {problem}")
@@ -128,7 +176,7 @@ class FilterReader:
                 raise self._error(f"A request's filters may hold {most} characters")
         if wanted != "number":
             return value
-        if not abs(value) <= LARGEST_NUMBER:
+        if not abs(value) <= limits.NUMBER:
             raise self._error(f"{path} has {quote(value)}; numbers lie within ±2^53")
         return value + 0.0  # which also makes -0.0 a plain zero
 

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from .. import limits
 from ..errors import InvalidRequest, quote
+from ..tables.table import is_key
 from .attributes import TYPES, Columns, to_array, to_columns, without_negative_zero
-from .entries import CONTENT_FIELDS, FIELDS
-from .schema import LARGEST_NUMBER, is_attribute_name
+from .fields import find_fields
+from .schema import is_attribute_name
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +23,29 @@ _UNNAMED_INDEX = "__index_level_"  # as pandas writes it to Parquet
 class Frame:
     def __init__(self, table: Any, needs_content: bool = True) -> None:
         is_pandas = hasattr(table, "iloc")
-        if is_pandas and "id" not in table.columns and table.index.name == "id":
+        if is_pandas and table.index.name is not None and table.index.name not in table.columns:
             table = table.reset_index()
         table = table if is_pandas else pa.table(table)
         names = list(table.columns if is_pandas else table.column_names)
-        _check_names(names, needs_content)
+        if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+            raise InvalidRequest(f"The table has two columns {quote(twice[0])}.", "entries")
+        names = [name for name in names if not str(name).startswith(_UNNAMED_INDEX)]
+
+        def could_be_ids(name: str) -> bool:
+            column = table[name]
+            return bool(column.nunique() == len(column)) if is_pandas else is_key(column)
+
+        fields = find_fields(names, could_be_ids, needs_content)
         self._size = len(table)
         self._fields = {
-            name: table[name].to_numpy(object) if is_pandas else table[name].combine_chunks()
-            for name in names
-            if name in FIELDS
+            field: table[name].to_numpy(object) if is_pandas else table[name].combine_chunks()
+            for field, name in fields.items()
         }
-
         self._attributes: dict[str, Any] = {}
-        others = [n for n in names if n not in FIELDS and not str(n).startswith(_UNNAMED_INDEX)]
-        for name in others:
-            column = table[name]
-            self._add(str(name), _from_pandas(str(name), column) if is_pandas else column)
-        if others and "id" not in names:
-            log.warning("The table has no column id, and these were not read as ids: %s", others)
+        for name in names:
+            if name not in fields.values():
+                column = table[name]
+                self._add(str(name), _from_pandas(str(name), column) if is_pandas else column)
 
     def slices(self, size: int) -> Iterator[tuple[list[dict[str, Any]], Columns]]:
         """So many entries at a time, without their attributes, and then those."""
@@ -73,14 +78,6 @@ class Frame:
             self._attributes[name] = converted
 
 
-def _check_names(names: list[Any], needs_content: bool) -> None:
-    if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
-        raise InvalidRequest(f"The table has two columns {quote(twice[0])}.", "entries")
-    if not any(name in names for name in (CONTENT_FIELDS if needs_content else FIELDS)):
-        message = f"The table has the columns {quote(names)}; it needs text, token_ids or tokens."
-        raise InvalidRequest(message, "entries")
-
-
 def _from_pandas(name: str, column: Any) -> Any:
     """Arrow would turn True among numbers into 1, and names no row when types are mixed."""
     if column.dtype != object:
@@ -110,9 +107,7 @@ def _convert(array: Any) -> Any | None:
         return array
     if kinds.is_integer(type_):
         extremes = pc.min_max(array).as_py().values()
-        return array.cast(
-            TYPES["number" if max(map(abs, extremes)) <= LARGEST_NUMBER else "string"]
-        )
+        return array.cast(TYPES["number" if max(map(abs, extremes)) <= limits.NUMBER else "string"])
     if kinds.is_floating(type_) or kinds.is_decimal(type_):
         if type_ != TYPES["number"]:  # by way of its digits, so that 19.99 stays 19.99
             array = array.cast(pa.string()).cast(TYPES["number"])

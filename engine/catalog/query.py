@@ -59,7 +59,7 @@ class Scope:
         if query.name is None and (count := self.catalog.skipped.entries):
             shown = ", ".join(map(quote, self.catalog.skipped.sample))
             self.warning = f"The catalog left out {count} that cannot be spelled, such as {shown}."
-        self.filters = FilterReader(self.catalog.entries.schema)
+        self.filters = FilterReader(self.catalog.entries)
         self.filter = None if query.filter is None else self.filters.read(query.filter)
         # The field to blame if no entry is left.
         self.narrowed_by = "filter" if self.filter else "exclude" if query.exclude else "include"

@@ -14,7 +14,6 @@ KINDS: Mapping[type, Kind] = {
     bool: "boolean",
     list: "list",
 }
-LARGEST_NUMBER = 2**53  # Numbers are kept as doubles, which hold every integer up to this.
 
 
 class Attribute(NamedTuple):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import pandas as pd
 import pytest
 
 from tests.app.commands import ENGINE, hornbeam
@@ -191,3 +192,78 @@ def test_one_seed_gives_each_line_its_own_draw_every_time(batch):
     assert len(set(map(str, first))) == 6
     _, own = batch([{"prompt": "a", "seed": 7}] * 2, *flags)
     assert list(map(token_ids, own)) == first[:1] * 2
+
+
+REVIEWS = pd.DataFrame(
+    {"review_id": [7, 8], "Text": ["007, {x}", "N/A"], "category": ["a", "b"], "stars": [1, None]}
+)
+SAVE = {
+    "csv": lambda frame, path: frame.to_csv(path, index=False),
+    "tsv": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-8-sig"),
+    "parquet": pd.DataFrame.to_parquet,
+}
+LOAD = {"csv": pd.read_csv, "tsv": pd.read_table, "parquet": pd.read_parquet}
+
+
+@pytest.fixture
+def tables(model, tmp_path):
+    def tables(frame, *flags, source="csv", target="parquet"):
+        SAVE[source](frame, tmp_path / f"in.{source}")
+        paths = tmp_path / f"in.{source}", tmp_path / f"out.{target}"
+        done = hornbeam("batch", model, *paths, *flags, *ENGINE)
+        return done, LOAD[target](paths[1]) if paths[1].exists() else None
+
+    return tables
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("csv", "parquet"), ("tsv", "csv"), ("parquet", "tsv")]
+)
+@pytest.mark.parametrize("template", ['{"a": {}', '{"a": {text}'])
+def test_a_table_gives_a_table_of_results(tables, http, tmp_path, source, target, template):
+    flags = ["--template", template, "--candidates", "x", "--candidates", "y"]
+    _, found = tables(REVIEWS, *flags, source=source, target=target)
+    bodies = [{"prompt": '{"a": ' + text, "candidates": ["x", "y"]} for text in REVIEWS["Text"]]
+    expected = [r for body in bodies for r in http.post("/rank", json=body).json()["results"]]
+    assert list(map(int, found["id"])) == [7, 7, 8, 8]
+    assert (list(found["rank"]), list(found["proven"])) == ([1, 2, 1, 2], [True] * 4)
+    assert list(found["entry"]) == [result["entry"] for result in expected]
+    assert list(found["score"]) == pytest.approx([result["score"] for result in expected])
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("source", ["csv", "parquet"])
+def test_columns_set_fields_and_a_row_that_fails_has_its_error(tables, source):
+    columns = {"prompt": ["a", "a", None], "n": [1, None, 1], "exclude": [[1.0, 2.0], [3.0], None]}
+    candidates = json.dumps({"1": "x", "2": "y", "3": "z"})
+    done, found = tables(pd.DataFrame(columns), "--candidates", candidates, source=source)
+    assert (found["entry"][0], set(found["entry"][1:3])) == ("3", {"1", "2"})
+    assert list(found["error"].notna()) == [False, False, False, True]
+    assert "2 answered, 1 failed" in done.err
+
+
+def test_a_spreadsheet_shows_outputs_as_text(tables):
+    flags = ["--candidates", "=1+1", "--prefix", ""]
+    assert list(tables(REVIEWS, *flags, target="csv")[1]["text"]) == ["'=1+1"] * 2
+    assert list(tables(REVIEWS, *flags)[1]["text"]) == ["=1+1"] * 2
+
+
+@pytest.mark.parametrize(
+    ("frame", "template", "words"),
+    [
+        (REVIEWS, "{text} {catgory}", "'category', 'stars'], and none is 'catgory'"),
+        (REVIEWS.drop(columns="Text"), "{}", "none is prompt or text"),
+        (REVIEWS, "no place", "needs {} or {column}"),
+    ],
+)
+def test_a_template_that_does_not_fit_the_table_is_refused(tables, frame, template, words):
+    done, found = tables(frame, "--template", template)
+    assert (done.status, found) == (1, None)
+    assert words in done.err
+
+
+def test_a_table_is_written_from_the_responses_that_were_kept(tables, tmp_path):
+    kept = {"id": "7", "outputs": [{"text": "kept"}], "proven": None}
+    (tmp_path / "out.parquet.hornbeam-responses").write_text(json.dumps(kept) + "\n")
+    _, found = tables(REVIEWS, "--resume", "--max-tokens", "2", "--logprobs", "1")
+    assert (found["text"][0], len(found["logprobs"][1])) == ("kept", 2)

@@ -3,11 +3,13 @@ import math
 import random
 from statistics import fmean
 
+import pandas as pd
 import pytest
 import torch
 
 from tests.app.commands import ENGINE, hornbeam
 from tests.engine.rank.brute_force import true_ranking
+from tests.tiny import make_tokenizer
 
 K = 4
 RANDOM = random.Random(0)
@@ -178,3 +180,18 @@ def test_wide_beams_agree_with_the_ranking_where_ids_have_aliases(evaluate):
     done = evaluate(cases, "--widths", "48", "--k", "6", "--json", entries=entries)
     exact, wide = json.loads(done.out)["searches"]
     assert (wide["agreement"], wide["mrr"]) == (1, exact["mrr"])
+
+
+@pytest.mark.parametrize("save", ["to_csv", "to_parquet"])
+@pytest.mark.parametrize("listed", [False, True])
+def test_cases_may_be_a_table(model, tmp_path, save, listed):
+    """pandas writes the ids as floats, since one is missing."""
+    (catalog := tmp_path / "items.json").write_text(json.dumps(ENTRIES))
+    order = list(map(float, true_order(model, make_tokenizer().encode("a b"))))
+    expected = [[order[at]] if listed else order[at] for at in (0, 1)]
+    source = tmp_path / f"cases.{save.removeprefix('to_')}"
+    getattr(pd.DataFrame({"text": "b", "Expected": [*expected, None]}), save)(source)
+    flags = ["--catalog", f"items={catalog}", "--template", "a {text}", "--json", *ENGINE]
+    printed = json.loads(hornbeam("eval", model, source, *flags).out)
+    assert printed["searches"][0]["mrr"] == pytest.approx((1 + 1 / 2 + 0) / 3)
+    assert [problem["line"] for problem in printed["problems"]] == [4 if save == "to_csv" else 3]

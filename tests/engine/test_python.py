@@ -1,11 +1,13 @@
 """The engine as a script or a notebook calls it."""
 
 import asyncio
+import io
 import signal
 import threading
 
 import numpy as np
 import pandas
+import pandas as pd
 import pytest
 import torch
 
@@ -193,6 +195,18 @@ def test_results_become_a_data_frame(engine):
     mixed = to_dataframe([result, free])
     assert list(map(type, mixed["entry"])) == [int] * 4 + [type(None)]
     assert to_dataframe([]).empty
+
+
+def test_a_data_frame_of_any_results_can_be_saved_as_parquet(engine):
+    ids = {7: {"token_ids": [40], "attributes": {"n": 1}}, "B07": [41]}
+    results = [
+        engine.generate_sync(PROMPTS[0], Params(max_tokens=2, logprobs=1)),
+        engine.rank_sync(PROMPTS[0], RankParams(candidates=ids)),
+    ]
+    frame = pd.read_parquet(io.BytesIO(to_dataframe(results).to_parquet()))
+    expected = [token.top[0].logprob for token in results[0].outputs[0].logprobs]
+    assert [token["top"][0]["logprob"] for token in frame["logprobs"][0]] == expected
+    assert list(frame["entry"][1:]) == [str(ranked.entry) for ranked in results[1].results]
 
 
 def test_one_seed_gives_each_prompt_its_own_draw_every_time(engine):

@@ -24,7 +24,9 @@ def filters(names):
 
     def conditions(name):
         value = VALUES[name]
-        tests = dict.fromkeys(["$eq", "$ne", *(() if name == "sale" else _ORDERS)], value)
+        tests = dict.fromkeys(() if name == "sale" else _ORDERS, value)
+        value |= st.none()
+        tests |= {"$eq": value, "$ne": value, "$exists": st.booleans()}
         tests |= dict.fromkeys(["$in", "$nin"], st.lists(value, max_size=3))
         keys = st.lists(st.sampled_from(list(tests)), min_size=1, max_size=2)
         return value | keys.flatmap(lambda ks: st.fixed_dictionaries({k: tests[k] for k in ks}))
@@ -53,7 +55,7 @@ def matches(filter, attributes):
     def holds(key, test):
         if key in ("$and", "$or"):
             return (all if key == "$and" else any)(matches(part, attributes) for part in test)
-        value = attributes.get(key, [])
+        value = attributes.get(key)
         values = value if isinstance(value, list) else [value]
         tests = test if isinstance(test, dict) else {"$eq": test}
         return all(_compare(values, *pair) for pair in tests.items())
@@ -62,8 +64,10 @@ def matches(filter, attributes):
 
 
 def _compare(values, name, operand):
+    if name == "$exists":
+        return (values != [None]) == operand
     if name in _ORDERS:
-        return any(_ORDERS[name](value, operand) for value in values)
+        return any(value is not None and _ORDERS[name](value, operand) for value in values)
     wanted = operand if name in ("$in", "$nin") else [operand]
     return any(value in wanted for value in values) != (name in ("$ne", "$nin"))
 

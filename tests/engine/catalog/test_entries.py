@@ -69,7 +69,7 @@ def test_token_names_are_reported_and_excluded_as_given(rig):
         ({"B07": {"id": "B08", "text": "Paris"}}, "has a second id"),
         ({"id": "Q90", "text": "Paris"}, "would become ids"),
         ([{"text": "Paris", "tokens": ["<a_1>"]}], "give one of text, token_ids and tokens"),
-        (pd.DataFrame({"title": ["Paris"]}), r"has the columns \['title'\]"),
+        (pd.DataFrame({"city": ["Paris"], "n": 1}), r"has the columns \['city', 'n'\]"),
         ("Paris", "give a list or a mapping"),
     ],
 )

@@ -71,3 +71,11 @@ def test_a_table_of_ids_and_attributes_is_merged_in(catalogs):
 def test_a_column_that_is_no_attribute_is_refused_by_row(catalogs, column, words):
     with pytest.raises(InvalidRequest, match=words):
         catalogs.put("items", pd.DataFrame({"id": [7, 8], "text": ["a", "b"], "a": column}))
+
+
+def test_ids_that_pandas_made_floats_name_the_same_entries(catalogs):
+    catalogs.put("items", pd.DataFrame({"item_id": [1.0, 2.0, 3.0], "text": ["a", "b", "c"]}))
+    catalogs.patch("items", [{"id": 2.0, "text": "x"}], delete=np.array([1.0]))
+    assert read_all(catalogs, "items") == [{"id": 2, "text": "x"}, {"id": 3, "text": "c"}]
+    with pytest.raises(InvalidRequest, match=r"entries\[1\] has no id"):
+        catalogs.put("items", pd.DataFrame({"id": [1, None], "text": ["a", "b"]}))

@@ -66,7 +66,7 @@ def test_an_attribute_changes_its_kind_only_if_no_old_value_is_left(engine):
         (["Lyon", ""], [], r"upsert\[1\] is empty"),
         ({"Q": [40, 10**6]}, [], r"upsert\['Q'\] holds 1000000"),
         ([{"id": 2, "attributes": {"size": 1}}], [], "no entry has its id 2"),
-        ([{"id": 1}], [], r"has the keys \['id'\]"),
+        ([{"id": 1}], [], "has no text, token_ids or tokens"),
         ([{"id": 1, "size": 3}], [], "maybe id and attributes"),
         ([{"id": 1, "attributes": {"a": {"b": 1}}}], [], "give a string, a number"),
         ([{"id": 1, "attributes": {"a": [1]}}], [], "a list of strings"),

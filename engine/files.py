@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..engine.errors import LoadError
+from .errors import LoadError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")  # of the files that `tables` reads
 
 
 def read_lines(path: Path) -> Iterator[str]:

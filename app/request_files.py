@@ -1,0 +1,30 @@
+"""The requests in a file, for `batch` and `eval`."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..engine.errors import LoadError
+from ..engine.files import TABLE_SUFFIXES, read_lines
+from .defaults import Defaults
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+def read_requests(
+    path: Path, defaults: Defaults, own: Collection[str] = ()
+) -> tuple[list[Line], Defaults]:
+    """A table's rows become JSON, and use the template up. `own` is as in `request_tables`."""
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        if defaults.template is not None and "{}" not in defaults.template:
+            raise LoadError("--template needs {} where each line's text goes.")
+        lines = [Line(number, text.strip()) for number, text in enumerate(read_lines(path), 1)]
+        return lines, defaults
+    from .request_tables import read_rows  # Commands start faster without pyarrow.
+
+    rows = read_rows(path, defaults.template, own)
+    return list(map(Line._make, rows)), replace(defaults, template=None)

@@ -1,0 +1,42 @@
+"""Columns by their names, however those are spelled."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+
+from ..errors import InvalidRequest, quote
+
+
+def normalized(name: object) -> str:
+    """In lower case, with underscores: `token_ids` for "Token IDs"."""
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def may_name_ids(name: object) -> bool:
+    """`id`, "Item ID", `movieId` or `sku`."""
+    pattern = r"(?i:(.*[\s_-])?id|(item|product)id|sku|asin)|.*[a-z]I[Dd]"
+    return re.fullmatch(pattern, str(name).strip()) is not None
+
+
+def one_of(names: Sequence[str], wanted: Collection[str], role: str) -> str | None:
+    """The column that has one of the `wanted` names, which could all stand for `role`."""
+    if role in names:
+        return role
+    return _only([name for name in names if normalized(name) in wanted], role)
+
+
+def id_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None:
+    """`id`, or else a column such as `movieId` that `is_key`: it has no gap and no repeat.
+
+    `item_id` may repeat, since an item may have aliases.
+    """
+    return one_of(names, ["id"], "id") or _only(
+        [n for n in names if may_name_ids(n) and (normalized(n) == "item_id" or is_key(n))], "id"
+    )
+
+
+def _only(fitting: list[str], role: str) -> str | None:
+    if len(fitting) > 1:
+        listed = " and ".join(map(quote, fitting[:5]))
+        message = f"The columns {listed} could each be the {role}. Name only one {role}."
+        raise InvalidRequest(message, "entries")
+    return fitting[0] if fitting else None

@@ -1,0 +1,86 @@
+"""A table from a file: CSV, TSV or Parquet."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ..arrays import Ints
+from ..errors import LoadError, quote
+from ..files import error_at
+from . import cells
+from .cells import BadCell, Column, StaysText
+from .delimited import Expected, read_delimited
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Parquet's columns have their types. Those of CSV are text, until they are read."""
+
+    path: Path
+    columns: pa.Table
+    lines: Ints | None = None  # by row, in a file of text
+    separator: str | None = None
+
+    @staticmethod
+    def open(path: Path, expected: Expected) -> "Table":
+        if path.suffix.lower() != ".parquet":
+            found = read_delimited(path, expected)
+            return Table(path, found.columns, found.lines, found.separator)
+        try:
+            with path.open("rb") as file:
+                columns = pq.ParquetFile(file).read()
+        except (pa.ArrowException, OSError) as error:
+            raise LoadError(f"Cannot read {path} as Parquet: {error}") from error
+        if len(set(columns.column_names)) < columns.num_columns:
+            raise LoadError(f"{path} has two columns of one name: {quote(columns.column_names)}.")
+        return Table(path, columns)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns.column_names)
+
+    @property
+    def is_text(self) -> bool:
+        return self.lines is not None
+
+    def place(self, row: int) -> str:
+        return f"row {row} (from 0)" if self.lines is None else f"line {self.lines[row]}"
+
+    def read(self, name: str, meaning: Callable[[Column], Column] = lambda text: text) -> Column:
+        """`meaning` is one of the functions of `cells`."""
+        column = self.columns[name].combine_chunks()
+        try:
+            return meaning(column) if self.is_text else column
+        except BadCell as bad:
+            raise error_at(self.path, self.place(bad.row), self._about(name, bad)) from bad
+
+    def values(self, name: str) -> Column:
+        """A column of whatever kind its cells are."""
+
+        def meaning(column: Column) -> Column:
+            try:
+                # Spreadsheets separate cells by semicolons where the comma is the decimal mark.
+                return cells.values(column, may_be_european=self.separator == ";")
+            except StaysText as odd:
+                message = "%s, %s: %s. The column is read as text"
+                log.warning(message, self.path, self.place(odd.row), self._about(name, odd))
+                return column
+
+        return self.read(name, meaning)
+
+    def _about(self, name: str, bad: BadCell) -> str:
+        cell = self.columns[name][bad.row].as_py()
+        return f"{quote(cell)} in the column {quote(name)} {bad.problem}"
+
+
+def is_key(column: Any) -> bool:
+    """Whether a column could hold ids: it has no gap and no repeat."""
+    return not pa.types.is_nested(column.type) and pc.count_distinct(column).as_py() == len(column)
