@@ -4,12 +4,10 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from ...engine.errors import InvalidRequest
 from ...engine.model.tools import PLAIN, CallForm, ToolSupport
-from ...engine.processors.schema import Rewritten, as_rule, rewrite
-from ...engine.processors.schema_reader import Effort
+from ...engine.processors.schema import as_rule
 from .body import Json
 from .formats import Format
 from .tools import Function, Offer
@@ -50,19 +48,19 @@ class Calls:
         return "" if self.only else self.form.marker or self.form.opening
 
     def format(self, offer: Offer, answer: Format | None) -> Format:
-        schemas, rules, effort = {}, {}, Effort()
-        for at, function in offer.callable.items():
-            field = f"tools[{at}].{offer.schema_field}"
+        rules, fields = {}, {}  # the latter by the name of the rule that holds a schema
+        for number, (at, function) in enumerate(offer.callable.items()):
+            field = fields[f"arguments_{number}"] = f"tools[{at}].{offer.schema_field}"
             with _naming(field):
-                schemas[field] = rewrite(_arguments(function), declared_only=True, effort=effort)
-            rules[function.name] = as_rule(schemas[field].schema)
+                rules[function.name] = as_rule(_arguments(function), declared_only=True)
         answer_rule = None
         if answer and not self.is_required:
+            fields["answer"] = answer.field
             with _naming(answer.field):
-                schemas[answer.field] = rewrite(answer.args["schema"], effort=effort)
-            answer_rule = as_rule(schemas[answer.field].schema)
-        lark = f"start: {rules[self.only]}" if self.only else self._lark(rules, answer_rule)
-        return Format("tools", "grammar", {"lark": lark}, partial(_explain, schemas))
+                answer_rule = as_rule(answer.args["schema"])
+        if self.only:
+            return Format(fields["arguments_0"], "grammar", {"lark": f"start: {rules[self.only]}"})
+        return Format("tools", "grammar", {"lark": self._lark(rules, answer_rule)}, fields)
 
     def parse(self, text: str, is_whole: bool) -> Call | None:
         """`text` begins with the `sign`. None if it was cut off before the arguments."""
@@ -112,13 +110,6 @@ def _naming(field: str) -> Iterator[None]:
         yield
     except InvalidRequest as error:
         raise InvalidRequest(f"{field}: {error.message}", field) from error
-
-
-def _explain(schemas: dict[str, Rewritten], message: str) -> InvalidRequest | None:
-    for field, schema in schemas.items():
-        if explanation := schema.explain(message):
-            return InvalidRequest(f"{field}: {explanation}", field)
-    return None
 
 
 def _literal(text: str) -> str:

@@ -1,6 +1,6 @@
 """OpenAI's and vLLM's ways to ask for structured output, each as one of the built-in processors."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -19,8 +19,8 @@ class Format:
     field: str
     name: str
     args: Json
-    # Gives a better error for one of the processor's messages, if it knows of one.
-    explain: Callable[[str], InvalidRequest | None] = lambda message: None
+    # In a grammar that was made of several fields: the field that each of these rules stands for.
+    fields: Mapping[str, str] | None = None
     # Whether the answer is to lose the space that joins it to the prompt.
     is_bare: bool = False
 
@@ -29,7 +29,10 @@ class Format:
         name, _, message = error.message.partition(": ")
         if (error.param, name) != ("logits_processors", self.name):
             return error
-        return self.explain(message) or InvalidRequest(f"{self.field}: {message}", self.field)
+        rule, _, problem = message.partition(": ")
+        if self.fields and rule in self.fields:
+            return InvalidRequest(f"{self.fields[rule]}: {problem}", self.fields[rule])
+        return InvalidRequest(f"{self.field}: {message}", self.field)
 
 
 class NamedSchema(Body):

@@ -105,6 +105,7 @@ class Constraint(Restriction):
 
     closed = False  # An output is complete only when this constraint ends it.
     merges_texts = False
+    is_narrowed = False  # It may rule out texts that the request allows, so nothing can be proven.
     ends_without_token = False
     ends_at_boundary = False  # Its end token stands for all the tokens that close a phrase.
     longest: int | None = None  # the most tokens that an output can have

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -13,8 +14,9 @@ from ..errors import InvalidRequest
 from ..model.place import Place
 from ..model.vocabulary import Vocabulary
 from .base import Constraint, Plan, Setting
+from .json_keys import Position, advance
 from .mask import Mask
-from .schema import BadGrammar, as_rule, rewrite
+from .schema import as_rule
 from .specs import Spec, arguments_of, name_of
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ _FIRST_USE = threading.Lock()
 
 
 class _Matching(Constraint):
-    # A state is a matcher, and the unfinished name of a marker that the text ends in, if any.
+    # A state is a matcher, the unfinished name of a marker that the text ends in, if any, and the
+    # text's `Position` in JSON.
 
     closed = True
     merges_texts = True
@@ -49,7 +52,10 @@ class _Matching(Constraint):
     def _begin(self, lark: str, place: Place) -> None:
         """Puts the place's lead before the grammar, except where training had none."""
         self._lead, self.fits_place = place.lead.encode(), True
-        self._start = self._body = self._compiler.compile(lark, place.lead)
+        compiled = self._compiler.compile(lark, place.lead)
+        self._start = self._body = compiled.matcher
+        self.is_narrowed = compiled.is_narrowed
+        self._keys = self._compiler.json_keys if compiled.has_json else None
         self._bare_markers: Array | None = None  # a mask of those that may come without the lead
         if not place.lead:
             return
@@ -69,22 +75,26 @@ class _Matching(Constraint):
             self._bare_markers = None if only_markers else markers
 
     def initial(self, plan: Plan) -> Array:
-        return np.array([(self._start, "")], object)
+        return _as_states([(self._start, "", Position())])
 
     def advance(self, states: Array, tokens: Ints) -> Array:
-        stem_after = self._compiler.tokens.stem_after
-        pairs = zip(states.tolist(), tokens.tolist(), strict=True)
-        after = [(self._advance(matcher, t), stem_after(stem, t)) for (matcher, stem), t in pairs]
-        return np.array(after, object).reshape(-1, 2)
+        stem_after, pieces = self._compiler.tokens.stem_after, self._vocabulary.marked_pieces
+        after = [
+            (self._advance(matcher, t), stem_after(stem, t), self._keys and advance(at, pieces[t]))
+            for (matcher, stem, at), t in zip(states.tolist(), tokens.tolist(), strict=True)
+        ]
+        return _as_states(after)
 
     def restrict(self, states: Array, mask: Mask) -> None:
         legal = mask.empty()
-        for row, (matcher, stem) in enumerate(states):
+        for row, (matcher, stem, position) in enumerate(states):
             legal.words[row] = self._compiler.mask(matcher, self._named, stem)
             if self._bare_markers is not None and matcher is self._start:
                 legal.words[row] |= self._bare_markers
             elif self._bare_markers is not None and matcher is self._body:
                 legal.words[row] &= ~self._bare_markers
+            if self._keys and (illegal := self._keys.illegal(position)):
+                legal.ban(np.array(row), np.array(illegal))
         legal.set_ends(
             self._end_tokens, np.array([matcher.is_accepting() for matcher in states[:, 0]])
         )
@@ -100,6 +110,8 @@ class _Matching(Constraint):
 
         if most not in self._outputs:  # All the prompts of a request ask.
             texts = few_texts(self._body, self._compiler.tokens, most)
+            if texts and self._keys:
+                texts = [text for text in texts if advance(Position(), text)]
             self._outputs[most] = (
                 None if texts is None else [t for t in map(self._spell, texts) if t is not None]
             )
@@ -142,7 +154,12 @@ class Regex(_Matching):
     r"""Every output matches `pattern` as a whole. \d is ASCII."""
 
     def __init__(self, setting: Setting, pattern: str) -> None:
-        super().__init__(setting, self.as_lark(pattern))
+        from .matchers import BadGrammar
+
+        try:
+            super().__init__(setting, self.as_lark(pattern))
+        except BadGrammar as error:  # Its line and column are of the grammar around the pattern.
+            raise InvalidRequest(error.cause) from error
 
     @staticmethod
     def as_lark(pattern: str) -> str:
@@ -157,20 +174,10 @@ class JsonSchema(_Matching):
     def __init__(
         self, setting: Setting, schema: dict[str, Any], flexible_whitespace: bool = False
     ) -> None:
-        lark = self.as_lark(schema, flexible_whitespace)
-        try:
-            super().__init__(setting, lark)
-        except BadGrammar:
-            rewritten = rewrite(schema)
-            try:
-                super().__init__(setting, self.as_lark(rewritten.schema, flexible_whitespace))
-            except BadGrammar as error:
-                raise InvalidRequest(rewritten.explain(error.message) or error.message) from error
+        super().__init__(setting, self.as_lark(schema, flexible_whitespace))
 
     @staticmethod
     def as_lark(schema: dict[str, Any], flexible_whitespace: bool = False) -> str:
-        if "x-guidance" in schema:  # It could make llguidance skip keywords without a word.
-            raise InvalidRequest("the schema keyword x-guidance is not supported.")
         _sized(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
         return f"start: {as_rule(schema, flexible_whitespace)}"
 
@@ -199,6 +206,11 @@ def needs_compiling(spec: Spec, vocabulary: Vocabulary) -> bool:
         return not compiler.has_compiled(kind.as_lark(**arguments_of(spec)))
     except (InvalidRequest, TypeError, ValueError):  # Preparing it will say what is wrong.
         return False
+
+
+def _as_states(rows: list[tuple[Any, ...]]) -> Array:
+    """`np.array` would take a position for one more dimension."""
+    return np.fromiter(chain.from_iterable(rows), object, 3 * len(rows)).reshape(-1, 3)
 
 
 def _sized(text: str) -> str:

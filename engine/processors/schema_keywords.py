@@ -1,6 +1,7 @@
 """JSON Schema's keywords: what each must hold, and what to do about those that no grammar can."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any
 
 Schema = dict[str, Any]
@@ -43,12 +44,13 @@ VALUES: dict[str, _Rule] = {
     **dict.fromkeys(LISTS, (lambda value: isinstance(value, list), "a list of schemas")),
     **dict.fromkeys(MAPS, (lambda value: isinstance(value, dict), "a map from names to schemas")),
 }
-RANGES = (("minimum", "maximum"), *zip(_COUNTS[::2], _COUNTS[1::2], strict=True))
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+ENFORCED = frozenset({*VALUES, *ONE_SCHEMA, "const", "propertyNames"})
 
 _CASES = "Write each case as a branch of anyOf"
 WAYS_OUT = {
     "not": "Say what is allowed instead, with enum, pattern or anyOf",
-    "contains": "Put the item that must be there in prefixItems",
+    **dict.fromkeys(("contains", "minContains", "maxContains"), "Put such items in prefixItems"),
     "unevaluatedItems": "Use items",
     "unevaluatedProperties": "Use additionalProperties",
     **dict.fromkeys(("if", "then", "else"), _CASES),
@@ -56,35 +58,38 @@ WAYS_OUT = {
     **dict.fromkeys(("$dynamicRef", "$recursiveRef"), "Use $ref"),
 }
 
-# The formats that llguidance knows.
-OWN_FORMATS = (
-    *("date", "date-time", "duration", "email", "hostname"),
-    *("ipv4", "ipv6", "time", "uri", "uuid", "unknown"),
-)
-_HEX = "[0-9a-f]"
-
-
-def _uuid(version: str) -> str:
-    return f"^{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"
-
-
-def _base64(last_two: str) -> Schema:
-    digit = f"[A-Za-z0-9{last_two}]"
-    return {"pattern": f"^({digit}{{4}})*({digit}{{2}}==|{digit}{{3}}=)?$"}
-
-
-UUID = _uuid("[1-8]")
-# Other formats, of JSON Schema, OpenAPI and Pydantic, each with keywords that give valid values.
-FORMATS: dict[str, Schema] = {
-    **{f"uuid{version}": {"pattern": _uuid(version)} for version in "1345678"},
-    **{name: {} for name in ("binary", "password", "path", "file-path", "directory-path")},
-    **{name: {} for name in ("int32", "int64", "float", "double")},  # They are about numbers.
-    **{name: {"format": "uri"} for name in ("iri", "iri-reference", "uri-reference", "url")},
-    **{name: {"format": "email"} for name in ("idn-email", "name-email")},
-    **{name: _base64("+/") for name in ("base64", "byte")},
-    "base64url": _base64("_-"),
-    "idn-hostname": {"format": "hostname"},
-    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
-    "fraction": {"pattern": "^-?[0-9]+(/[1-9][0-9]*)?$"},
-    "json-pointer": {"pattern": "^(/([^~/]|~[01])*)*$"},
+# Keywords that limit no value. So does any other name that does not look like a mistake.
+_ANNOTATIONS = {
+    *("title", "description", "default", "examples", "example", "deprecated", "discriminator"),
+    *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "contentSchema", "nullable"),
+    *("$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "$vocabulary"),
 }
+_BY_LOWER_CASE = {keyword.lower(): keyword for keyword in (*ENFORCED, *WAYS_OUT)} | {
+    **dict.fromkeys(("min", "ge"), "minimum"),
+    **dict.fromkeys(("max", "le"), "maximum"),
+    **dict.fromkeys(("choices", "options"), "enum"),
+    **{"gt": "exclusiveMinimum", "lt": "exclusiveMaximum", "regex": "pattern"},
+}
+_NAMES_OF_TYPES = (*TYPES, "str", "int", "float", "bool", "list", "dict")
+
+
+def misunderstanding(name: str, schema: Schema) -> str | None:
+    """What a name that is no keyword was likely meant to do. A validator would pass over it."""
+    if name == "x-guidance":
+        return "is not supported. Remove it."
+    if name in ENFORCED or name in _ANNOTATIONS or name.startswith(("x-", "_")):
+        return None
+    value, is_bare = schema[name], ENFORCED.isdisjoint(schema)
+    if is_bare and name in ("name", "strict", "schema", "json_schema", "parameters"):
+        for inner in {"schema", "json_schema", "parameters"} & schema.keys():
+            return f"is no keyword. This looks like a wrapper: send only what is under {inner}."
+    plain = name[:64].lower().replace("_", "").replace("-", "")
+    if close := get_close_matches(plain, _BY_LOWER_CASE, 1, cutoff=0.8):
+        return f"is no keyword. Did you mean {_BY_LOWER_CASE[close[0]]}?"
+    is_schema = value in _NAMES_OF_TYPES or (isinstance(value, dict) and "type" in value)
+    if (is_schema and "$ref" not in schema) or (is_bare and _ANNOTATIONS.isdisjoint(schema)):
+        return (
+            'is no keyword. A property goes in {"type": "object", "properties": {NAME: SCHEMA}}. '
+            "For a note, begin its name with x-."
+        )
+    return None

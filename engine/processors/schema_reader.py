@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 from ..errors import InvalidRequest
-from .schema_keywords import TYPES, Schema
+from .schema_keywords import MAPS, TYPES, Schema
 
 Path = tuple[str | int, ...]
 
@@ -114,6 +114,47 @@ class SchemaReader:
             names += [*_get(part, "properties", dict), *map(str, _get(part, "required", list))]
         self.spend(len(names))
         return list(dict.fromkeys(names))
+
+
+def with_local_references(root: Schema) -> Schema:
+    """A copy whose references by `$id` and `$anchor` are pointers from its root."""
+    pointers: dict[str, str] = {"": "#"}
+    references: list[tuple[Schema, str]] = []
+
+    def copy(value: Any, base: str, pointer: str, is_schema: bool) -> Any:
+        if isinstance(value, list):
+            return [copy(item, base, f"{pointer}/{at}", True) for at, item in enumerate(value)]
+        if not isinstance(value, dict):
+            return value
+        if is_schema and (name := _get(value, "$id", str)):
+            pointers[(uri := _resolve(base, name)).removesuffix("#")] = pointer
+            base = uri.partition("#")[0]
+        if is_schema and (anchor := _get(value, "$anchor", str)):
+            pointers[f"{base}#{anchor}"] = pointer
+        found = dict(value)
+        for key in value.keys() - (("const", "enum") if is_schema else ()):
+            step = key.replace("~", "~0").replace("/", "~1").replace("%", "%25")
+            holds_names = is_schema and key in (*MAPS, "$defs", "definitions")
+            found[key] = copy(value[key], base, f"{pointer}/{step}", not holds_names)
+        if is_schema and (reference := _get(value, "$ref", str)):
+            references.append((found, _resolve(base, reference)))
+        return found
+
+    result: Schema = copy(root, "", "#", True)
+    for schema, uri in references:
+        base, _, fragment = uri.partition("#")
+        if uri in pointers:
+            schema["$ref"] = pointers[uri]
+        elif base in pointers and fragment[:1] in "/":
+            schema["$ref"] = pointers[base] + fragment
+    return result
+
+
+def _resolve(base: str, uri: str) -> str:
+    try:
+        return base + uri if uri.startswith("#") else urljoin(base, uri)
+    except ValueError:  # It then names nothing.
+        return uri
 
 
 def _get(schema: Schema, keyword: str, kind: type) -> Any:

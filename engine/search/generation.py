@@ -147,7 +147,7 @@ class Generation(Search):
         frequency, presence = params.frequency_penalty, params.presence_penalty
         sums_fall = self.chain.only_lowers_scores and frequency >= 0 and presence + frequency >= 0
         seeks_best = params.uses_beams and params.beam_groups == 1 and not params.stochastic_beams
-        if not (seeks_best and sums_fall):
+        if not (seeks_best and sums_fall) or any(c.is_narrowed for c in self.chain.constraints):
             return None
         # What a full cache has cut short is no output that the request asked for.
         is_whole = outputs["ending"] < (LENGTH if self._was_cut else CUT_OFF)

@@ -187,7 +187,10 @@ def test_a_call_that_was_cut_off_can_be_sent_back(http):
     ("schema", "message"),
     [
         ({"properties": {"name": "string"}}, "properties.name must be a schema"),
-        ({"properties": {"name": {"pattern": "(?!a)"}}}, "properties.name.pattern is no regex"),
+        (
+            {"properties": {"name": {"pattern": "(?!a)"}}},
+            "properties.name.pattern cannot be enforced: look-around",
+        ),
     ],
 )
 def test_a_schemas_error_names_its_field_and_the_property(http, schema, message):

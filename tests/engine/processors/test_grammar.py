@@ -80,6 +80,11 @@ def test_a_lark_grammar_yields_its_whole_language(rig):
     assert sorted(texts(rig(), "grammar", {"beam_width": 32}, lark=lark)) == [*sums, "a", "the"]
 
 
+def test_no_text_is_lost_to_a_longer_lexeme(rig):
+    found = texts(rig(), "grammar", {"beam_width": 16}, lark='start: ("a" | "abq" | "c") "bQ"?')
+    assert sorted(found) == ["a", "abQ", "abq", "abqbQ", "c", "cbQ"]
+
+
 @pytest.mark.parametrize("params", [{"beam_width": 8}, {"temperature": 5, "n": 40, "seed": 0}])
 def test_branches_that_part_at_the_first_token_are_never_mixed(rig, params):
     assert set(texts(rig(), "regex", params, pattern="a11|b22|c33")) == {"a11", "b22", "c33"}
@@ -167,6 +172,14 @@ def test_min_tokens_that_no_output_can_reach_is_named(rig, params):
     ("name", "args", "message"),
     [
         ("regex", {"pattern": "(a"}, "unclosed group"),
+        ("regex", {"pattern": "x[a-z"}, r"(?<=: )unclosed character class, at character 2 of"),
+        ("grammar", {"lark": 'start: a\na: "a" absent'}, "line 2, column 4: .*absent"),
+        ("grammar", {"lark": 'start: a\na: %json {"maxlength": 1}'}, "a: maxlength is no keyword"),
+        (
+            "grammar",
+            {"lark": 'start: "(" start ")" | ("a" | "abq") "bQ"'},
+            """'"bQ"' cannot always follow '"a"'.* more of '"abq"'""",
+        ),
         ("regex", {"pattern": "a(?=b)"}, "look-around"),
         ("json_schema", {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ("json_schema", {"schema": {"type": "thing"}}, "thing"),
