@@ -9,7 +9,7 @@ import time
 import numpy as np
 from torch import Tensor
 
-from .arrays import Array
+from .arrays import Array, Ints
 from .kernels.interface import Select
 from .model.logits import Logits
 from .model.vocabulary import Vocabulary
@@ -18,7 +18,6 @@ from .processors.mask import Mask
 from .request import Request
 from .running import Running
 from .search.beam import advance
-from .search.boundary import Closing
 from .search.candidates import judge
 from .search.phrases import with_probed
 from .search.rows import FIRST_MASK, SEAT, Table, build_table, find_ready
@@ -35,7 +34,7 @@ class Chooser:
         """Starts selecting for the searches that have rows in this pass, if any still do."""
         if (table := self._table(packed)) is None:
             return None
-        probes, closing = self._probes(table), self._closing(table)
+        probes, closing = self._probes(table), self._ending_tokens(table)
         selection = Selection(self._running.forest(), table, probes, self._vocab, closing)
         selection.launch(logits, self._select, self._run_plugins)
         return selection
@@ -84,12 +83,14 @@ class Chooser:
         rows, tokens = [probes.rows for probes in found], [probes.tokens for probes in found]
         return Probes(np.concatenate(rows), np.concatenate(tokens))
 
-    def _closing(self, table: Table) -> Closing | None:
-        if not (requests := self._running.bringing(table.seats, "sums_ends")):
-            return None
-        closers = self._vocabulary.closers
-        ends = [request.state.array("end_tokens") for _, request in requests]
-        return Closing(closers, np.unique(np.concatenate([closers, *ends])).astype(np.int64))
+    def _ending_tokens(self, table: Table) -> Ints | None:
+        """The end tokens and closers of all the requests that sum their ends."""
+        states = [request.state for _, request in self._running.bringing(table.seats, "sums_ends")]
+        # Requests at like places share one array of closers.
+        closers = (state.array("closers") for state in states if state.record["ends_at_boundary"])
+        tokens = [*{id(each): each for each in closers}.values()]
+        tokens += (state.array("end_tokens") for state in states)
+        return np.unique(np.concatenate(tokens)).astype(np.int64) if states else None
 
     def _run_plugins(self, seat: int, scores: Tensor, beams: slice) -> Tensor:
         request: Request = self._running.requests[seat]

@@ -22,7 +22,7 @@ from .errors import InvalidRequest
 from .model.batch import EMPTY
 from .model.generation_config import NO_DEFAULTS
 from .model.loaded import Model
-from .model.place import Place, place_as_given
+from .model.place import Place
 from .options import Options
 from .params import Params, Prompt, nth_seed
 from .processors.base import Constraint, Setting
@@ -129,7 +129,7 @@ class Intake:
         start = self._prompts.start(prompt, params)
         if not info.is_encoder_decoder and len(tokens) == 1:  # It is a text's second token.
             start = replace(start, forced_first=shared.defaults.forced_bos_token_id)
-        setting = self._setting(params, prompt, tokens, start)
+        setting = self._setting(params, tokens, start)
         opening = build_opening(prompt, specs_before_marker(params), setting, shared.processor)
         tokens = self._prompts.read_at(
             opening.place, prompt, tokens, params, step, _expected_output(params)
@@ -137,7 +137,7 @@ class Intake:
         source, history = (tokens, setting.history) if info.is_encoder_decoder else (EMPTY, tokens)
 
         setting = replace(setting, history=history, place=opening.place)
-        chain = self._chain(shared, setting, opening, start)
+        chain = self._chain(prompt, shared, setting, opening, start)
         check_search_size(params, chain.bounds.max_tokens, len(tokens))
         response.add(chain, len(tokens))
         search = self._search(shared, chain, opening.place, history, seed)
@@ -161,25 +161,20 @@ class Intake:
         request.warning = " ".join(filter(None, warnings)) or None
         return request
 
-    def _setting(self, params: Params, prompt: Prompt, tokens: Ints, start: Start) -> Setting:
+    def _setting(self, params: Params, tokens: Ints, start: Start) -> Setting:
         info, vocabulary = self._info, self._vocabulary
         own_ends = () if params.ignore_eos else info.end_tokens
         ends = np.array(sorted({*own_ends, *params.stop_token_ids}), np.int64)
         history = tokens if start.token is None else np.array([start.token])
-        place, in_token = (
-            place_as_given(prompt, vocabulary),
-            vocabulary.answers_end_in_token(prompt),
-        )
-        number = next(self._numbers)
-        return Setting(number, vocabulary, history, ends, place, self._catalogs, in_token)
+        place = Place(lead=vocabulary.lead)
+        return Setting(next(self._numbers), vocabulary, history, ends, place, self._catalogs)
 
     def _chain(
-        self, shared: SharedParts, setting: Setting, opening: Opening, start: Start
+        self, prompt: Prompt, shared: SharedParts, setting: Setting, opening: Opening, start: Start
     ) -> Chain:
         info, params, ends = self._info, shared.params, setting.end_tokens
-        thought = (
-            Thought(params.constrain_after, shared, setting) if params.constrain_after else None
-        )
+        marker = params.constrain_after
+        thought = Thought(prompt, marker, shared, setting) if marker else None
         built = opening.constraints | (thought.constraints if thought else {})
         specs = params.logits_processors
         processors = [

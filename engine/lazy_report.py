@@ -57,9 +57,7 @@ class LazyReport(Report):
         return Lazy(partial(self._steps, paths, row, start), range(length))
 
     def _steps(self, paths: Paths, row: int, start: int, steps: range) -> Iterator[TokenLogprob]:
-        for step in steps:
-            beam, token = paths.beams.item(row, step), paths.tokens.item(row, step)
-            yield self._chosen(start + step, beam, token, paths.logprobs.item(row, step))
+        return map(partial(self._chosen, paths, row, start), steps)
 
     def _top(self, top: Top, row: int, lead: bytes = b"") -> Any:
         # The likeliest come first, so the impossible ones are the last.

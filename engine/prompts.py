@@ -55,9 +55,11 @@ class PromptReader:
         step: int,
         output: int,
     ) -> Ints:
-        """The prompt's `tokens`, unless a space moves between it and the output at this place."""
-        if place.prompt is not None:
-            return self._read(place.prompt, prompt, params, step, output)
+        """The prompt's `tokens`, unless its last ones change before an output at this place."""
+        if place.changes_prompt:
+            tokens, (old, new) = self._read(place.text, prompt, params, step, output), place.ending
+            if old and tokens[-len(old) :].tolist() == old:
+                tokens = np.append(tokens[: -len(old)], new)
         return tokens if self._info.is_encoder_decoder else tokens[-self._kept(params, output) :]
 
     def start(self, prompt: Prompt, params: PromptParams) -> Start:

@@ -70,8 +70,7 @@ class Report:
         self, paths: Paths, row: int, length: int, start: int = 0
     ) -> Sequence[TokenLogprob]:
         """For the first `length` tokens of one of `paths`, which begin at step `start`."""
-        columns = (c[row, :length].tolist() for c in (paths.beams, paths.tokens, paths.logprobs))
-        return list(map(self._chosen, range(start, start + length), *columns))
+        return [self._chosen(paths, row, start, step) for step in range(length)]
 
     def _outputs(self, hypotheses: Array) -> tuple[list[Output], int | None]:
         """And their catalog's version. Column by column, so that a wide beam costs little."""
@@ -115,10 +114,13 @@ class Report:
         namings = (constraint.entries_of(outputs) for constraint in chain.constraints)
         return next(filter(None, namings), None)
 
-    def _chosen(self, step: int, beam: int, token: int, logprob: float) -> TokenLogprob:
-        # A space that belongs to the prompt is no part of the text, which the bytes must join to.
-        lead = b"" if step or self._vocabulary.has_encoder else self.search.endings.lead
-        return self._token(token, logprob, self._top(self.search.tops[step], beam, lead), lead)
+    def _chosen(self, paths: Paths, row: int, start: int, step: int) -> TokenLogprob:
+        # What belongs to the prompt is no part of the text, which the bytes must join to.
+        endings, lead = self.search.endings, b""
+        if not (start or self._vocabulary.has_encoder) and step < len(endings.lead):
+            lead = endings.lead[len(endings.pieces.join(paths.tokens[row, :step].tolist())) :]
+        top = self._top(self.search.tops[start + step], paths.beams.item(row, step), lead)
+        return self._token(paths.tokens.item(row, step), paths.logprobs.item(row, step), top, lead)
 
     def _top(self, top: Top, row: int, lead: bytes = b"") -> tuple[TokenLogprob, ...]:
         tokens: Ints = top.tokens[row]
@@ -131,9 +133,8 @@ class Report:
         self, token: int, logprob: float, top: tuple[TokenLogprob, ...], lead: bytes = b""
     ) -> TokenLogprob:
         label, piece = self._vocabulary.label(token), self.search.endings.pieces[token]
-        return TokenLogprob(
-            token, label, piece.removeprefix(lead), max(logprob, _LEAST_LOGPROB), top
-        )
+        piece = b"" if lead.startswith(piece) else piece.removeprefix(lead)
+        return TokenLogprob(token, label, piece, max(logprob, _LEAST_LOGPROB), top)
 
 
 def _nothing_legal(search: Generation) -> str:

@@ -44,7 +44,7 @@ class SharedParts:
 
     def processor(self, at: int, setting: Setting) -> Processor:
         """For this index into `logits_processors`."""
-        key = at, _kind_of(setting.place), setting.ends_in_token
+        key = at, setting.place
         first: Processor | None = self._built.get(key)
         if len(self.params.logits_processors) > 1 and at in self._implied_ngrams:
             setting = replace(setting, history=setting.history[:0])
@@ -68,7 +68,7 @@ class SharedParts:
         return bans
 
     def text_rules(self, chain: Chain, place: Place) -> TextRules:
-        key = "text", _kind_of(place)
+        key = "text", place.lead
         return self._once(key, lambda: TextRules.of(self.params, chain, place, self._vocabulary))
 
     def prediction(self, text: str, max_tokens: int) -> Ints:
@@ -102,8 +102,3 @@ class SharedParts:
             self._built[key] = build()
         built: T = self._built[key]
         return built
-
-
-def _kind_of(place: Place | None) -> Hashable:
-    """All that a processor reads of a place: it is the same for prompts that end alike."""
-    return place and (place.prefix, place.lead, place.prompt is None, _kind_of(place.fallback))

@@ -90,6 +90,7 @@ class CatalogState(Record):
     lists_open: Flag  # whether the listed entries are the only legal ones, or the illegal ones
     scores_end: Flag  # whether an end follows the entry
     ends_at_boundary: Flag  # whether that end is a boundary, which adds no token to the output
+    closers: Ref  # sorted: the tokens that make such a boundary
     sums_ends: Flag  # whether the tokens that end an entry count as one; see `search/boundary.py`
     tokens_around: I32  # that an output has beyond its entry's: a forced first one, an end token
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from . import limits
 from .arrays import Ints
 from .errors import InvalidRequest
-from .model.place import place_as_given
 from .model.vocabulary import Vocabulary
 from .params import Chat, Params, Prompt
 from .processors.base import Constraint, Processor, Setting
@@ -34,18 +33,14 @@ def specs_before_marker(params: Params) -> Sequence[Spec]:
 
 
 class Thought:
-    def __init__(self, text: str, shared: SharedParts, setting: Setting) -> None:
-        """Builds the constraints as if the marker `text` ended a prompt."""
+    def __init__(self, prompt: Prompt, text: str, shared: SharedParts, setting: Setting) -> None:
+        """Builds the constraints as if the marker `text` ended the prompt."""
         self._params, self._end_tokens = shared.params, setting.end_tokens
         vocabulary = setting.vocabulary
         vocabulary.require_tokenizer("constrain_after")
         specs = [s if name_of(s) in _DEFERRED else "" for s in self._params.logits_processors]
-        # No space follows a tag, whether or not the vocabulary has a token for it.
-        is_plain_tag = text.endswith(">") and not vocabulary.ends_in_marker(text)
-        before: Prompt = () if is_plain_tag else text
-        place = place_as_given(before, vocabulary)
-        setting = replace(setting, place=place, shown=vocabulary.special_markers)
-        opening = build_opening(before, specs, setting, shared.processor)
+        setting = replace(setting, shown=vocabulary.special_markers)
+        opening = build_opening(prompt, specs, setting, shared.processor, marker=text)
         setting = replace(setting, place=opening.place)
         # By their index in `logits_processors`.
         self.constraints = {

@@ -39,7 +39,7 @@ def warm_up() -> None:
     candidates = read_candidates(table.groups, zero, none, none, np.empty(0, np.float32), 1)
     judge(forest, table.rows, table.groups, candidates)
     advance(forest, table.group_bounds, table.groups, candidates, 1, 0.0)
-    find_boundaries(forest, table.rows, seats, none)
+    find_boundaries(forest, table.rows, none)
     cut_short(forest, 0, none, none)
     release_branches(forest, 0)
     join_arrays(np.empty((0, 2), np.int64))

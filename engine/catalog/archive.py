@@ -80,7 +80,9 @@ class Archive:
         self, name: str, head: Head, snapshot: Snapshot, deltas: tuple[Delta, ...]
     ) -> Catalog:
         """From the entries as they were given."""
-        log.warning("Catalog %s was stored with another tokenizer, and is built again", name)
+        log.warning(
+            "Catalog %s was spelled by another tokenizer or release, and is built again", name
+        )
         table = snapshot.entries.patched(Delta.combine(deltas))[0] if deltas else snapshot.entries
         entries, token_names = np.flatnonzero(table.rows != NONE), snapshot.tokenizer.names
         token_name = token_names.to_pylist().__getitem__

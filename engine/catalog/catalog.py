@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import limits
 from ..arrays import Bools, Ints
 from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, quote
@@ -62,8 +63,15 @@ class Catalog:
         return {
             prefix.text: list(map(name, trie.sequences(trie.positions[first])[0]))
             for prefix, trie in self.tries.items()
-            if prefix.before_markers
+            if prefix.before_all
         }
+
+    @cached_property
+    def healable_texts(self) -> list[str]:
+        """All its entries, if they are text and few enough to be spelled anew for one request."""
+        if self.has_tokens or not self.has_words or self.size > limits.HEALED_ENTRIES:
+            return []
+        return [entry["text"] for entry in self.objects(self.entries.after(NONE, self.size))]
 
     def prepare(self) -> None:
         """Works out what a request on the event loop may ask: the names, and their kind."""
@@ -201,6 +209,6 @@ class Catalog:
     def _find_trie(self, prefix: Prefix) -> Trie | None:
         if not self.has_text:
             return next(iter(self.tries.values()))
-        if prefix not in self.tries and not (self.has_words or prefix.before_markers):
+        if prefix not in self.tries and not (self.has_words or prefix.before_all):
             prefix = Prefix("")
         return self.tries.get(prefix)

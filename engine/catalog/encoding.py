@@ -26,7 +26,7 @@ from .storage import Damaged
 from .table import EntryTable
 from .trie import TRIE_NODE, Trie
 
-_SPELLING_RULES = 1  # Raise it when a text gets other tokens, and stored catalogs are built again.
+_SPELLING_RULES = 2  # Raise it when a text gets other tokens, and stored catalogs are built again.
 _ATTRIBUTE = "attribute."
 
 
@@ -114,7 +114,7 @@ def _rules(tokenizer: Any) -> Any:
 
 
 def _facts(by_prefix: dict[Prefix, Any], distinct: list[Any], skipped: Skipped) -> dict[str, Any]:
-    prefixes = [[p.text, p.before_markers, distinct.index(own)] for p, own in by_prefix.items()]
+    prefixes = [[p.text, p.before_all, distinct.index(own)] for p, own in by_prefix.items()]
     return {"prefixes": prefixes, "skipped": skipped}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import limits
 from ..arrays import Ints
+from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..model.place import Place
 from ..model.vocabulary import Prefix
@@ -46,9 +47,11 @@ class Scope:
                 message = f"a request may list {most} entries; upload a larger catalog."
                 raise InvalidRequest(message, field)
         self.prefix = place.prefix if query.prefix is None else Prefix(query.prefix)
-        self.catalog = _find(query, catalogs, self.prefix)
+        if place.is_healed:
+            self.prefix = Prefix(place.lead + self.prefix.text)
+        self.catalog = _find(query, catalogs, self.prefix, place.is_healed)
         # Whether the entries are spelled for `place`. If not, they are for `place.as_given`.
-        self.fits_place = query.prefix is None and _fits(self.catalog, place)
+        self.fits_place = place.is_healed or (query.prefix is None and _fits(self.catalog, place))
         if query.prefix is None and not self.fits_place:
             self.prefix = place.as_given.prefix
             if query.name is None and not self.catalog.serves(self.prefix):
@@ -73,13 +76,19 @@ class Scope:
             listed = listed[count_members(self._passing, listed, listed + 1) > 0]
         self._listed = listed
 
-    def end(self, asked: End | Literal["auto"], ends_in_token: bool) -> End:
-        """What is scored after an entry. `ends_in_token` is `Vocabulary.answers_end_in_token`."""
+    def beginnings(self) -> list[str]:
+        """The texts that follow the prompt, for `Place.before`. None do where a space may."""
+        if not self.prefix.before_all:
+            return []
+        return [self.prefix.text + text for text in self.catalog.healable_texts]
+
+    def end(self, asked: End | Literal["auto"], place: Place) -> End:
+        """What is scored after an entry."""
         if asked != "auto":
             return asked
         if self.catalog.holds_only_ids and not self.trie.is_nested:
             return "none"
-        return "eos" if ends_in_token else "boundary"
+        return "eos" if place.ends_in_token else "boundary"
 
     def view(self, scores_end: bool) -> TrieView:
         return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)
@@ -103,16 +112,23 @@ class Scope:
         return np.unique(self.trie.positions[entries])
 
 
-def _find(query: Query, catalogs: Catalogs, prefix: Prefix) -> Catalog:
+def _find(query: Query, catalogs: Catalogs, prefix: Prefix, respell: bool = False) -> Catalog:
     if query.entries is not None:
         return catalogs.build(query.entries, prefix, query.skip_unspellable)
     assert query.name is not None
-    return catalogs.get(query.name)
+    named = catalogs.get(query.name)
+    if not respell or named.serves(prefix):
+        return named
+    respelled = catalogs.build(named.objects(named.entries.after(NONE, named.size)), prefix, False)
+    respelled.version = named.version
+    return respelled
 
 
 def _fits(catalog: Catalog, place: Place) -> bool:
-    """Only words take over a prompt's last space. Tokens and markers follow it as it stands."""
+    """Only words change a prompt's last tokens. Tokens and markers follow it as it stands."""
     takes_space = catalog.has_words and not catalog.has_tokens
     return (
-        catalog.has_text and catalog.serves(place.prefix) and (takes_space or place.prompt is None)
+        catalog.has_text
+        and catalog.serves(place.prefix)
+        and (takes_space or not place.changes_prompt)
     )

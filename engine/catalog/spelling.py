@@ -12,7 +12,7 @@ from ..arrays import offsets
 from ..errors import InvalidEntry, quote
 from ..model.spelling import Spelled
 from ..model.vocabulary import Prefix, Vocabulary
-from .entries import MARKED_TEXT, TEXT, Chunk, Content, Flat
+from .entries import Chunk, Content, Flat
 from .ragged import Ragged
 
 _SHOWN = 5  # of the entries that cannot be spelled
@@ -48,9 +48,9 @@ class Spelling:
             tokens = self._pack(contents.tokens, contents.lengths, numbers)
             return dict.fromkeys(self._prefixes, tokens), None
 
-        marked = chunk.forms.count(MARKED_TEXT)
-        texts = chunk.forms.count(TEXT) + marked
-        effects = {prefix: _effect(prefix, texts, marked) for prefix in self._prefixes}
+        texts = [content for content in contents if isinstance(content, str)]
+        apart = sum(map(self._vocabulary.stands_apart, texts))
+        effects = {prefix: _effect(prefix, len(texts), apart) for prefix in self._prefixes}
         spelled = {
             effect: spell_contents(contents, effect, self._vocabulary)
             for effect in dict.fromkeys(effects.values())
@@ -113,8 +113,8 @@ def spell_contents(
     return [next(spelled) if isinstance(content, str) else content for content in contents]
 
 
-def _effect(prefix: Prefix, texts: int, marked: int) -> Prefix:
-    """The simplest prefix that spells these texts as `prefix` does."""
-    if not texts or (marked == texts and not prefix.before_markers):
+def _effect(prefix: Prefix, texts: int, apart: int) -> Prefix:
+    """The simplest prefix that spells so many texts alike, of which so many stand apart."""
+    if not texts or not (apart or prefix.before_all):
         return Prefix("")
-    return prefix if marked else Prefix(prefix.text)
+    return prefix if apart < texts else Prefix(prefix.text)

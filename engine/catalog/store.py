@@ -174,7 +174,7 @@ class Catalogs:
             raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
         spellings = [Prefix(text) for text in dict.fromkeys(prefixes)]
         if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
-            spellings.append(Prefix(" ", before_markers=False))
+            spellings.append(Prefix(" ", before_all=False))
         with self._uploading:
             yield self._builder.build(entries, spellings, self._room(name), skip_unspellable)
         give_back_memory()

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import chain, pairwise, repeat
 
 import numpy as np
 
@@ -38,6 +38,10 @@ class Pieces:
             index += 1
         return tokens
 
+    def has_pair(self, first: int, second: int) -> bool:
+        """Whether some token holds these two bytes in a row."""
+        return (first, second) in self._pairs
+
     def longest_match(self, data: bytes) -> list[int] | None:
         """Tokens that spell exactly `data`, each the longest that fits."""
         tokens, start = [], 0
@@ -67,6 +71,10 @@ class Pieces:
             if piece:
                 ids.setdefault(piece, []).append(token)
         return ids
+
+    @cached_property
+    def _pairs(self) -> set[tuple[int, int]]:
+        return set(chain.from_iterable(map(pairwise, self._pieces)))
 
     @cached_property
     def _sorted(self) -> list[bytes]:

@@ -1,67 +1,83 @@
-"""Where an output begins, and so what stood between the prompt and its first word in training."""
+"""Where an output begins, so that it gets the tokens that the whole text would have had."""
 
-from dataclasses import dataclass, replace
-from unicodedata import category, east_asian_width
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+from .. import limits
 from ..params import Chat, Prompt
+from . import join
 from .chat import answer_gap
 from .vocabulary import Prefix, Vocabulary
 
-_TAIL = 256  # characters of the prompt that are enough to see how it ends
+_TAIL = 256  # characters of the prompt that are enough to see how its last tokens are cut
 _NO_PREFIX = Prefix("")
-_SPACE_BEFORE_WORDS = Prefix(" ", before_markers=False)
+_SPACE_BEFORE_WORDS = Prefix(" ", before_all=False)
 
 
 @dataclass(frozen=True)
 class Place:
+    """Two are equal if constraints are spelled alike for them, whatever their prompts."""
+
     prefix: Prefix = _NO_PREFIX  # the default before a catalog's text entries
-    # A space that begins the output's tokens, but belongs to the prompt, the chat template or the
-    # tokenizer, and so is not part of the output's text.
+    # What begins the output's tokens, but belongs to the prompt, the chat template or the
+    # tokenizer, and so is not part of the output's text. It is a space, unless `is_healed`.
     lead: str = ""
-    prompt: str | None = None  # the prompt's text, if white space moves out of it or into it
+    is_healed: bool = False  # whether `lead` is the prompt's end, which the output's tokens span
+    changes_prompt: bool = False
+    closers: tuple[str, ...] = ()  # what a token begins with that closes a phrase here
+    ends_in_token: bool = True  # whether a model would end its answer here, and not go on writing
     # The place with the prompt as it was sent and no lead, for a request that writes its own space.
     fallback: "Place | None" = None
+
+    text: str = field(default="", compare=False)  # the prompt's, as the output's tokens follow it
+    # The last tokens of `text` alone, and those that it has instead before a word.
+    ending: tuple[list[int], list[int]] = field(default=([], []), compare=False)
 
     @property
     def as_given(self) -> "Place":
         return self.fallback or self
 
+    def before(self, texts: Sequence[str], vocabulary: Vocabulary) -> "Place":
+        """Token healing: if a token would span the join with one of `texts`, as "Paris" does for
+        "Par" and "is", the prompt's share of it moves to the output.
+        """
+        if self.lead or not self.text or not texts:
+            return self
+        lead = vocabulary.speller.spanned_end(self.text[-_TAIL:], texts)
+        room = min(len(self.text), limits.CATALOG_PREFIX_CHARACTERS // 2)
+        if not (0 < len(lead) < room and self.text.endswith(lead)):
+            return self
+        moved = replace(self, text=self.text.removesuffix(lead), ending=([], []))
+        return replace(moved, prefix=_NO_PREFIX, lead=lead, is_healed=True, changes_prompt=True)
 
-def place_as_given(prompt: Prompt, vocabulary: Vocabulary) -> Place:
-    if vocabulary.has_encoder:
-        return Place(lead=vocabulary.lead)
-    after_word = isinstance(prompt, str) and not prompt[-1].isspace()
-    return Place(_SPACE_BEFORE_WORDS) if after_word else Place()
 
+def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None) -> Place:
+    """After `prompt`, or after a `marker` that the output is to hold."""
+    is_chat = isinstance(prompt, Chat)
+    before = prompt if marker is None else marker
+    if vocabulary.has_encoder or not isinstance(before, str | Chat):
+        ends_in_token = vocabulary.has_encoder or vocabulary.tokenizer is None
+        closers = join.phrase_ends("")
+        return Place(lead=vocabulary.lead, closers=closers, ends_in_token=ends_in_token)
+    text = before if isinstance(before, str) else vocabulary.render(before)
+    is_answer = isinstance(before, Chat) and not before.continue_final_message
+    awaited = None if is_answer else join.awaited_closer(text)
+    plain = Place(
+        closers=(*join.phrase_ends(text), *filter(None, [awaited])),
+        ends_in_token=is_chat and not awaited,
+    )
+    given = plain if text[-1:].isspace() else replace(plain, text=text)
+    if not (is_answer or vocabulary.ends_in_marker(text)) and join.takes_space(text):
+        return replace(given, prefix=_SPACE_BEFORE_WORDS)
 
-def find_place(prompt: Prompt, vocabulary: Vocabulary) -> Place:
-    given = place_as_given(prompt, vocabulary)
-    if vocabulary.has_encoder or not isinstance(prompt, str | Chat):
-        return given
-    text = prompt if isinstance(prompt, str) else vocabulary.render(prompt)
-    is_answer = isinstance(prompt, Chat) and not prompt.continue_final_message
     spaced = text
-    if isinstance(prompt, Chat) and is_answer:
-        spaced += answer_gap(prompt, text, vocabulary.render)
-    elif _ends_in_word(text, vocabulary):
-        is_glued = isinstance(prompt, Chat) and _takes_no_space(text)
-        return given if is_glued else Place(_SPACE_BEFORE_WORDS, fallback=given)
-
+    if isinstance(before, Chat) and is_answer:
+        spaced += answer_gap(before, text, vocabulary.render)
     # A tokenizer joins a space to the word after it, so a last space goes to the output.
     kept = spaced.removesuffix(" ") or spaced
-    gap, before_markers = vocabulary.speller.gap_after(kept[-_TAIL:], spaced[len(kept) :])
-    place = Place(Prefix(" ", before_markers), " ") if gap == " " else Place()
-    if gap != " ":
-        kept = spaced
-    return replace(place, prompt=None if kept == text else kept, fallback=given)
-
-
-def _ends_in_word(text: str, vocabulary: Vocabulary) -> bool:
-    return not (text[-1:].isspace() or vocabulary.ends_in_marker(text))
-
-
-def _takes_no_space(text: str) -> bool:
-    """After an opening bracket or quotation mark, or in a script that is written without spaces."""
-    before, last = text[-2:-1] or " ", text[-1:] or " "
-    opens_quotation = last in "\"'`" and (before.isspace() or before in "([{:=")
-    return opens_quotation or category(last) in ("Ps", "Pi") or east_asian_width(last) in "WF"
+    gap, before_all = vocabulary.speller.gap_after(kept[-_TAIL:], spaced[len(kept) :])
+    if gap == " ":
+        place = replace(plain, prefix=Prefix(" ", before_all), lead=" ", text=kept)
+    else:
+        place = replace(plain, text=spaced, ending=vocabulary.speller.ending(spaced[-_TAIL:]))
+    return replace(place, changes_prompt=place.text != text or any(place.ending), fallback=given)

@@ -9,6 +9,8 @@ from .target import NO_TOKEN, TargetTokenizer
 
 Spelled = list[int] | None  # None if the vocabulary cannot spell the text
 
+_HEAD = 32  # characters of a text that may bear on the tokens before it
+
 
 class Speller:
     def __init__(
@@ -55,6 +57,30 @@ class Speller:
             return rest.removesuffix(self._word), spaced != alone
         return gap, spaced != alone
 
+    def ending(self, text: str) -> tuple[list[int], list[int]]:
+        """The last tokens of a text that ends in white space, and those that it has instead before
+        a word. GPT-2 has one token for two line breaks, but not if a word follows them.
+        """
+        if not text[-1:].isspace():
+            return [], []
+        alone, whole, word = self._target.encode([text, text + self._word, self._word])
+        same = _shared(alone, whole)
+        old, new = alone[same:], whole[same : -len(word)]
+        return (old, new) if self._join(old) == self._join(new) else ([], [])
+
+    def spanned_end(self, text: str, continuations: Sequence[str]) -> str:
+        """The end of `text` whose tokens change before one of `continuations`."""
+        last = text.encode()[-1]
+        joining = {c[:_HEAD] for c in continuations if self._pieces.has_pair(last, c.encode()[0])}
+        if not joining:
+            return ""
+        alone, *wholes = self._target.encode([text, *(text + head for head in joining)])
+        same = min(_shared(alone, whole) for whole in wholes)
+        # A token may be part of a character, which can only move as a whole.
+        while same and b"\x80" <= self._join(alone[same:]) < b"\xc0":
+            same -= 1
+        return self._join(alone[same:]).decode(errors="replace")
+
     def why_not(self, text: str) -> str:
         """The reason that `text` cannot be spelled, to follow the words that name it."""
         if name := self._markers.misspelled(text):
@@ -99,3 +125,9 @@ class Speller:
 
     def _name(self, token: int) -> str:
         return self._target.names[token] or ""
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """How many tokens they begin with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -11,6 +11,7 @@ from ..arrays import Ints
 from ..errors import InvalidRequest, quote
 from ..params import Chat, Prompt
 from . import chat
+from .join import attaches
 from .markers import Markers, is_word
 from .pieces import Pieces
 from .spelling import Spelled, Speller
@@ -27,7 +28,7 @@ class Prefix:
     """What is put before a text when it is spelled as the beginning of an output."""
 
     text: str
-    before_markers: bool = True  # whether a text that begins with a marker gets it too
+    before_all: bool = True  # or only before a text that `Vocabulary.stands_apart`
 
 
 class Vocabulary:
@@ -63,6 +64,7 @@ class Vocabulary:
         self._marked = Markers(marked)
         self.markers = Markers({n: t for n, t in marked.items() if t not in self._control})
 
+        self.closers = lru_cache(_CACHED_PIECES)(self._closers)
         self._showing = lru_cache(_CACHED_PIECES)(self._pieces_showing)
         self.pieces = self._pieces_without(self.special)  # as in an output's text, by default
         self._plain = Pieces(self.pieces)
@@ -73,12 +75,6 @@ class Vocabulary:
     def speller(self) -> Speller:
         assert self._target, "callers refuse text first, by the name of its field"
         return Speller(self._target, self.marked_pieces, self.markers, self._control)
-
-    @cached_property
-    def closers(self) -> Ints:
-        """The tokens that close a phrase: they begin with a line break or one of .,;:!?"""
-        marks = tuple(bytes([mark]) for mark in b"\n\r.,;:!?")
-        return np.flatnonzero([piece.startswith(marks) for piece in self.pieces]).astype(np.int32)
 
     @cached_property
     def tool_support(self) -> ToolSupport:
@@ -116,9 +112,9 @@ class Vocabulary:
     def ends_in_marker(self, text: str) -> bool:
         return self._marked.ends(text)
 
-    def answers_end_in_token(self, prompt: Prompt) -> bool:
-        """A model that continues plain text closes an answer with punctuation instead."""
-        return isinstance(prompt, Chat) or self.has_encoder or self.tokenizer is None
+    def stands_apart(self, text: str) -> bool:
+        """Whether it needs a space after a word. Markers, white space and punctuation do not."""
+        return not (self.markers.begins(text) or attaches(text))
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         _check_ids(ids, self.size, param)
@@ -189,10 +185,9 @@ class Vocabulary:
 
     def spell_openings(self, texts: Sequence[str], prefix: Prefix) -> list[Spelled]:
         """Each text's tokens as the beginning of an output, those of `prefix` included."""
-        skips = self.markers.begins if not prefix.before_markers else lambda text: False
-        whole = [text if skips(text) else prefix.text + text for text in texts]
+        whole = [prefix.text + t if prefix.before_all or self.stands_apart(t) else t for t in texts]
         spelled = self.spell_all(whole, begin_output=True)
-        if prefix.text and prefix.before_markers:
+        if prefix.text and prefix.before_all:
             self._restore_prefix(prefix.text, texts, spelled)
         misspelled = self.markers.misspelled
         return [None if misspelled(t) else tokens for t, tokens in zip(texts, spelled, strict=True)]
@@ -222,6 +217,13 @@ class Vocabulary:
             bare = self.spell_all([texts[n] for n in lost], begin_output=prefix.isspace())
             for number, tokens in zip(lost, bare, strict=True):
                 spelled[number] = tokens and head + tokens
+
+    def _closers(self, marks: tuple[str, ...]) -> Ints:
+        """Sorted: the tokens that begin with one of `marks`, or lack only its last byte."""
+        whole = tuple(mark.encode() for mark in marks)
+        begun = {mark[:-1] for mark in whole} - {b""}
+        pieces = map(self.marked_pieces.__getitem__, range(self.size))
+        return np.flatnonzero([p.startswith(whole) or p in begun for p in pieces]).astype(np.int32)
 
     def _pieces_showing(self, shown: frozenset[int], hidden: frozenset[int]) -> Pieces:
         return Pieces(self._pieces_without(self.special - shown | hidden))

@@ -59,12 +59,10 @@ class Automaton:
             after[:, at], hits[:, at] = states, found
         return after, hits
 
-    def walk(self, states: Ints, tokens: Ints, skip_space: bool = False) -> tuple[Ints, Ints]:
-        """The state after each token, and the groups that ended inside it."""
+    def walk(self, states: Ints, tokens: Ints, skipped: Ints | int = 0) -> tuple[Ints, Ints]:
+        """The state after each token but its first `skipped` bytes, and the groups that ended."""
         states, hits = states.copy(), np.zeros(len(tokens), np.int64)
-        at, stops = self._bounds[tokens], self._bounds[tokens + 1]
-        if skip_space:
-            at = at + (self._bytes.take(at, mode="clip") == ord(" "))
+        at, stops = self._bounds[tokens] + skipped, self._bounds[tokens + 1]
         while len(going := np.flatnonzero(at < stops)):
             states[going] = self._next[states[going], self._columns[self._bytes[at[going]]]]
             hits[going] |= self._hits[states[going]]

@@ -32,7 +32,6 @@ class Setting:
     end_tokens: Ints
     place: Place
     catalogs: Catalogs
-    ends_in_token: bool  # as `Vocabulary.answers_end_in_token` says of its prompt
     shown: frozenset[int] = frozenset()  # special tokens that the text keeps, whatever it asks for
 
     def require_end_token(self) -> None:
@@ -107,12 +106,13 @@ class Constraint(Restriction):
     merges_texts = False
     is_narrowed = False  # It may rule out texts that the request allows, so nothing can be proven.
     ends_without_token = False
-    ends_at_boundary = False  # Its end token stands for all the tokens that close a phrase.
+    closers: Ints | None = None  # the tokens that close a phrase, if its end token stands for them
     longest: int | None = None  # the most tokens that an output can have
     most_entries = 0  # that `entries_of` may give for one output
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
     # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.
     fits_place = False
+    beginnings: Sequence[str] = ()  # of all its outputs, if it can be spelled for a healed place
     trie: TrieView | None = None  # its outputs, if it has them in a form that the step can walk
     begins_late = False  # Each beam enters it at a step of its own, so the step cannot walk `trie`.
 

@@ -45,12 +45,13 @@ class Chain:
         self.forced_last = None if self.closed else bounds.forced_last  # Those end by themselves.
 
         with_tries = [constraint for constraint in constraints if constraint.trie]
-        if len({(c.ends_without_token, c.ends_at_boundary) for c in with_tries}) > 1:
+        if len({(c.ends_without_token, c.closers is None) for c in with_tries}) > 1:
             message = "catalog: the catalogs of one request must end alike. Give each the same end."
             raise InvalidRequest(message, "logits_processors")
         walked = next(iter(with_tries), None)
         self.trie = walked.trie if walked else None
-        self.ends_at_boundary = bool(walked and walked.ends_at_boundary)
+        self.closers = walked.closers if walked else None
+        self.ends_at_boundary = self.closers is not None
         # A plugin must see the effect of the processors before it, so beside one all run here.
         self._walked, self.trie_begins_late = walked, bool(walked and walked.begins_late)
         all_run_here = self.has_plugins or self.trie_begins_late

@@ -28,7 +28,7 @@ class Deferred(Constraint):
         self.name, self.warning, self.shows = inner.name, inner.warning, inner.shows
         self.closed, self.merges_texts = inner.closed, inner.merges_texts
         self.ends_without_token, self.is_narrowed = inner.ends_without_token, inner.is_narrowed
-        self.ends_at_boundary, self.trie = inner.ends_at_boundary, inner.trie
+        self.closers, self.trie = inner.closers, inner.trie
         self.reserves, self.most_entries = inner.reserves, inner.most_entries
 
     def check(self, params: Params) -> None:

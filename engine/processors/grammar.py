@@ -57,20 +57,21 @@ class _Matching(Constraint):
         self.is_narrowed = compiled.is_narrowed
         self._keys = self._compiler.json_keys if compiled.has_json else None
         self._bare_markers: Array | None = None  # a mask of those that may come without the lead
-        if not place.lead:
+        if not (place.lead or place.changes_prompt):
             return
         tokens = self._compiler.tokens
-        self._body = self._after(self._start, tokens.byte_tokens[ord(place.lead)])
+        if place.lead:
+            self._body = self._after(self._start, tokens.byte_tokens[ord(place.lead)])
         markers, others = tokens.split(self._compiler.mask(self._body, self._named))
         only_markers = markers.any() and not (others.any() or self._body.is_accepting())
         if place.fallback:
             spaces = (tokens.byte_tokens[byte] for byte in b" \t\n")
             has_own_space = any(self._body.validate_tokens([space]) for space in spaces)
-            if has_own_space or (only_markers and place.prompt is not None):
+            if (has_own_space and place.lead) or (only_markers and place.changes_prompt):
                 self._begin(lark, place.fallback)
                 self.fits_place = False
                 return
-        if markers.any() and not (place.prefix.text and place.prefix.before_markers):
+        if markers.any() and place.lead and not (place.prefix.text and place.prefix.before_all):
             self._start = self._body if only_markers else self._start
             self._bare_markers = None if only_markers else markers
 

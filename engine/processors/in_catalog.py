@@ -47,16 +47,17 @@ class InCatalog(Constraint):
             skip_unspellable=skip_unspellable,
         )
         scope = Scope(query, setting.catalogs, setting.place)
-        end = scope.end(end, setting.ends_in_token)
+        end = scope.end(end, setting.place)
         self._scores_end, self._end_tokens = end != "none", setting.end_tokens
         if self._scores_end:
             setting.require_end_token()
-        self.ends_at_boundary = end == "boundary"
-        if self.ends_at_boundary:
+        if end == "boundary":
             setting.vocabulary.require_tokenizer('end "boundary"')
+            self.closers = setting.vocabulary.closers(setting.place.closers)
         self._catalog, self._trie = scope.catalog, scope.trie
         self._view = self.trie = scope.view(self._scores_end)
         self.fits_place, self.warning = scope.fits_place, scope.warning
+        self.beginnings = scope.beginnings()
         self.longest = scope.trie.longest + self._scores_end
         self.most_entries = scope.trie.most_shared
         self.ends_without_token = not self._scores_end

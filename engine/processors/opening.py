@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..model.place import Place, find_place
 from ..params import Prompt
 from .base import Constraint, Processor, Setting
+from .registry import is_constraint
 from .specs import Spec, name_of
 
 # None of them reads the prompt's tokens, so they can be built before those are settled.
@@ -23,18 +24,27 @@ def build_opening(
     specs: Sequence[Spec],
     setting: Setting,
     build: Callable[[int, Setting], Processor],
+    marker: str | None = None,
 ) -> Opening:
-    """`setting` has the place as given, which stands if no constraint needs another.
+    """Of the output, or of its part after `marker`. `build` takes an index into `specs`.
 
-    `build` takes an index into `specs`.
+    The place of `setting` stands if no constraint needs one.
     """
     openers = [at for at, spec in enumerate(specs) if name_of(spec) in _OPENERS]
     if not openers:
         return Opening(setting.place, {})
-    place = find_place(prompt, setting.vocabulary)
-    built = {at: build(at, replace(setting, place=place)) for at in openers}
+
+    def build_for(place: Place, indices: list[int]) -> dict[int, Processor]:
+        return {at: build(at, replace(setting, place=place)) for at in indices}
+
+    built = build_for(place := find_place(prompt, setting.vocabulary, marker), openers)
     fitting = [at for at, it in built.items() if isinstance(it, Constraint) and it.fits_place]
-    moves_space = place.lead != setting.place.lead or place.prompt is not None
-    if len(fitting) == len(built) or not moves_space:
-        return Opening(place, built)
-    return Opening(setting.place, built | {at: build(at, setting) for at in fitting})
+    if len(fitting) < len(built) and place.fallback:
+        built |= build_for(place := place.as_given, fitting)
+    # Another constraint would take the prompt's end for output. A marker's tokens are the model's.
+    if marker is None and sum(map(is_constraint, specs)) == 1:
+        [only] = built.values()
+        assert isinstance(only, Constraint)
+        if (place := place.before(only.beginnings, setting.vocabulary)).is_healed:
+            built = build_for(place, openers)
+    return Opening(place, built)

@@ -1,5 +1,7 @@
 """The `force_prefix` constraint."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from .. import limits
@@ -9,13 +11,16 @@ from ..model.vocabulary import Prefix
 from .base import Constraint, Plan, Setting
 from .mask import Mask
 
+_CONTEXT = 48  # bytes at a text's end, whose tokens a longer word may change
+_MOST_TRIED = 256  # tokens from one byte. Those with lower ids are the more common.
+
 
 class ForcePrefix(Constraint):
     """Begin every output with `text`, or with these `token_ids` or `tokens` (names)."""
 
-    # Alone, this forces the text's usual tokens. Beside a catalog or grammar, whose tokens may
-    # cross the text's end, any spelling will do. So the state is the number of bytes written,
-    # or of tokens if the request gave tokens.
+    # Alone, this forces the text's usual tokens, but for those that a longer last word would
+    # change. Beside a catalog or grammar, any spelling will do. So the state is the number of
+    # bytes written, or of tokens if the request gave tokens.
 
     def __init__(
         self,
@@ -39,6 +44,8 @@ class ForcePrefix(Constraint):
         self._tokens, self._text = np.array(token_ids), self._pieces.join(token_ids)
         bounds = offsets(self._lengths(self._tokens))
         self._starts, self._end = bounds[:-1], bounds[-1]
+        # By the number of bytes written, the tokens that may follow beside the usual one.
+        self._others = self._other_endings() if self._counts_bytes else {}
 
     def initial(self, plan: Plan) -> Array:
         self._any_spelling = plan.closed and self._counts_bytes
@@ -54,7 +61,8 @@ class ForcePrefix(Constraint):
             if self._any_spelling:
                 tokens = np.array(self._pieces.continuations(self._text[written:]), np.int64)
             else:
-                tokens = self._tokens[self._starts == written]
+                others = np.fromiter(self._others.get(written, ()), np.int64)
+                tokens = np.append(self._tokens[self._starts == written], others)
             legal = Mask.of(np.setdiff1d(tokens, self._end_tokens), mask.vocab)
             mask.words[states == written] &= legal.words
 
@@ -66,7 +74,38 @@ class ForcePrefix(Constraint):
     def runs(self, states: Array, limit: int) -> Ints:
         if self._any_spelling:
             return super().runs(states, limit)
-        return np.tile(self._tokens[self._starts >= states[0]][:limit], (len(states), 1))
+        is_forced = (self._starts >= states[0]) & (
+            self._starts < min(self._others, default=self._end)
+        )
+        return np.tile(self._tokens[is_forced][:limit], (len(states), 1))
+
+    def _other_endings(self) -> dict[int, set[int]]:
+        """The ways to a token that spans the text's end, as "wunderbar" does for "ist wund"."""
+        others: dict[int, set[int]] = defaultdict(set)
+        usual, text = self._starts.tolist(), self._text
+        base = max([0, *(at for at in usual if at <= len(text) - _CONTEXT and text[at] >> 6 != 2)])
+        for at in range(base, len(text)):
+            spanning = [
+                token
+                for token in sorted(self._pieces.continuations(text[at:]))
+                if len(self._pieces[token]) > len(text) - at
+                and token not in self._vocabulary.special
+            ]
+            if at in usual:
+                others[at].update(spanning)
+                continue
+            # Within a usual token, a way counts only if the tokenizer would take it.
+            longer = (text[base:at] + self._pieces[token] for token in spanning[:_MOST_TRIED])
+            for tokens in self._vocabulary.spell_all([t.decode(errors="ignore") for t in longer]):
+                starts = (base + offsets(self._lengths(np.array(tokens or [])))).tolist()
+                if at in starts and starts[starts.index(at) + 1 :][:1] > [len(text)]:
+                    for start, token in zip(
+                        starts[: starts.index(at) + 1], tokens or (), strict=False
+                    ):
+                        others[start].add(token)
+        for start, token in zip(usual, self._tokens.tolist(), strict=True):
+            others[start].discard(token)
+        return {start: tokens for start, tokens in others.items() if tokens}
 
     def _spell(self, text: str, setting: Setting) -> list[int]:
         vocabulary, place = self._vocabulary, setting.place
@@ -74,8 +113,10 @@ class ForcePrefix(Constraint):
         if not 0 < len(text.encode()) <= limits.FORCED_BYTES:
             raise InvalidRequest(f"text must not be empty, nor over {limits.FORCED_BYTES} bytes.")
         is_marked = vocabulary.markers.begins(text)
-        self.fits_place = not (text[0].isspace() or (is_marked and place.prompt is not None))
+        self.fits_place = not (text[0].isspace() or (is_marked and place.changes_prompt))
+        self.beginnings = [text]
         prefix = place.prefix if place.lead and self.fits_place else Prefix("")
+        text = place.lead + text if place.is_healed else text
 
         # Spaces at either end are meant, even where the tokenizer would drop them.
         words = text.strip(" ")

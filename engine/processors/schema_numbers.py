@@ -27,7 +27,7 @@ def check_constant(keyword: str, value: Any) -> None:
 
 def rewrite_bounds(given: Schema, is_integer: bool) -> tuple[Schema, bool]:
     """Keywords for the same range, and whether that had to be narrowed."""
-    bounds, is_narrowed = {}, False
+    bounds, is_narrowed = Schema(), False
     for keyword, inward in ("minimum", 1), ("maximum", -1):
         exclusive = f"exclusive{keyword.title()}"
         own = {name: given[name] for name in (keyword, exclusive) if name in given}

@@ -50,7 +50,9 @@ class RankIntake:
         start, place = self._prompts.start(prompt, params), find_place(prompt, vocabulary)
         scope = self._scope(params, place)
         place = place if scope.fits_place else place.as_given
-        end = self._end(params, prompt, scope)
+        if (healed := place.before(scope.beginnings(), vocabulary)).is_healed:
+            place, scope = healed, self._scope(params, healed)
+        end = self._end(params, place, scope)
         path = scope.trie.longest + (end != "none")  # the rows of the longest entry
         tokens = self._prompts.read_at(place, prompt, tokens, params, step=1, output=path - 1)
 
@@ -76,6 +78,8 @@ class RankIntake:
             raise InvalidRequest(message, "n")
         ends = np.unique(np.array(() if end == "none" else info.end_tokens, np.int32))
         ranking.state.refer(end_tokens=ends)
+        if end == "boundary":
+            ranking.state.refer(closers=vocabulary.closers(place.closers))
         ranking.state.set(
             length_penalty=params.length_penalty,
             tokens_around=len(forced) + (end == "eos"),
@@ -115,8 +119,8 @@ class RankIntake:
             message = error.message[0].upper() + error.message[1:] if param else error.message
             raise InvalidRequest(message, param or error.param) from error
 
-    def _end(self, params: RankParams, prompt: Prompt, scope: Scope) -> End:
-        end = scope.end(params.end, self._vocabulary.answers_end_in_token(prompt))
+    def _end(self, params: RankParams, place: Place, scope: Scope) -> End:
+        end = scope.end(params.end, place)
         if end != "none" and not self._info.end_tokens:
             raise InvalidRequest(f'end "{end}" needs an end token, and this model has none.', "end")
         if end == "boundary":

@@ -5,7 +5,6 @@ there on the search treats it as any other end, and the row still adds up to 1.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -18,19 +17,13 @@ from ..kernels.transfer import upload
 from ..state import Forest
 
 
-@dataclass(frozen=True)
-class Closing:
-    closers: Ints  # the tokens that begin with a line break or a punctuation mark, sorted
-    columns: Ints  # those, and the end tokens of all the requests that sum their ends
-
-
 class Boundaries:
     """Among some of a table's rows."""
 
-    def __init__(self, forest: Forest, rows: Array, closing: Closing) -> None:
-        self._columns = closing.columns
-        found = find_boundaries(forest, rows, closing.closers, closing.columns)
-        self._rows, self._ends, self._closes = found
+    def __init__(self, forest: Forest, rows: Array, columns: Ints) -> None:
+        """`columns` are all the tokens that may end an entry in these rows."""
+        self._columns = columns
+        self._rows, self._ends, self._closes = find_boundaries(forest, rows, columns)
 
     def fold(self, values: Tensor, first_row: int = 0) -> None:
         """In place, in logits or log-probabilities whose rows are those from `first_row` on."""
@@ -44,9 +37,7 @@ class Boundaries:
 
 
 @compiled
-def find_boundaries(
-    forest: Forest, rows: Array, closers: Ints, columns: Ints
-) -> tuple[Ints, Bools, Bools]:
+def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, Bools, Bools]:
     """The rows that stand after an entry, which columns are their end tokens, and which end it."""
     found, count = np.empty(len(rows), np.int64), 0
     for at in range(len(rows)):
@@ -56,13 +47,15 @@ def find_boundaries(
             count += 1
     ends = np.empty((count, len(columns)), np.bool_)
     closes = np.empty((count, len(columns)), np.bool_)
-    for column in range(len(columns)):
-        token = columns[column]
-        is_closer = contains(closers, token)
-        for at in range(count):
-            row = rows[found[at]]
-            request, node = forest.requests[row.seat], forest.nodes[row.node].trie_node
-            goes_on = child_for(view(request.trie, TRIE_NODE), node, token) != NONE
+    for at in range(count):
+        row = rows[found[at]]
+        request, node = forest.requests[row.seat], forest.nodes[row.node].trie_node
+        for column in range(len(columns)):
+            token = columns[column]
             ends[at, column] = is_end = contains(view(request.end_tokens, np.int32), token)
-            closes[at, column] = is_end or (request.ends_at_boundary and is_closer and not goes_on)
+            closes[at, column] = is_end or (
+                request.ends_at_boundary
+                and contains(view(request.closers, np.int32), token)
+                and child_for(view(request.trie, TRIE_NODE), node, token) == NONE
+            )
     return found[:count], ends, closes

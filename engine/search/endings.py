@@ -91,11 +91,11 @@ class Endings:
         text = before + self.pieces.join(tokens[:-1] if ending == END_TOKEN else tokens)
         if ending == STOP_STRING:
             text = self._cut(text, tokens[-1])
-        return text.removeprefix(self.lead)
+        return b"" if self.lead.startswith(text) else text.removeprefix(self.lead)
 
     def spell_all(self, outputs: list[list[int]], endings: list[int]) -> Iterable[bytes]:
         """The same for many, with no Python for each unless a stop string has to be cut."""
-        if STOP_STRING in endings:
+        if STOP_STRING in endings or len(self.lead) > 1:
             return map(self.spell, outputs, endings)
         if END_TOKEN in endings:
             pairs = zip(outputs, endings, strict=True)
@@ -126,8 +126,7 @@ class Endings:
 
     def _end_at_stops(self, automaton: Automaton, candidates: Array, is_text: Bools) -> None:
         chain, tokens, texts = self._chain, candidates["token"], self._texts
-        at_lead = bool(self.lead) and chain.length == (chain.bounds.forced_first is not None)
-        self._matches, hits = automaton.walk(self._matches, tokens, at_lead)
+        self._matches, hits = automaton.walk(self._matches, tokens, self._bytes_of_lead(tokens))
         if (is_free := chain.is_free()) is not None:  # Stop strings wait for the marker too.
             self._matches[is_free[candidates["beam"]]] = hits[is_free[candidates["beam"]]] = 0
         if chain.length < chain.bounds.min_tokens:
@@ -138,6 +137,19 @@ class Endings:
             for index in stopped:
                 texts[index] = self._cut(texts[index], tokens[index])
             candidates["ending"][stopped[~_accepted(texts[stopped], chain.constraints)]] = GOES_ON
+
+    def _bytes_of_lead(self, tokens: Ints) -> Ints | int:
+        """With how many each candidate's token begins."""
+        chain, lead = self._chain, self.lead
+        if not 0 <= (step := chain.length - (chain.bounds.forced_first is not None)) < len(lead):
+            return 0
+        pieces = self.pieces.array[tokens]
+        pairs = zip(pieces, self._texts if step else pieces, strict=True)
+        left = [
+            len(lead) - len(text.removesuffix(piece)) if lead.startswith(text[: len(lead)]) else 0
+            for piece, text in pairs
+        ]
+        return np.maximum(left, 0)
 
     def _cut(self, text: bytes, last_token: int) -> bytes:
         """Before the first stop string that ends within the last token."""

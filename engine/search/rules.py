@@ -76,6 +76,8 @@ def write_search(state: State, params: Params, chain: Chain, has_stops: bool, st
         beam_count=1,
         bound=-math.inf,
     )
+    if chain.closers is not None:
+        state.refer(closers=chain.closers)
     if chain.trie:
         chain.trie.attach(state)
         state.set(trie_begins_late=chain.trie_begins_late)

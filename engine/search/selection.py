@@ -16,7 +16,7 @@ from ..kernels.interface import Select, SelectionTable
 from ..kernels.transfer import Download, upload
 from ..model.logits import Logits
 from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, SPARSE, Forest
-from .boundary import Boundaries, Closing
+from .boundary import Boundaries
 from .candidates import read_candidates
 from .edits import Edits, RunPlugins
 from .pieces import cut_into_pieces
@@ -120,11 +120,11 @@ class Selection:
     """One table's selection, in flight. Its rows go in pieces if not all their logits fit."""
 
     def __init__(
-        self, forest: Forest, table: Table, probes: Probes, vocab: int, closing: Closing | None
+        self, forest: Forest, table: Table, probes: Probes, vocab: int, ending_tokens: Ints | None
     ) -> None:
-        """`closing` is needed if some request sums its ends."""
+        """`ending_tokens` are those of the requests that sum their ends, if any does."""
         self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
-        self._closing = closing
+        self._ending_tokens = ending_tokens
         # The requests are sorted by treatment, so each kind of work is one run of rows.
         starts = table.treatment_rows
         self._reported = slice(starts[LOGPROBS], starts[EDITS])
@@ -179,7 +179,7 @@ class Selection:
             rows["logits"],
             self._legal_columns(rows) if is_sparse else None,
             # These change logits in place, so no two rows may then share theirs.
-            distinct=edited.start < edited.stop or self._closing is not None,
+            distinct=edited.start < edited.stop or self._ending_tokens is not None,
             are_consecutive=piece.are_consecutive,
         )
         table = SelectionTable(
@@ -199,8 +199,8 @@ class Selection:
         if reported.start < reported.stop:
             own = logits.gather(values, places[reported]).log_softmax(1)
             self._read_top(own)
-        if self._closing:
-            boundaries = Boundaries(self._forest, rows, self._closing)
+        if self._ending_tokens is not None:
+            boundaries = Boundaries(self._forest, rows, self._ending_tokens)
             boundaries.fold(values)
             if own is not None:
                 boundaries.fold(own, reported.start)

@@ -125,8 +125,8 @@ def test_markup_in_a_prompt_an_output_or_an_error_stays_text(page):
     fill(page, prompt=markup + "<script>", tokens="")
     add_processor(page, "catalog", entries=markup)
     run(page)
-    assert texts(page) == [f" {markup}"]
-    assert lit_text(page) == f" {markup}"
+    assert texts(page) == [markup]
+    assert lit_text(page) == markup
     assert page.locator(".root .token").text_content().endswith("<i><script>")
     assert page.locator("body :is(script, i), main img").count() == 0
     fill(page, other='{"<i>x</i>": 1}')

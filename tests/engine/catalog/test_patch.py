@@ -10,7 +10,7 @@ import pytest
 from hornbeam.engine.catalog import spelling
 from hornbeam.engine.catalog.query import Query, Scope
 from hornbeam.engine.errors import InvalidRequest, Unavailable, UnknownCatalog
-from hornbeam.engine.model.place import place_as_given
+from hornbeam.engine.model.place import Place
 from tests.engine.catalog.model import read_all
 from tests.engine.rig import processor
 
@@ -118,7 +118,7 @@ def test_a_running_request_finishes_on_the_version_that_it_began_with(engine):
 
 def test_an_old_version_is_freed_without_waiting_for_the_garbage_collector(engine):
     query = Query(name="cities", filter={"size": 8})
-    old = weakref.ref(Scope(query, engine.catalogs, place_as_given([40], engine.vocabulary)).trie)
+    old = weakref.ref(Scope(query, engine.catalogs, Place()).trie)
     gc.disable()
     try:
         engine.catalogs.patch("cities", ["Lyon"])

@@ -117,7 +117,8 @@ def test_three_entries_give_three_outputs_though_one_has_a_long_tail(rig):
 def test_every_entry_is_reached_byte_for_byte(rig):
     entries = ["北京", "北京大学", "🎉", "🎉🎊", "e\u0301", "\xe9", "a\tb\n", "</s>", " x ", "\0"]
     result = search(rig(), entries, params={"beam_width": 10})
-    assert {output.entry: output.text for output in result.outputs} == {e: " " + e for e in entries}
+    expected = {entry: " " + entry.removeprefix(" ") for entry in entries}
+    assert {output.entry: output.text for output in result.outputs} == expected
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ ROUNDS = 150
 @pytest.fixture(scope="module")
 def setting(rig):
     none = np.empty(0, np.int64)
-    return Setting(0, rig().vocabulary, none, np.array([EOS]), Place(), None, True)
+    return Setting(0, rig().vocabulary, none, np.array([EOS]), Place(), None)
 
 
 def legal_tokens(constraint, states, size):
