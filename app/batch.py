@@ -43,7 +43,7 @@ class Batch:
         self, settings: EngineSettings, source: Path, target: Path, defaults: Defaults
     ) -> None:
         self._settings, self._source, self._target = settings, source, target
-        lines, defaults = read_requests(source, defaults)
+        lines, defaults = read_requests(source, defaults, own="id")
         if target.exists() and target.samefile(source):
             raise LoadError(f"{target} is the input. Write the responses to another file.")
         if (suffix := target.suffix.lower()) in _OTHER_SUFFIXES:
@@ -65,7 +65,8 @@ class Batch:
         name = self._target.name + ".hornbeam-responses" * self._writes_table
         output = Output(self._target.with_name(name), self._digests())
         try:
-            output.path.open("ab").close()
+            for path in self._target, output.path:
+                path.open("ab").close()
             if resume:
                 output.recover(self._read_back)
             with load_engine(self._settings) as engine, output.writing():

@@ -1,6 +1,5 @@
 """The requests in a file, for `batch` and `eval`."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,7 @@ class Line(NamedTuple):
     text: str
 
 
-def read_requests(
-    path: Path, defaults: Defaults, own: Collection[str] = ()
-) -> tuple[list[Line], Defaults]:
+def read_requests(path: Path, defaults: Defaults, own: str) -> tuple[list[Line], Defaults]:
     """A table's rows become JSON, and use the template up. `own` is as in `request_tables`."""
     if path.suffix.lower() not in TABLE_SUFFIXES:
         if defaults.template is not None and "{}" not in defaults.template:

@@ -1,12 +1,12 @@
 """A table of prompts, for `batch` and `eval`: each row as the JSON of its request."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from ..engine.errors import InvalidRequest, LoadError, quote
 from ..engine.files import error_at
@@ -24,13 +24,13 @@ _PROMPTS = ("prompt", "text")
 _PLACEHOLDER = re.compile(r"\{((?:[^\W\d][\w -]*)?)\}")  # Other braces, such as JSON's, are text.
 
 
-def read_rows(path: Path, template: str | None, own: Collection[str]) -> list[tuple[int, str]]:
-    """Each after the number of its line. `own` are the command's fields that hold ids."""
+def read_rows(path: Path, template: str | None, own: str) -> list[tuple[int, str]]:
+    """Each after the number of its line. `own` is the command's field: id or expected."""
     parts = _PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
     if len(parts) == 1:
         raise LoadError("--template needs {} or {column} where each row's text goes.")
     named = {normalized(name) for name in parts[1::2] if name}
-    table = Table.open(path, Expected({*_PROMPTS, "messages", *named, *own}))
+    table = Table.open(path, Expected({*_PROMPTS, "messages", *named} | ({own} - {"id"})))
     try:
         columns = dict(_read_columns(table, parts, own))
     except InvalidRequest as error:
@@ -38,15 +38,14 @@ def read_rows(path: Path, template: str | None, own: Collection[str]) -> list[tu
     numbers = range(1, len(table.columns) + 1) if table.lines is None else table.lines.tolist()
     columns.setdefault("id", list(numbers))
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    return [
-        (number, to_json(row, inf_nan_mode="null").decode())
-        for number, row in zip(numbers, rows, strict=True)
-    ]
+    try:
+        texts = [to_json(row, inf_nan_mode="null").decode() for row in rows]
+    except PydanticSerializationError as error:
+        raise LoadError(f"{path} holds a value that no request can: {error}") from error
+    return list(zip(numbers, texts, strict=True))
 
 
-def _read_columns(
-    table: Table, parts: list[str], own: Collection[str]
-) -> Iterator[tuple[str, list[Any]]]:
+def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[str, list[Any]]]:
     """A column with a field's name sets that field, unless the template has it. Others are data."""
     by_field = {normalized(name): name for name in table.names}
     is_bare = parts == ["", "", ""]
@@ -55,12 +54,12 @@ def _read_columns(
         sources = [_source(table, placeholder) for placeholder in parts[1::2]]
         prompts = table.read(sources[0]).to_pylist() if is_bare else None
         yield "prompt", prompts or _fill(table, parts[::2], sources)
-    if name := id_column(table.names, lambda name: is_key(table.columns[name])):
+    if own == "id" and (name := id_column(table.names, lambda n: is_key(table.columns[n]))):
         yield "id", list(map(whole, table.read(name, cells.ids).to_pylist()))
     for field, name in by_field.items():
-        if name in sources or field == "prompt":
+        if name in sources or field in ("id", "prompt"):
             continue
-        if field in (*ENTRY_LISTS, *own):
+        if field in (*ENTRY_LISTS, own):
             yield field, _each(table, name, table.read(name, cells.id_lists), _whole_ids)
         elif field in _FIELDS:
             yield field, _read_field(table, name, field)
@@ -104,10 +103,21 @@ def _read_field(table: Table, name: str, field: str) -> list[Any]:
     """Numbers and booleans are a table's. Any other text is read as that field's flag is."""
 
     def convert(value: Any) -> Any:
-        return read_value(field, _FIELDS[field], value) if isinstance(value, str) else whole(value)
+        return (
+            read_value(field, _FIELDS[field], value)
+            if isinstance(value, str)
+            else _as_written(value)
+        )
 
     is_text = field == "stop" or is_free_text(_FIELDS[field])
     return _each(table, name, table.read(name) if is_text else table.values(name), convert)
+
+
+def _as_written(value: Any) -> Any:
+    """Parquet gives each row's object the keys of all rows, with null for those that it lacked."""
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    return list(map(_as_written, value)) if isinstance(value, list) else whole(value)
 
 
 def _whole_ids(value: Any) -> Any:

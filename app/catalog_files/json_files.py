@@ -11,6 +11,7 @@ from ...engine.catalog.fields import CONTENT_FIELDS, FIELDS, find_fields
 from ...engine.errors import InvalidRequest, LoadError, quote
 from ...engine.files import error_at, read_lines, read_rows
 from ...engine.plain import whole
+from ...engine.tables.names import is_surely_id
 from ..wire.body import parse_json, parse_line
 
 Items = Iterator[tuple[str, Any]]  # each after its place
@@ -31,7 +32,14 @@ def _as_entries(path: Path, items: Items) -> Items:
     """The keys of objects mean what a table's columns do."""
     head = list(islice(items, _SAMPLE))
     renamed = _find_synonyms([item for _, item in head])
+    guessed = [name for name in renamed if renamed[name] == "id" and not is_surely_id(name)]
+    seen: set[str] = set()
     for place, item in chain(head, items):
+        for name in guessed if isinstance(item, dict) else ():
+            if (value := str(item.get(name))) in seen or item.get(name) is None:
+                problem = f"{quote(name)} is missing or repeats. If it is the id, name it id"
+                raise error_at(path, place, f"{problem}; if not, give it a name without id")
+            seen.add(value)
         if renamed and isinstance(item, dict):
             item = {renamed.get(key, key): value for key, value in item.items()}
         yield place, _gather_attributes(path, place, item)

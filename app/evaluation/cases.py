@@ -30,7 +30,7 @@ class Case:
 
 
 def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]:
-    lines, defaults = read_requests(path, defaults, own=["expected"])
+    lines, defaults = read_requests(path, defaults, own="expected")
     cases = [_read_case(number, row, defaults, model, k) for number, row in lines if row]
     if not cases:
         raise LoadError(f"{path} holds no case.")

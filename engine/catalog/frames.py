@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from .. import limits
 from ..errors import InvalidRequest, quote
+from ..tables.names import may_name_ids
 from ..tables.table import is_key
 from .attributes import TYPES, Columns, to_array, to_columns, without_negative_zero
 from .fields import find_fields
@@ -32,10 +33,13 @@ class Frame:
         names = [name for name in names if not str(name).startswith(_UNNAMED_INDEX)]
 
         def could_be_ids(name: str) -> bool:
-            column = table[name]
-            return bool(column.nunique() == len(column)) if is_pandas else is_key(column)
+            """In a patch of a few rows, any column could. That would replace other entries."""
+            column = _from_pandas(name, table[name]) if is_pandas else table[name]
+            return needs_content and column is not None and is_key(column)
 
         fields = find_fields(names, could_be_ids, needs_content)
+        if "id" not in fields and (others := list(filter(may_name_ids, names))):
+            log.warning("No column is named id, and these were not read as ids: %s", quote(others))
         self._size = len(table)
         self._fields = {
             field: table[name].to_numpy(object) if is_pandas else table[name].combine_chunks()

@@ -76,11 +76,15 @@ class Scope:
             listed = listed[count_members(self._passing, listed, listed + 1) > 0]
         self._listed = listed
 
-    def beginnings(self) -> list[str]:
-        """The texts that follow the prompt, for `Place.before`. None do where a space may."""
-        if not self.prefix.before_all:
+    def beginnings(self, place: Place) -> list[str]:
+        """Its outputs' texts, for `Place.before`. There are none if only some take a space, or if
+        the request has asked for the prompt's white space to stay where it is.
+        """
+        keeps_space = not self.fits_place and place.as_given.text[-1:].isspace()
+        if keeps_space or not self.prefix.before_all:
             return []
-        return [self.prefix.text + text for text in self.catalog.healable_texts]
+        prefix = "" if self.fits_place else self.prefix.text  # A place's own is its lead.
+        return [prefix + text for text in self.catalog.healable_texts]
 
     def end(self, asked: End | Literal["auto"], place: Place) -> End:
         """What is scored after an entry."""

@@ -18,26 +18,31 @@ _PAIRS = dict(
     )
 )
 _DELIMITER = re.compile(rf"\\.|[{re.escape(''.join([*_PAIRS, *_PAIRS.values()]))}]")
-# After a word, as in 5" or dogs', a straight mark opens nothing. Python's f"…" does.
-_STRAY_QUOTE = re.compile(r"""(?<=[\w.!?])(?<!\b[rfb])(?<![\u0e00-\U0003ffff])["']""")
+# Marks that open nothing, as in 5", dogs', '90s and :(. Python's f"…" does.
+_STRAY = re.compile(r"""(?<=[\w.!?])(?<!\b[rfb])(?<![\u0e00-\U0003ffff])["']|'\d0s|(?<=[:;])\(""")
 _OPEN_TAG = re.compile(r"<[^\W\d][\w:.-]*(?<!\d)( [^<>]*)?(?<!/)>\s*$|<h[1-6]>\s*$")
-_NAME = r"[a-z_]\w[\w.]*(\([^()]*\))?"
+_SENTENCE_END = re.compile(r"[.!?]\s")
 _TAKES_NO_SPACE = re.compile(
-    rf"""( [\s@¿¡\\] | </? | <[/|]?\w[^<>]*>     # such as a tag
-    | \S[-_/=] (?<![-=!<>]{{2}}) | :: | \s[$\#€£]   # within a word, a path or code
-    | (^|\s)(\*\*|__)                              # Markdown's emphasis
-    | (^\s* | ^\s*(return|from|import)\s | =\s* | \w[(\[]) {_NAME}\.   # an attribute in code
+    r"""( [\s@¿¡\\] | </?
+    | <(?!/([abisu]|em|strong|code|span|sub|sup)>)[/|]?\w[\w:|-]*(\s[^<>]*)?/?>  # a tag
+    | \S[-_/=](?<![-=!<>]{2}) | :: | \s[$\#€£]        # within a word, a path or code
+    | (=\s*|\w[(\[])[a-z_][\w.]*(\([^()]*\))?\.       # an attribute
+    | \b([cdjlmn]|qu)['\u2019]                        # an elision
+    | (^|\s)(\*\*|__)                                 # Markdown's emphasis
     )$""",
     re.VERBOSE,
 )
+_BORROWED_WORD = re.compile(r"[A-Za-z] \w{1,4}$")  # as in "He is from 北京"
 _ATTACHED = re.compile(r"\s|([.,;:!?)\]}]|\.\.\.|['\u2019]s)(\s|$)")
 
 
 def takes_space(text: str) -> bool:
     """Whether a space would stand between `text` and a word."""
     line = _last_line(text)
-    if not line or _UNSPACED.match(line[-1]) or _TAKES_NO_SPACE.search(line[-128:]):
+    if not line or _TAKES_NO_SPACE.search(line[-128:]) or _ends_in_variable(text[-_LINE:]):
         return False
+    if _UNSPACED.match(line[-1]):
+        return _BORROWED_WORD.search(line[-8:]) is not None
     opened = _open_delimiters(line)
     return not opened or opened[-1] < len(line) - 1
 
@@ -52,7 +57,8 @@ def awaited_closer(text: str) -> str | None:
     if _OPEN_TAG.search(text[-128:]):
         return "</"
     opened = _open_delimiters(line := _last_line(text))
-    return _PAIRS[line[opened[-1]]] if opened else None
+    is_near = opened and not _SENTENCE_END.search(line, opened[-1])  # Else it may never close.
+    return _PAIRS[line[opened[-1]]] if is_near else None
 
 
 def phrase_ends(text: str) -> tuple[str, ...]:
@@ -62,6 +68,17 @@ def phrase_ends(text: str) -> tuple[str, ...]:
 
 def _last_line(text: str) -> str:
     return text[-_LINE:].rpartition("\n")[2]
+
+
+def _ends_in_variable(text: str) -> bool:
+    """With a full stop after it. Only the text before it tells "os." from a sentence's end."""
+    if not (found := re.search(r"\b([A-Za-z_]\w*)(\.\w+)*\.$", text[-64:])):
+        return False
+    name, before = found[1], text[: -len(found[0])]
+    defined = (
+        rf"(?m)^ *(import [\w., ]*\b{name}\b|{name} = |def \w+\({name}\b)|\b{name}\.[a-z_]\w+[(\[]"
+    )
+    return name in before and re.search(defined, before) is not None
 
 
 def _open_delimiters(line: str) -> list[int]:
@@ -74,6 +91,6 @@ def _open_delimiters(line: str) -> list[int]:
         awaited = [_PAIRS[line[at]] for at in opened[-8:]]
         if mark in awaited:
             del opened[-1 - awaited[::-1].index(mark) :]
-        elif mark in _PAIRS and not _STRAY_QUOTE.match(line, found.start()):
+        elif mark in _PAIRS and not _STRAY.match(line, found.start()):
             opened.append(found.start())
     return opened

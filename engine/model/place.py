@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from .. import limits
 from ..params import Chat, Prompt
 from . import join
 from .chat import answer_gap
 from .vocabulary import Prefix, Vocabulary
 
 _TAIL = 256  # characters of the prompt that are enough to see how its last tokens are cut
+_MOST_MOVED = 32  # characters of its end
 _NO_PREFIX = Prefix("")
 _SPACE_BEFORE_WORDS = Prefix(" ", before_all=False)
 
@@ -41,14 +41,18 @@ class Place:
         """Token healing: if a token would span the join with one of `texts`, as "Paris" does for
         "Par" and "is", the prompt's share of it moves to the output.
         """
-        if self.lead or not self.text or not texts:
+        if not (self.text and texts):
             return self
-        lead = vocabulary.speller.spanned_end(self.text[-_TAIL:], texts)
-        room = min(len(self.text), limits.CATALOG_PREFIX_CHARACTERS // 2)
-        if not (0 < len(lead) < room and self.text.endswith(lead)):
+        texts = [self.lead + text for text in texts]
+        end = vocabulary.speller.spanned_end(self.text[-_TAIL:], texts)
+        if not end and any(text[0].isspace() for text in texts):  # `ending` holds before words.
+            end = vocabulary.join(self.ending[0]).decode(errors="replace")
+        if not (0 < len(end) < min(len(self.text), _MOST_MOVED) and self.text.endswith(end)):
             return self
-        moved = replace(self, text=self.text.removesuffix(lead), ending=([], []))
-        return replace(moved, prefix=_NO_PREFIX, lead=lead, is_healed=True, changes_prompt=True)
+        kept = self.text.removesuffix(end)
+        ending = ([], []) if end[0].isspace() else vocabulary.speller.ending(kept[-_TAIL:])
+        moved = replace(self, text=kept, ending=ending, changes_prompt=True)
+        return replace(moved, prefix=_NO_PREFIX, lead=end + self.lead, is_healed=True)
 
 
 def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None) -> Place:
@@ -62,11 +66,11 @@ def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None
     text = before if isinstance(before, str) else vocabulary.render(before)
     is_answer = isinstance(before, Chat) and not before.continue_final_message
     awaited = None if is_answer else join.awaited_closer(text)
-    plain = Place(
+    given = Place(
         closers=(*join.phrase_ends(text), *filter(None, [awaited])),
         ends_in_token=is_chat and not awaited,
+        text=text,
     )
-    given = plain if text[-1:].isspace() else replace(plain, text=text)
     if not (is_answer or vocabulary.ends_in_marker(text)) and join.takes_space(text):
         return replace(given, prefix=_SPACE_BEFORE_WORDS)
 
@@ -77,7 +81,7 @@ def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None
     kept = spaced.removesuffix(" ") or spaced
     gap, before_all = vocabulary.speller.gap_after(kept[-_TAIL:], spaced[len(kept) :])
     if gap == " ":
-        place = replace(plain, prefix=Prefix(" ", before_all), lead=" ", text=kept)
+        place = replace(given, prefix=Prefix(" ", before_all), lead=" ", text=kept)
     else:
-        place = replace(plain, text=spaced, ending=vocabulary.speller.ending(spaced[-_TAIL:]))
+        place = replace(given, text=spaced, ending=vocabulary.speller.ending(spaced[-_TAIL:]))
     return replace(place, changes_prompt=place.text != text or any(place.ending), fallback=given)

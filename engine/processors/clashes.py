@@ -37,18 +37,7 @@ def find_clash(grammar: Lark, first_bytes: Callable[[str], set[int]]) -> str | N
     statements = grammar.statements()
     lexemes = _Lexemes(statements, first_bytes)
     first, follow = _neighbours(_productions(statements), lexemes)
-    # Lexemes compete if they may follow the same text, which may itself have several readings.
-    rivals: dict[Word, set[Word]] = defaultdict(set)
-    groups = {frozenset(first)}
-    for lexeme in follow:
-        lexemes.check_time()
-        readings = (other for other in follow if lexemes.overlap(lexeme, other))
-        groups.add(frozenset().union(*map(follow.__getitem__, readings)))
-    for group in groups:
-        lexemes.check_time()
-        for lexeme in group:
-            rivals[lexeme] |= group
-
+    rivals = _rivals(first, follow, lexemes)
     is_doubtful = False
     for lexeme, followers in sorted(follow.items()):
         lexemes.check_time()
@@ -68,6 +57,22 @@ def find_clash(grammar: Lark, first_bytes: Callable[[str], set[int]]) -> str | N
     if is_doubtful:
         raise Unchecked
     return None
+
+
+def _rivals(
+    first: set[Word], follow: dict[Word, set[Word]], lexemes: "_Lexemes"
+) -> dict[Word, set[Word]]:
+    """For each lexeme, those that the lexer may be looking for at the same place."""
+    rivals: dict[Word, set[Word]] = defaultdict(set)
+    pending, seen = {frozenset(first)}, set[frozenset[Word]]()
+    while pending:
+        seen.add(expected := pending.pop())
+        for lexeme in expected:
+            lexemes.check_time()
+            rivals[lexeme] |= expected
+            readings = (other for other in expected if lexemes.overlap(lexeme, other))
+            pending |= {frozenset().union(*map(follow.__getitem__, readings))} - seen
+    return rivals
 
 
 def _productions(statements: list[list[Word]]) -> Productions:

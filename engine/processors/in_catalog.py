@@ -57,7 +57,7 @@ class InCatalog(Constraint):
         self._catalog, self._trie = scope.catalog, scope.trie
         self._view = self.trie = scope.view(self._scores_end)
         self.fits_place, self.warning = scope.fits_place, scope.warning
-        self.beginnings = scope.beginnings()
+        self.beginnings = scope.beginnings(setting.place)
         self.longest = scope.trie.longest + self._scores_end
         self.most_entries = scope.trie.most_shared
         self.ends_without_token = not self._scores_end

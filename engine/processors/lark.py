@@ -41,16 +41,17 @@ class Lark:
 
     def statements(self) -> list[list[Word]]:
         """Each definition or directive, without what has no bearing on the language."""
-        lines: list[list[Word]] = [[]]
+        statements: list[list[Word]] = []
+        begins_line = True
         for word in self._words:
             if word.text == "\n":
-                lines.append([])
-            elif word.text == "|" and not lines[-1]:  # The last definition goes on.
-                lines = [*filter(None, lines)]
-                lines[-1].append(word)
-            elif word.kind not in ("space", "alias") and (lines[-1] or word.text not in "?!"):
-                lines[-1].append(word)
-        return [*filter(None, lines)]
+                begins_line = True
+            elif word.kind not in ("space", "alias") and not (begins_line and word.text in "?!"):
+                if begins_line and not (statements and word.text == "|"):
+                    statements.append([])
+                statements[-1].append(word)
+                begins_line = False
+        return statements
 
     def as_terminal(self) -> str:
         """With each rule as a terminal, which compiles unless the grammar is recursive."""

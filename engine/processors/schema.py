@@ -25,6 +25,7 @@ _MOST_SETS = 128  # listed for one array with uniqueItems. 256 can outlast the t
 _SAME_VALUE = ("$ref", "allOf", "anyOf", "oneOf")  # keywords whose schemas describe it too
 _LIMITS_ON_TEXT = {*keywords.VALUES, *keywords.WAYS_OUT, "const"} - {"type", "$ref"}
 _STYLE = ("whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator")
+_INTEGERS = ("integer", ["integer", "null"], ["null", "integer"])
 _SECONDS_TO_LOCATE = 1  # of processor time
 # By words of llguidance's: the keywords that they may be about, and what to say of those.
 _EXPLANATIONS = {
@@ -192,7 +193,7 @@ class _Rewriter:
         try:
             for keyword in "const", "enum":
                 check_constant(keyword, schema.get(keyword))
-            limits, is_narrowed = rewrite_bounds(bounds, source.get("type") == "integer")
+            limits, is_narrowed = rewrite_bounds(bounds, source.get("type") in _INTEGERS)
         except Inexact as error:
             raise _refusal((*path, error.keyword), error.problem) from error
         _require(schema, limits)

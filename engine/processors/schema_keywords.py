@@ -64,7 +64,8 @@ _ANNOTATIONS = {
     *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "contentSchema", "nullable"),
     *("$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "$vocabulary"),
 }
-_BY_LOWER_CASE = {keyword.lower(): keyword for keyword in (*ENFORCED, *WAYS_OUT)} | {
+_BY_LOWER_CASE = {keyword.lower(): keyword for keyword in (*ENFORCED, *WAYS_OUT)}
+_SYNONYMS = {
     **dict.fromkeys(("min", "ge"), "minimum"),
     **dict.fromkeys(("max", "le"), "maximum"),
     **dict.fromkeys(("choices", "options"), "enum"),
@@ -84,9 +85,14 @@ def misunderstanding(name: str, schema: Schema) -> str | None:
         for inner in {"schema", "json_schema", "parameters"} & schema.keys():
             return f"is no keyword. This looks like a wrapper: send only what is under {inner}."
     plain = name[:64].lower().replace("_", "").replace("-", "")
-    if close := get_close_matches(plain, _BY_LOWER_CASE, 1, cutoff=0.8):
-        return f"is no keyword. Did you mean {_BY_LOWER_CASE[close[0]]}?"
-    is_schema = value in _NAMES_OF_TYPES or (isinstance(value, dict) and "type" in value)
+    if plain.endswith("type") and "type" in schema:  # such as bsonType
+        return None
+    close = get_close_matches(plain, _BY_LOWER_CASE, 1, cutoff=0.8)
+    if meant := _BY_LOWER_CASE[close[0]] if close else _SYNONYMS.get(plain):
+        return f"is no keyword. Did you mean {meant}?"
+    kind = value.get("type") if isinstance(value, dict) else value
+    may_be_object = schema.get("type", "object") == "object"
+    is_schema = may_be_object and kind in _NAMES_OF_TYPES
     if (is_schema and "$ref" not in schema) or (is_bare and _ANNOTATIONS.isdisjoint(schema)):
         return (
             'is no keyword. A property goes in {"type": "object", "properties": {NAME: SCHEMA}}. '

@@ -126,7 +126,8 @@ def with_local_references(root: Schema) -> Schema:
             return [copy(item, base, f"{pointer}/{at}", True) for at, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
-        if is_schema and (name := _get(value, "$id", str)):
+        name = _get(value, "$id", str) or _get(value, "id", str) * (pointer == "#")  # of draft 4
+        if is_schema and name:
             pointers[(uri := _resolve(base, name)).removesuffix("#")] = pointer
             base = uri.partition("#")[0]
         if is_schema and (anchor := _get(value, "$anchor", str)):

@@ -50,7 +50,7 @@ class RankIntake:
         start, place = self._prompts.start(prompt, params), find_place(prompt, vocabulary)
         scope = self._scope(params, place)
         place = place if scope.fits_place else place.as_given
-        if (healed := place.before(scope.beginnings(), vocabulary)).is_healed:
+        if (healed := place.before(scope.beginnings(place), vocabulary)).is_healed:
             place, scope = healed, self._scope(params, healed)
         end = self._end(params, place, scope)
         path = scope.trie.longest + (end != "none")  # the rows of the longest entry

@@ -20,7 +20,7 @@ Column = Any  # an Arrow array
 # How spreadsheets, pandas, R and databases mark a missing value. Among words they are words.
 _MISSING = (
     r"(?i)|n/?a|nan|nat|null|none|<na>|\\n|\?|[-\p{Pd}]+"
-    r"|#(n/a|div/0!|value!|ref!|num!|null!|name\?)"
+    r"|#(n/a|div/0!|value!|ref!|num!|null!|name\?)|0000-00-00( 00:00:00)?"
 )
 _CURRENCY = r"\p{Sc}"
 _GROUPING = r"[\p{Zs}'\x{2019}]"  # between thousands, in any country
@@ -32,6 +32,8 @@ _DATE_ORDERS = {  # each with the groups that hold its year, month and day
     r"(\d\d?)[./-](\d\d?)[./-](\d{4})": r"\3-\2-\1",
     r"(\d\d?)[/-](\d\d?)[/-](\d{4})": r"\3-\1-\2",
 }
+
+_BEFORE_CAST = {r"(\.\d{6})\d+": r"\1", " UTC$": "Z", r" ([+-][\d:]+)$": r"\1"}
 
 _TOKEN_ID = "[0-9]{1,18}"
 # A bare 1,234 is refused: a spreadsheet writes one number so.
@@ -83,9 +85,9 @@ def ids(column: Column) -> Column:
 def id_lists(column: Column) -> Column:
     """A cell is one id, or a list such as [7, 8] or ["a", "b"]."""
     are_listed = _matches(column, r"(?s)\[.*\]")
-    quoted = pc.replace_substring_regex(
-        _keep(column, _matches(column, r"\[[\d.,\s]*\]")), r"(\d+)(\.0?)?", r'"\1"'
-    )
+    numbers = _keep(column, _matches(column, r"\[[-\d.,\s]*\]"))
+    whole = pc.replace_substring_regex(numbers, r"\.0?([,\s\]])", r"\1")
+    quoted = pc.replace_substring_regex(whole, r"[-\d.]+", r'"\0"')
     listed = pc.coalesce(quoted, _keep(column, are_listed))
     _refuse(pc.invert(_matches(listed, _QUOTED_LIST)), 'is no list such as [7, 8] or ["a", "b"]')
     single = pc.split_pattern(ids(_keep(column, pc.invert(are_listed))), "\0")
@@ -112,8 +114,9 @@ def token_names(column: Column) -> Column:
 def instants(column: Column) -> Column:
     """ISO dates and times as points in time, and null for other text. No zone means UTC."""
     cells = pc.replace_substring(column, "/", "-")
-    if pc.any(pc.match_substring_regex(cells, r"\.\d{7}")).as_py():  # Only 6 digits can be cast.
-        cells = pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1")
+    for pattern, replacement in _BEFORE_CAST.items():
+        if pc.any(pc.match_substring_regex(cells, pattern)).as_py():  # Searching is the quicker.
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
     utc = pa.timestamp("us", "UTC")
     zoned = _keep(cells, _matches(cells, ZONED_TIME)).cast(utc)
     local = _keep(cells, _matches(cells, LOCAL_TIME)).cast(pa.timestamp("us"))
@@ -132,6 +135,8 @@ def _numbers(cells: Column, may_be_european: bool) -> Column | None:
     if pc.mean(are_numeric).as_py() < 0.5:
         return None
 
+    if _all(cells, r"\(\d+\)"):  # such as years
+        return None
     # Accountants write -5 as (5).
     bare = pc.replace_substring_regex(cells, r"^\((.*)\)$|^\x{2212}(.*)", r"-\1\2")
     signs = pc.struct_field(pc.extract_regex(bare, f"(?P<sign>{_CURRENCY})"), 0)

@@ -10,7 +10,7 @@ HOUR, MINUTE = "([01][0-9]|2[0-3])", "[0-5][0-9]"
 # ISO 8601, as JSON, pandas, Arrow and databases write it.
 _CLOCK = rf"[T ]{HOUR}:{MINUTE}(:{MINUTE}(\.[0-9]+)?)?"
 LOCAL_TIME = f"{DATE}({_CLOCK})?"
-ZONED_TIME = f"{DATE}{_CLOCK}(Z|[+-]{HOUR}(:?{MINUTE})?)"
+ZONED_TIME = f"{DATE}{_CLOCK}(Z| UTC| ?[+-]{HOUR}(:?{MINUTE})?)"
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 # The beginning of a date whose text sorts in another order than time does.

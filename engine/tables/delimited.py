@@ -22,6 +22,7 @@ from .names import may_name_ids, normalized
 
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
 _TITLE_LINES = 100
+_SURE = 4  # the weight of two known names, such as id and text
 _BATCH = 4096  # rows that are Python objects at once
 
 
@@ -66,14 +67,20 @@ def _find_header(head: list[str], path: Path, expected: Expected) -> tuple[int, 
     if not rows:
         raise LoadError(f"{path} has no header row.")
     best = max(rows, key=lambda row: (expected.weight(row[2]), -row[0], len(row[2])))
-    # A title may hold a name by chance. One that begins with a name, above rows, is a header.
-    for number, separator, cells in rows:
-        names, has_rows = set(map(normalized, cells)), any(number < r[0] < best[0] for r in rows)
+    weight, above = expected.weight(best[2]), [row for row in rows if row[0] < best[0]]
+    # A title may hold a name by chance, but so may a row. Then a likelier header stands above it.
+    for number, separator, cells in above:
+        has_rows = number < above[-1][0]
+        is_wide = separator == best[1] and _width(cells) >= _width(best[2])
         if has_rows and normalized(cells[0]) in expected.names:
             return number, separator
-        if number < best[0] and len(best[2]) == 1 and names.issubset(expected.synonyms):
-            return number, separator  # The reader will ask which of the two is the header.
+        if is_wide and weight < _SURE and (expected.weight(cells) or (has_rows and len(cells) > 1)):
+            return number, separator
     return best[:2]
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 class _Reader:

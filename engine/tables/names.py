@@ -17,6 +17,11 @@ def may_name_ids(name: object) -> bool:
     return re.fullmatch(pattern, str(name).strip()) is not None
 
 
+def is_surely_id(name: str) -> bool:
+    """Even if its values repeat, as those of an item's aliases do."""
+    return normalized(name) in ("id", "item_id")
+
+
 def one_of(names: Sequence[str], wanted: Collection[str], role: str) -> str | None:
     """The column that has one of the `wanted` names, which could all stand for `role`."""
     if role in names:
@@ -25,12 +30,9 @@ def one_of(names: Sequence[str], wanted: Collection[str], role: str) -> str | No
 
 
 def id_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None:
-    """`id`, or else a column such as `movieId` that `is_key`: it has no gap and no repeat.
-
-    `item_id` may repeat, since an item may have aliases.
-    """
+    """`id`, or else a column such as `movieId` that `is_key`: it has no gap and no repeat."""
     return one_of(names, ["id"], "id") or _only(
-        [n for n in names if may_name_ids(n) and (normalized(n) == "item_id" or is_key(n))], "id"
+        [n for n in names if may_name_ids(n) and (is_surely_id(n) or is_key(n))], "id"
     )
 
 

@@ -74,7 +74,13 @@ class Table:
                 log.warning(message, self.path, self.place(odd.row), self._about(name, odd))
                 return column
 
-        return self.read(name, meaning)
+        found = self.read(name, meaning)
+        if self.is_text and pa.types.is_floating(found.type):
+            row = pc.index(pc.match_substring_regex(self.columns[name], ",|\\("), True).as_py()
+            if row >= 0:  # 1,2 could also be a list.
+                message = "%s, %s: the column %s is read as numbers, such as %s here"
+                log.info(message, self.path, self.place(row), quote(name), found[row])
+        return found
 
     def _about(self, name: str, bad: BadCell) -> str:
         cell = self.columns[name][bad.row].as_py()
@@ -83,4 +89,6 @@ class Table:
 
 def is_key(column: Any) -> bool:
     """Whether a column could hold ids: it has no gap and no repeat."""
-    return not pa.types.is_nested(column.type) and pc.count_distinct(column).as_py() == len(column)
+    if pa.types.is_nested(column.type) or column.null_count:
+        return False
+    return len(pc.unique(column)) == len(column)

@@ -267,3 +267,19 @@ def test_a_table_is_written_from_the_responses_that_were_kept(tables, tmp_path):
     (tmp_path / "out.parquet.hornbeam-responses").write_text(json.dumps(kept) + "\n")
     _, found = tables(REVIEWS, "--resume", "--max-tokens", "2", "--logprobs", "1")
     assert (found["text"][0], len(found["logprobs"][1])) == ("kept", 2)
+
+
+@pytest.mark.parametrize("source", ["csv", "parquet"])
+def test_each_row_keeps_its_own_filter(tables, source):
+    filters = [{"colour": "red"}, {"sale": True}]
+    frame = pd.DataFrame(
+        {"prompt": "a", "filter": map(json.dumps if source == "csv" else dict, filters)}
+    )
+    apple = [{"text": "apple", "attributes": {"colour": "red", "sale": True}}]
+    _, found = tables(frame, "--candidates", json.dumps(apple), source=source)
+    assert list(found["entry"]) == ["apple", "apple"]
+
+
+def test_a_list_in_a_cell_keeps_its_decimals(tables):
+    _, found = tables(pd.DataFrame({"prompt": ["Rating:"], "candidates": ["[1.5, 2.05, 3.0]"]}))
+    assert sorted(found["entry"]) == ["1.5", "2.05", "3"]

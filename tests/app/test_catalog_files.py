@@ -226,6 +226,19 @@ def test_an_entry_may_be_the_name_of_a_column(read):
     assert read("a.csv", "id,label\n1,text\n2,tokens\n") == labels
 
 
+@pytest.mark.parametrize("odd", ["text,media", "Boise,ID", "Fake ID,film"])
+def test_a_row_that_holds_a_name_is_no_header(read, odd):
+    for rows in [odd, "a,b"], ["a,b", odd]:
+        entries = read("a.csv", "\n".join(["Our labels", "label,kind", *rows]))
+        assert [f"{entry['text']},{entry['attributes']['kind']}" for entry in entries] == rows
+
+
+def test_a_key_that_repeats_late_in_a_file_is_not_taken_for_the_id(read):
+    lines = (json.dumps({"text": "a", "parent_id": n % 9000}) for n in range(9001))
+    with pytest.raises(LoadError, match="line 9001: 'parent_id' is missing or repeats"):
+        read("a.jsonl", "\n".join(lines))
+
+
 def saved(name, frame):
     if name.endswith(".parquet"):
         return frame
@@ -240,8 +253,12 @@ class TestColumnsOfOtherNames:
     )
     def test_are_read_where_one_reading_fits(self, read, name, names):
         frame = pd.DataFrame({names[0]: [7, 8], names[1]: ["a", "b"], "brand_id": [3, 3]})
-        found = [(str(e["id"]), e["text"], e["attributes"]) for e in read(name, saved(name, frame))]
-        assert found == [("7", "a", {"brand_id": 3}), ("8", "b", {"brand_id": 3})]
+        frame = frame.astype({"brand_id": "category"}).assign(parent_id=None)
+        found = [
+            (str(e["id"]), e["text"], e["attributes"]["brand_id"])
+            for e in read(name, saved(name, frame))
+        ]
+        assert found == [("7", "a", 3), ("8", "b", 3)]
 
     def test_a_label_alone_is_the_entry(self, read, name):
         assert read(name, saved(name, pd.DataFrame({"label": ["a", "b"]}))) == ["a", "b"]

@@ -79,3 +79,10 @@ def test_ids_that_pandas_made_floats_name_the_same_entries(catalogs):
     assert read_all(catalogs, "items") == [{"id": 2, "text": "x"}, {"id": 3, "text": "c"}]
     with pytest.raises(InvalidRequest, match=r"entries\[1\] has no id"):
         catalogs.put("items", pd.DataFrame({"id": [1, None], "text": ["a", "b"]}))
+
+
+def test_a_patch_takes_no_attribute_for_its_ids(catalogs):
+    columns = {"text": ["a", "b"], "brand_id": pd.Categorical([2, 2]), "tag_id": [["x"], ["y"]]}
+    catalogs.put("items", pd.DataFrame({"sku": [1, 2], **columns}))
+    catalogs.patch("items", pd.DataFrame({"text": ["c"], "brand_id": [2]}))
+    assert [entry["text"] for entry in read_all(catalogs, "items")] == ["a", "b", "c"]

@@ -21,6 +21,7 @@ FORMS = {
     "no zone": TIMES.tz_localize(None),
     "Tokyo, in nanoseconds": TIMES.tz_convert("Asia/Tokyo").as_unit("ns"),
     "pandas' CSV": [None if pd.isna(t) else str(t) for t in TIMES.tz_convert("America/St_Johns")],
+    "SQL": ["0000-00-00" if pd.isna(t) else f"{t:%F %T.%f} UTC" for t in TIMES],
     "JSON": ["N/A" if pd.isna(t) else t.isoformat().replace("+00:00", "Z") for t in TIMES],
 }
 
@@ -61,7 +62,7 @@ def test_dates_that_are_not_iso_are_refused_for_as_long_as_an_entry_has_one(engi
         matching(engine, {"$lt": "2024-02-01"})
     engine.catalogs.patch("items", [{"id": 1, "attributes": {"added": "2024-02-01"}}])
     assert matching(engine, {"$lt": "2024-02-01"}) == {0}
-    for test in {"$lt": "31/01/2024"}, {"$gt": "Jan 5, 2024"}, "15/01/2024":
+    for test in {"$lt": "31/01/2024"}, {"$gt": "Jan 5, 2024"}, "15/01/2024", {"$gt": "2024-1-1"}:
         with pytest.raises(InvalidRequest, match="write dates as 2024-01-31"):
             matching(engine, test)
 

@@ -17,6 +17,7 @@ JOINS = [
     ("The capital is", ", said", "", ""),
     ("I use", ".NET", " ", ""),
     ("The capital is\n\n", "Paris", "", ""),
+    ("The capital is\n\n", "\nParis", "", ""),
     ('{"country": "France", "capital": "', "Paris", "", '"'),
     ('{"path": "', "/usr", "", '"'),
     ('He said "it is', "Paris", " ", '"'),
@@ -25,6 +26,7 @@ JOINS = [
     ("print(", "value", "", ")"),
     ("import os\nos.", "path", "", ""),
     ("if x:\n    ", "return", "", ""),
+    ("if x:\n  ", "  return", "", ""),
     ("<answer>", "Paris", "", "</"),
     ("1 法国的首都是", "巴黎", "", "。"),
     ("프랑스의 수도는", "파리", " ", ""),
@@ -142,12 +144,40 @@ def test_a_forced_prefix_may_end_within_a_token(rig, text, word):
     ("text", "is_spaced"),
     [
         *((t, True) for t in ["Answer:", "It ended.", "(e.g.", "x =", "a ->", "\n-", "1.", '5"']),
-        *((t, True) for t in ["the dogs'", 'he said "no"', "I 🎉", "a >", "**Answer:**", "„so“"]),
+        *(
+            (t, True)
+            for t in [
+                "the dogs'",
+                "great.",
+                "from paris.",
+                "<b>a</b>",
+                "<a@b.c>",
+                "from 北京",
+                'he said "no"',
+                "I 🎉",
+                "a >",
+                "**Answer:**",
+                "„so“",
+            ]
+        ),
         *(
             (t, False)
             for t in ["x=", "/usr/", "anti-", "snake_", "std::", "costs $", "by @", "a **"]
         ),
-        *((t, False) for t in ["y = np.", "f(self.", "<b>", "</think>", '["a","', "it's '", "「"]),
+        *(
+            (t, False)
+            for t in [
+                "y = np.",
+                "f(self.",
+                "import os\nif os.",
+                "à l'",
+                "<b>",
+                "</think>",
+                '["a","',
+                "it's '",
+                "「",
+            ]
+        ),
         *((t, False) for t in ["```", "run `", 'r"', "¿", "«", "ภาษา", "答案\uff1a", '他说"']),
     ],
 )
@@ -158,7 +188,20 @@ def test_where_a_space_goes(text, is_spaced):
 @pytest.mark.parametrize(
     ("text", "closer"),
     [
-        *((text, None) for text in ["it's (a) b", "<a_12>", "<br/>", "</b>", "(a\nb", "1) a"]),
+        *(
+            (text, None)
+            for text in [
+                "it's (a) b",
+                "<a_12>",
+                "<br/>",
+                "</b>",
+                "(a\nb",
+                "1) a",
+                "the '90s",
+                "sad :( so",
+                "a (b. Class:",
+            ]
+        ),
         *[('f(a, "b (c)", ', ")"), (r'"a \" b', '"'), ('"a :) b', '"'), ("<td class='a'>\n", "</")],
     ],
 )

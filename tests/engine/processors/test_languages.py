@@ -278,6 +278,7 @@ NUMBER: /-?[0-9]+/
         (ARITHMETIC, "(x1--2)+3", False),
         ('start: "「" (/[一-龥]+/ "。" | start) "」"', "「北京。」", False),
         ('start: /a+/ "ab"', "aaab", False),
+        ('start: "<" /[a-z]+/ ">" (/[^<]+/ | start)* "</" /[a-z]+/ ">"', "<a>b<c></c></a>", True),
         (ARITHMETIC + '%ignore " "', "1 + 2", True),
         ('start: (/[a-z]+/ | "(" start ")")+', "ab(c)d", True),
         ('start: "= " %json {"type": "boolean"}', "= true", True),

@@ -121,6 +121,7 @@ def test_an_error_names_the_property_and_a_way_out(rig, schema, message):
 
 def test_annotations_pass(rig):
     notes = {"title": "string", "x-unit": FLAG, "examples": [{"type": 1}], "desc": "A flag"}
+    notes |= {"bsonType": "bool", "dtype": "bool", "optional": True, "errorMessage": {"type": "No"}}
     assert {o.text for o in generate(rig, FLAG | notes, beam_width=8)} == {"true", "false"}
 
 
