@@ -27,7 +27,7 @@ _TAKES_NO_SPACE = re.compile(
     | <(?!/([abisu]|em|strong|code|span|sub|sup)>)[/|]?\w[\w:|-]*(\s[^<>]*)?/?>  # a tag
     | \S[-_/=](?<![-=!<>]{2}) | :: | \s[$\#€£]        # within a word, a path or code
     | (=\s*|\w[(\[])[a-z_][\w.]*(\([^()]*\))?\.       # an attribute
-    | \b([cdjlmn]|qu)['\u2019]                        # an elision
+    | (^|\s)([cdjlmn]|qu)['\u2019]                    # an elision
     | (^|\s)(\*\*|__)                                 # Markdown's emphasis
     )$""",
     re.VERBOSE,

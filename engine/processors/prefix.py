@@ -12,7 +12,6 @@ from .base import Constraint, Plan, Setting
 from .mask import Mask
 
 _CONTEXT = 48  # bytes at a text's end, whose tokens a longer word may change
-_MOST_TRIED = 256  # tokens from one byte. Those with lower ids are the more common.
 
 
 class ForcePrefix(Constraint):
@@ -74,38 +73,38 @@ class ForcePrefix(Constraint):
     def runs(self, states: Array, limit: int) -> Ints:
         if self._any_spelling:
             return super().runs(states, limit)
-        is_forced = (self._starts >= states[0]) & (
-            self._starts < min(self._others, default=self._end)
-        )
+        first_choice = min(self._others, default=self._end)
+        is_forced = (states[0] <= self._starts) & (self._starts < first_choice)
         return np.tile(self._tokens[is_forced][:limit], (len(states), 1))
 
     def _other_endings(self) -> dict[int, set[int]]:
         """The ways to a token that spans the text's end, as "wunderbar" does for "ist wund"."""
         others: dict[int, set[int]] = defaultdict(set)
-        usual, text = self._starts.tolist(), self._text
-        base = max([0, *(at for at in usual if at <= len(text) - _CONTEXT and text[at] >> 6 != 2)])
+        usual, text = (
+            dict(zip(self._starts.tolist(), self._tokens.tolist(), strict=True)),
+            self._text,
+        )
+        # Tokenizing begins anew at a token that begins a character.
+        settled = (at for at in usual if at <= len(text) - _CONTEXT)
+        base = max((at for at in settled if not 0x80 <= text[at] < 0xC0), default=0)
         for at in range(base, len(text)):
-            spanning = [
-                token
-                for token in sorted(self._pieces.continuations(text[at:]))
-                if len(self._pieces[token]) > len(text) - at
-                and token not in self._vocabulary.special
-            ]
+            spanning = self._spanning(text[at:])
             if at in usual:
                 others[at].update(spanning)
                 continue
-            # Within a usual token, a way counts only if the tokenizer would take it.
-            longer = (text[base:at] + self._pieces[token] for token in spanning[:_MOST_TRIED])
+            # From within a usual token, a way counts only if the tokenizer would take it.
+            longer = (text[base:at] + self._pieces[token] for token in spanning)
             for tokens in self._vocabulary.spell_all([t.decode(errors="ignore") for t in longer]):
-                starts = (base + offsets(self._lengths(np.array(tokens or [])))).tolist()
-                if at in starts and starts[starts.index(at) + 1 :][:1] > [len(text)]:
-                    for start, token in zip(
-                        starts[: starts.index(at) + 1], tokens or (), strict=False
-                    ):
+                bounds = (base + offsets(self._lengths(np.array(tokens or [])))).tolist()
+                if tokens and bounds[-2] == at and bounds[-1] > len(text):
+                    for start, token in zip(bounds, tokens, strict=False):
                         others[start].add(token)
-        for start, token in zip(usual, self._tokens.tolist(), strict=True):
-            others[start].discard(token)
-        return {start: tokens for start, tokens in others.items() if tokens}
+        return {at: rest for at, tokens in others.items() if (rest := tokens - {usual.get(at)})}
+
+    def _spanning(self, end: bytes) -> list[int]:
+        """The ordinary tokens that spell `end` and more."""
+        found = set(self._pieces.continuations(end)) - self._vocabulary.special
+        return [token for token in found if len(self._pieces[token]) > len(end)]
 
     def _spell(self, text: str, setting: Setting) -> list[int]:
         vocabulary, place = self._vocabulary, setting.place

@@ -149,6 +149,7 @@ def test_a_forced_prefix_may_end_within_a_token(rig, text, word):
             for t in [
                 "the dogs'",
                 "great.",
+                "the letter 'c'",
                 "from paris.",
                 "<b>a</b>",
                 "<a@b.c>",
@@ -227,3 +228,14 @@ def test_real_models_score_joins_as_whole_texts():
     free, forced = (t5.generate(prompt, beam_width=4, logits_processors=c) for c in ([], chain))
     assert forced.outputs[0].text == "Das Haus ist wunderbar."
     assert forced.outputs[0].token_ids == free.outputs[0].token_ids
+
+
+@pytest.mark.hub
+def test_a_forced_prefix_allows_the_tokens_of_any_word_that_it_begins():
+    gpt = Rig("distilbert/distilgpt2", dtype="float32", cache_tokens=2048)
+    for word in " patrol", " Schmetterling", " unbelievably", " Zanzibar":
+        tokens = gpt.vocabulary.tokenizer.encode(word)
+        for size in range(1, len(word) + 1):
+            params = {"max_tokens": len(tokens), "allowed_token_ids": tokens, "beam_width": 256}
+            result, _ = whole_tokens(gpt, "A", "force_prefix", params, text=word[:size])
+            assert tokens in [output.token_ids for output in result.outputs], word[:size]
