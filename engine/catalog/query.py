@@ -80,8 +80,7 @@ class Scope:
         """Its outputs' texts, for `Place.before`. There are none if only some take a space, or if
         the request has asked for the prompt's white space to stay where it is.
         """
-        keeps_space = not self.fits_place and place.as_given.text[-1:].isspace()
-        if keeps_space or not self.prefix.before_all:
+        if (place.after_space and not self.fits_place) or not self.prefix.before_all:
             return []
         prefix = "" if self.fits_place else self.prefix.text  # A place's own is its lead.
         return [prefix + text for text in self.catalog.healable_texts]

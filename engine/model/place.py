@@ -24,6 +24,7 @@ class Place:
     lead: str = ""
     is_healed: bool = False  # whether `lead` is the prompt's end, which the output's tokens span
     changes_prompt: bool = False
+    after_space: bool = False  # whether the prompt, as it was sent, ends in white space
     closers: tuple[str, ...] = ()  # what a token begins with that closes a phrase here
     ends_in_token: bool = True  # whether a model would end its answer here, and not go on writing
     # The place with the prompt as it was sent and no lead, for a request that writes its own space.
@@ -69,6 +70,7 @@ def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None
     given = Place(
         closers=(*join.phrase_ends(text), *filter(None, [awaited])),
         ends_in_token=is_chat and not awaited,
+        after_space=text[-1:].isspace(),
         text=text,
     )
     if not (is_answer or vocabulary.ends_in_marker(text)) and join.takes_space(text):

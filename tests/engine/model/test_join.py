@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hornbeam.engine import Chat
+from hornbeam.engine import Chat, Params
 from hornbeam.engine.model.join import awaited_closer, takes_space
 from tests.engine.oracles import plain_logits
 from tests.engine.rig import Rig, processor
@@ -129,6 +129,14 @@ def test_a_prompt_that_ends_within_a_token_gives_its_end_to_no_text(rig):
         assert output.text == "".join(update.delta for update in updates) == entry
         for logprobs in output.logprobs, [t for update in updates for t in update.logprobs or ()]:
             assert b"".join(token.bytes for token in logprobs) == entry.encode()
+
+
+@pytest.mark.parametrize("prompts", [["is\n", "import os\nos."], ["import os\nos.", "is\n"]])
+def test_a_prompt_is_joined_alike_whatever_other_prompts_its_request_has(rig, prompts):
+    params = Params(logits_processors=[processor("catalog", entries=["path", "\n"], prefix="")])
+    together = [request.prompt.tolist() for request in rig.intake.prepare_all(prompts, params)]
+    encode = rig.vocabulary.tokenizer.encode
+    assert together == [encode(prompt.removesuffix(".")) for prompt in prompts]
 
 
 @pytest.mark.parametrize(("text", "word"), [(" is wund", " wunderbar"), (" is ", " Paris")])
