@@ -12,7 +12,6 @@ from torch import Tensor
 from .arrays import Array, Ints
 from .kernels.interface import Select
 from .model.logits import Logits
-from .model.vocabulary import Vocabulary
 from .pack import Pass
 from .processors.mask import Mask
 from .request import Request
@@ -25,17 +24,17 @@ from .search.selection import NO_PROBES, Probes, Selection
 
 
 class Chooser:
-    def __init__(self, running: Running, select: Select, vocabulary: Vocabulary) -> None:
+    def __init__(self, running: Running, select: Select, vocab: int) -> None:
         self._running, self._select = running, select
-        self._vocabulary, self._vocab = vocabulary, vocabulary.size
+        self._vocab = vocab
         self._no_masks = Mask(0, self._vocab)
 
     def launch(self, packed: Pass, logits: Logits) -> Selection | None:
         """Starts selecting for the searches that have rows in this pass, if any still do."""
         if (table := self._table(packed)) is None:
             return None
-        probes, closing = self._probes(table), self._ending_tokens(table)
-        selection = Selection(self._running.forest(), table, probes, self._vocab, closing)
+        probes, endings = self._probes(table), self._ending_tokens(table)
+        selection = Selection(self._running.forest(), table, probes, self._vocab, endings)
         selection.launch(logits, self._select, self._run_plugins)
         return selection
 
@@ -85,12 +84,14 @@ class Chooser:
 
     def _ending_tokens(self, table: Table) -> Ints | None:
         """The end tokens and closers of all the requests that sum their ends."""
-        states = [request.state for _, request in self._running.bringing(table.seats, "sums_ends")]
+        if not (requests := self._running.bringing(table.seats, "sums_ends")):
+            return None
+        states = [request.state for _, request in requests]
         # Requests at like places share one array of closers.
         closers = (state.array("closers") for state in states if state.record["ends_at_boundary"])
         tokens = [*{id(each): each for each in closers}.values()]
         tokens += (state.array("end_tokens") for state in states)
-        return np.unique(np.concatenate(tokens)).astype(np.int64) if states else None
+        return np.unique(np.concatenate(tokens)).astype(np.int64)
 
     def _run_plugins(self, seat: int, scores: Tensor, beams: slice) -> Tensor:
         request: Request = self._running.requests[seat]

@@ -46,7 +46,7 @@ class Core:
         self.last_rows = 0
         self.failure: str | None = None  # why the device can never run a pass again
         self._running, select = self.scheduler.running, select_kernel(model.device, options)
-        self._chooser = Chooser(self._running, select, model.vocabulary)
+        self._chooser = Chooser(self._running, select, model.vocabulary.size)
         self._flights: deque[_Flight] = deque()
         warm_up()
 

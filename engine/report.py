@@ -13,7 +13,7 @@ from .columns import from_columns
 from .errors import NoLegalOutput
 from .model.vocabulary import Vocabulary
 from .processors.base import Naming, Restriction
-from .processors.text import decode_all
+from .processors.text import decode_all, without_lead
 from .request import Request
 from .results import Output, Result, TokenLogprob, Usage
 from .search.generation import Generation
@@ -133,8 +133,9 @@ class Report:
         self, token: int, logprob: float, top: tuple[TokenLogprob, ...], lead: bytes = b""
     ) -> TokenLogprob:
         label, piece = self._vocabulary.label(token), self.search.endings.pieces[token]
-        piece = b"" if lead.startswith(piece) else piece.removeprefix(lead)
-        return TokenLogprob(token, label, piece, max(logprob, _LEAST_LOGPROB), top)
+        return TokenLogprob(
+            token, label, without_lead(piece, lead), max(logprob, _LEAST_LOGPROB), top
+        )
 
 
 def _nothing_legal(search: Generation) -> str:

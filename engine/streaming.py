@@ -97,11 +97,9 @@ class Settler:
         agreed[paths.lengths[live:].min(initial=paths.lengths.max() + 1) - stream.depth - 1 :] = (
             False
         )
-        # Those of the lead go out together with the first text.
-        count, out = (
-            0,
-            len(text.encode()) + len(endings.lead) * (bool(text) or len(endings.lead) == 1),
-        )
+        count, out = 0, len(text.encode())
+        if text or len(endings.lead) == 1:  # A longer lead's tokens wait for the first text.
+            out += len(endings.lead)
         for token in paths.tokens[0, : np.append(agreed, False).argmin()].tolist():
             if len(spelled := stream.spelled + endings.pieces[token]) > out:
                 break

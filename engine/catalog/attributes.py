@@ -16,6 +16,7 @@ from ..errors import InvalidEntry, quote
 from ..plain import plain
 from ..results import Attributes
 from ..tables import cells
+from ..tables.dates import is_time
 from .entries import is_null
 from .schema import (
     KINDS,
@@ -112,7 +113,8 @@ class Columns:
         """
         values = self._values(name)
         wanted = pa.array(operands, values.type)
-        times = cells.instants(wanted).drop_null() if values.type == TYPES["string"] else ()
+        has_times = values.type == TYPES["string"] and any(map(is_time, operands))
+        times = cells.instants(wanted).drop_null() if has_times else ()
         holds = np.zeros(len(values), np.bool_)
         if len(times) < len(wanted):
             holds |= _test(values, operator, wanted)

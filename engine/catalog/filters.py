@@ -13,7 +13,7 @@ from ..arrays import Bools
 from ..compiled import NONE
 from ..errors import InvalidRequest, nearest, quote
 from ..plain import plain
-from ..tables.dates import DAY_OR_MONTH_FIRST, LOCAL_TIME, ZONED_TIME
+from ..tables.dates import DAY_OR_MONTH_FIRST, LIKE_A_DATE, is_time
 from .schema import KINDS, Kind
 from .table import EntryTable
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 _ORDERS = ("$lt", "$lte", "$gt", "$gte")
 _OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin", "$exists")
 _JOINS = ("$and", "$or")
-_LIKE_A_DATE = rf"{DAY_OR_MONTH_FIRST}|\d{{4}}[./-]\d\d?[./-]\d"
 _WRITE_ISO = "write dates as 2024-01-31, and times as 2024-01-31T10:00:00Z"
 
 
@@ -147,7 +146,7 @@ class FilterReader:
             return
         if re.match(DAY_OR_MONTH_FIRST, operand):
             raise self._error(f"{path} has {quote(operand)}; {_WRITE_ISO}")
-        if _is_time(operand):
+        if is_time(operand):
             value = self._find(name, lambda columns: columns.times(name).are_others)
             if value is not None:
                 problem = f"compares times, and an entry's {quote(name)} is {quote(value)}"
@@ -157,8 +156,8 @@ class FilterReader:
 
     def _check_dates(self, name: str, operands: tuple[Any, ...], path: str) -> None:
         """Among times, text that only looks like one would find nothing."""
-        like_dates = (text for text in map(str, operands) if re.match(_LIKE_A_DATE, text))
-        dates = [text for text in like_dates if not _is_time(text)]
+        like_dates = (text for text in map(str, operands) if re.match(LIKE_A_DATE, text))
+        dates = [text for text in like_dates if not is_time(text)]
         if dates and self._find(name, lambda columns: columns.times(name).are_times):
             raise self._error(f"{path} has {quote(dates[0])}; {_WRITE_ISO}")
 
@@ -194,7 +193,3 @@ class FilterReader:
 
     def _error(self, message: str) -> InvalidRequest:
         return InvalidRequest(f"{message}.", self._field)
-
-
-def _is_time(text: str) -> bool:
-    return re.fullmatch(f"{LOCAL_TIME}|{ZONED_TIME}", text.replace("/", "-")) is not None

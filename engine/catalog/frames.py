@@ -33,9 +33,10 @@ class Frame:
         names = [name for name in names if not str(name).startswith(_UNNAMED_INDEX)]
 
         def could_be_ids(name: str) -> bool:
-            """In a patch of a few rows, any column could. That would replace other entries."""
+            if not needs_content:  # In a patch of a few rows any column could, and replace others.
+                return False
             column = _from_pandas(name, table[name]) if is_pandas else table[name]
-            return needs_content and column is not None and is_key(column)
+            return column is not None and is_key(column)
 
         fields = find_fields(names, could_be_ids, needs_content)
         if "id" not in fields and (others := list(filter(may_name_ids, names))):

@@ -34,7 +34,7 @@ def find_clash(grammar: Lark, first_bytes: Callable[[str], set[int]]) -> str | N
 
     `first_bytes` takes a grammar, and gives the bytes with which its texts begin.
     """
-    statements = grammar.statements()
+    statements = grammar.statements
     lexemes = _Lexemes(statements, first_bytes)
     first, follow = _neighbours(_productions(statements), lexemes)
     rivals = _rivals(first, follow, lexemes)
@@ -96,7 +96,7 @@ def _productions(statements: list[list[Word]]) -> Productions:
                 found[-1].append(define(choice(words) + [[]] * (word.text == "[")))
             elif word.kind == "repeat":
                 found[-1].append(repeat(found[-1].pop(), word.text))
-            elif word.kind in ("sign", "keyword") or word.text.startswith("%json"):
+            elif word.kind in ("sign", "keyword"):
                 raise Unchecked
             else:
                 found[-1].append(word)

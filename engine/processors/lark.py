@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 from ..errors import InvalidRequest
@@ -39,6 +40,12 @@ class Lark:
         self._words = list(self._read(source))
         self.text = "".join(word.text for word in self._words)
 
+    @property
+    def is_one_item(self) -> bool:
+        """Whether it is a lone regex or schema, which has no neighbour to clash with."""
+        return [len(statement) for statement in self.statements] == [3]  # start, a colon, the item
+
+    @cached_property
     def statements(self) -> list[list[Word]]:
         """Each definition or directive, without what has no bearing on the language."""
         statements: list[list[Word]] = []
@@ -59,7 +66,7 @@ class Lark:
         def spell(word: Word) -> str:
             return f"RULE__{word.text.encode().hex().upper()}" if word.kind == "rule" else word.text
 
-        lines = (" ".join(map(spell, line)) for line in self.statements())
+        lines = (" ".join(map(spell, line)) for line in self.statements)
         return "\n".join([f"start: {spell(Word('rule', 'start'))}", *lines])
 
     def _read(self, source: str) -> Iterator[Word]:

@@ -96,12 +96,14 @@ class Compiler:
             raise
         except InvalidRequest as error:  # A clash, as in `/a+/ "ab"`, may force text without end.
             refusal = error
+        if matcher and grammar.is_one_item:
+            return Compiled(matcher, is_narrowed=False)
         with suppress(Unchecked, RecursionError):
             if clash := find_clash(grammar, self._first_bytes):
                 refusal = InvalidRequest(clash)
             elif matcher:
                 return Compiled(matcher, is_narrowed=False)
-        if "%ignore" not in (statement[0].text for statement in grammar.statements()):
+        if "%ignore" not in (statement[0].text for statement in grammar.statements):
             with suppress(InvalidRequest):  # A single lexeme has nothing to clash with.
                 return Compiled(self._matcher(grammar.as_terminal(), lead), is_narrowed=False)
         if refusal:
@@ -117,9 +119,8 @@ class Compiler:
                 if problem := schema.locate(error.cause, self._fault):
                     raise InvalidRequest(where + problem) from error
             raise
-        # Whatever stands beside a schema may clash with it.
-        is_alone = [len(statement) for statement in grammar.statements()] == [3]
-        return Compiled(matcher, not is_alone or grammar.schemas[0][1].is_narrowed, has_json=True)
+        is_narrowed = not grammar.is_one_item or grammar.schemas[0][1].is_narrowed
+        return Compiled(matcher, is_narrowed, has_json=True)
 
     def _fault(self, lark: str) -> str | None:
         try:

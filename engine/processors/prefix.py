@@ -1,6 +1,7 @@
 """The `force_prefix` constraint."""
 
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
 
@@ -43,11 +44,10 @@ class ForcePrefix(Constraint):
         self._tokens, self._text = np.array(token_ids), self._pieces.join(token_ids)
         bounds = offsets(self._lengths(self._tokens))
         self._starts, self._end = bounds[:-1], bounds[-1]
-        # By the number of bytes written, the tokens that may follow beside the usual one.
-        self._others = self._other_endings() if self._counts_bytes else {}
 
     def initial(self, plan: Plan) -> Array:
         self._any_spelling = plan.closed and self._counts_bytes
+        self._others = self._other_endings if self._counts_bytes and not plan.closed else {}
         return super().initial(plan)
 
     def advance(self, states: Array, tokens: Ints) -> Array:
@@ -77,13 +77,14 @@ class ForcePrefix(Constraint):
         is_forced = (states[0] <= self._starts) & (self._starts < first_choice)
         return np.tile(self._tokens[is_forced][:limit], (len(states), 1))
 
+    @cached_property
     def _other_endings(self) -> dict[int, set[int]]:
-        """The ways to a token that spans the text's end, as "wunderbar" does for "ist wund"."""
+        """By the number of bytes written, the tokens that may follow beside the usual one. They
+        lead to a token that spans the text's end, as "wunderbar" does for "ist wund".
+        """
         others: dict[int, set[int]] = defaultdict(set)
-        usual, text = (
-            dict(zip(self._starts.tolist(), self._tokens.tolist(), strict=True)),
-            self._text,
-        )
+        text = self._text
+        usual = dict(zip(self._starts.tolist(), self._tokens.tolist(), strict=True))
         # Tokenizing begins anew at a token that begins a character.
         settled = (at for at in usual if at <= len(text) - _CONTEXT)
         base = max((at for at in settled if not 0x80 <= text[at] < 0xC0), default=0)

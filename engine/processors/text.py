@@ -21,6 +21,11 @@ def decode(text: bytes) -> str:
     return codecs.utf_8_decode(text, "replace", False)[0]
 
 
+def without_lead(text: bytes, lead: bytes) -> bytes:
+    """Nothing is left of a text that has not yet got past the lead."""
+    return b"" if lead.startswith(text) else text.removeprefix(lead)
+
+
 def decode_all(texts: Iterable[bytes]) -> list[str]:
     return list(map(itemgetter(0), map(codecs.utf_8_decode, texts, repeat("replace"))))
 

@@ -47,15 +47,22 @@ def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, B
             count += 1
     ends = np.empty((count, len(columns)), np.bool_)
     closes = np.empty((count, len(columns)), np.bool_)
+    is_end, is_closer = np.empty(len(columns), np.bool_), np.empty(len(columns), np.bool_)
+    seat = NONE
     for at in range(count):
         row = rows[found[at]]
         request, node = forest.requests[row.seat], forest.nodes[row.node].trie_node
-        for column in range(len(columns)):
-            token = columns[column]
-            ends[at, column] = is_end = contains(view(request.end_tokens, np.int32), token)
-            closes[at, column] = is_end or (
-                request.ends_at_boundary
-                and contains(view(request.closers, np.int32), token)
-                and child_for(view(request.trie, TRIE_NODE), node, token) == NONE
+        if row.seat != seat:  # A request's rows stand together, and share these.
+            seat = row.seat
+            for column, token in enumerate(columns):
+                is_end[column] = contains(view(request.end_tokens, np.int32), token)
+                is_closer[column] = request.ends_at_boundary and contains(
+                    view(request.closers, np.int32), token
+                )
+        trie = view(request.trie, TRIE_NODE)
+        for column, token in enumerate(columns):
+            ends[at, column] = is_end[column]
+            closes[at, column] = is_end[column] or (
+                is_closer[column] and child_for(trie, node, token) == NONE
             )
     return found[:count], ends, closes

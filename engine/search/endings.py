@@ -15,7 +15,7 @@ from ..params import Params
 from ..processors.automaton import Automaton
 from ..processors.base import Constraint
 from ..processors.chain import Chain
-from ..processors.text import TextRules
+from ..processors.text import TextRules, without_lead
 from ..state import CUT_OFF, END_TOKEN, ENTRY, GOES_ON, LENGTH, STOP_STRING
 from .spellings import Spellings
 
@@ -91,7 +91,7 @@ class Endings:
         text = before + self.pieces.join(tokens[:-1] if ending == END_TOKEN else tokens)
         if ending == STOP_STRING:
             text = self._cut(text, tokens[-1])
-        return b"" if self.lead.startswith(text) else text.removeprefix(self.lead)
+        return without_lead(text, self.lead)
 
     def spell_all(self, outputs: list[list[int]], endings: list[int]) -> Iterable[bytes]:
         """The same for many, with no Python for each unless a stop string has to be cut."""

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import limits
-from .dates import DAY_OR_MONTH_FIRST, LOCAL_TIME, ZONED_TIME
+from .dates import LIKE_A_DATE, LOCAL_TIME, ZONED_TIME
 
 Column = Any  # an Arrow array
 
@@ -66,7 +66,7 @@ def values(column: Column, may_be_european: bool) -> Column:
         return pc.starts_with(cells, "t", ignore_case=True)
     if _all(cells, _QUOTED_LIST):
         return _quoted_lists(cells)
-    if _all(cells, rf"({DAY_OR_MONTH_FIRST}|\d{{4}}[./-]\d\d?[./-]\d).*"):
+    if _all(cells, f"{LIKE_A_DATE}.*"):
         return _iso_dates(cells)
     numbers = _numbers(cells, may_be_european)
     return column if numbers is None else numbers

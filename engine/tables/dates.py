@@ -1,5 +1,7 @@
 """Dates and times in text, as regexes that Python, Arrow and llguidance read alike."""
 
+import re
+
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"  # 04, 08, … 96
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _LEAP_YEAR = f"([0-9]{{2}}{_FOURTH}|{_FOURTH}00)"
@@ -15,6 +17,11 @@ ZONED_TIME = f"{DATE}{_CLOCK}(Z| UTC| ?[+-]{HOUR}(:?{MINUTE})?)"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 # The beginning of a date whose text sorts in another order than time does.
 DAY_OR_MONTH_FIRST = (
-    r"(?i)(\d\d?[./-]\d\d?[./-]\d{4}|\d\d?/\d\d?/\d\d"
+    r"(?i:\d\d?[./-]\d\d?[./-]\d{4}|\d\d?/\d\d?/\d\d"
     rf"|\d\d?[ -]{_MONTH}[ -]\d\d|{_MONTH} \d\d?,? \d{{4}})"
 )
+LIKE_A_DATE = rf"({DAY_OR_MONTH_FIRST}|\d{{4}}[./-]\d\d?[./-]\d)"  # the beginning of any date
+
+
+def is_time(text: str) -> bool:
+    return re.fullmatch(f"{LOCAL_TIME}|{ZONED_TIME}", text.replace("/", "-")) is not None
