@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
 
-from ..engine.frames import of_one_type
+from ..engine.outputs.dataframes import of_one_type
 from ..engine.tables.delimited import SEPARATORS
 from .wire.body import Json
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
-from ..engine.blocking import for_each
 from ..engine.errors import HornbeamError, InvalidRequest, LoadError
-from ..engine.files import TABLE_SUFFIXES
+from ..engine.frontend.blocking import for_each
 from ..engine.params import Params, Prompt, nth_seed
 from ..engine.results import RankResult, Result
+from ..engine.tables.files import TABLE_SUFFIXES
 from .batch_files import Answer, Output, Tally
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
@@ -29,7 +29,7 @@ from .wire.generate import GenerateRequest, response_json
 from .wire.rank import RankRequest, ranking_json
 
 if TYPE_CHECKING:
-    from ..engine.worker import Engine
+    from ..engine.engine import Engine
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OTHER_SUFFIXES = (".xlsx", ".xls", ".arrow", ".feather", ".npy", ".pkl", ".gz", ".zip", ".zst")

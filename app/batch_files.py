@@ -14,7 +14,7 @@ from typing import BinaryIO
 from pydantic import TypeAdapter, ValidationError
 
 from ..engine.errors import LoadError
-from ..engine.files import error_at
+from ..engine.tables.files import error_at
 from .terminal import note
 
 _START_AGAIN = "Leave out --resume to start again"

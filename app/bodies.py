@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
-from ..engine.budget import Budget, Lease
+from ..engine.frontend.budget import Budget, Lease
 
 if TYPE_CHECKING:
-    from ..engine.admission import Admission
+    from ..engine.frontend.admission import Admission
 
 SMALL_BODY = 32 << 10  # bytes, which are read in about the time that a hop to a thread takes
 MEDIUM_BODY = 1 << 20

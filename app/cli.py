@@ -13,8 +13,8 @@ from pydantic_core import to_jsonable_python
 from rich.console import Console
 
 from ..engine import limits
-from ..engine.blocking import CONCURRENCY
 from ..engine.errors import HornbeamError
+from ..engine.frontend.blocking import CONCURRENCY
 from .batch import Batch, generate_one
 from .defaults import Defaults, prompt_fields
 from .evaluation.cases import check_for_beams, read_cases

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from ..engine.catalog.storage import NOTHING, Head, Outdated
+from ..engine.catalog.storage.base import NOTHING, Head, Outdated
 from ..engine.errors import Unavailable
 
 _TIMEOUT = 60  # seconds

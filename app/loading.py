@@ -15,7 +15,7 @@ from .settings import EngineSettings
 
 if TYPE_CHECKING:
     from ..engine.catalog.store import CatalogInfo, Catalogs
-    from ..engine.worker import Engine
+    from ..engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def load_engine(settings: EngineSettings) -> "Engine":
     pairs = (pair.split("=", 1) for pair in settings.catalog)
     files = {name: CatalogFile(Path(path).expanduser()) for name, path in pairs}
 
-    from ..engine.worker import Engine  # torch takes seconds to import
+    from ..engine.engine import Engine  # torch takes seconds to import
 
     adopt_library_logs()
     if settings.adapter and "model" not in settings.model_fields_set:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..engine.errors import LoadError
-from ..engine.files import TABLE_SUFFIXES, read_lines
+from ..engine.tables.files import TABLE_SUFFIXES, read_lines
 from .defaults import Defaults
 
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 from pydantic_core import PydanticSerializationError, to_json
 
 from ..engine.errors import InvalidRequest, LoadError, quote
-from ..engine.files import error_at
 from ..engine.plain import whole
 from ..engine.tables import cells
 from ..engine.tables.delimited import Expected
+from ..engine.tables.files import error_at
 from ..engine.tables.names import id_column, normalized, one_of
 from ..engine.tables.table import Table, is_key
 from .flags import ENTRY_LISTS, is_free_text, read_value

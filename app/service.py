@@ -13,9 +13,9 @@ from .metrics import Metrics
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from ..engine.catalog.entries import Entries
+    from ..engine.catalog.entries.forms import Entries
     from ..engine.catalog.store import CatalogInfo
-    from ..engine.worker import Engine
+    from ..engine.engine import Engine
 
 
 class Service:

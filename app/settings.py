@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, FilePath, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ..engine.errors import LoadError, quote
-from ..engine.files import read_lines
 from ..engine.options import Options
+from ..engine.tables.files import read_lines
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from .errors import HornbeamError
-from .frames import to_dataframe
 from .options import Options
+from .outputs.dataframes import to_dataframe
 from .params import Chat, Params, RankParams
 from .results import Output, Progress, RankResult, Result
 
@@ -23,13 +23,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .worker import Engine
+    from .engine import Engine
 else:
 
     def __getattr__(name: str) -> type:
         """`Engine` brings in torch, which takes seconds. A server opens its port before that."""
         if name != "Engine":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .worker import Engine
+        from .engine import Engine
 
         return Engine

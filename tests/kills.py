@@ -32,7 +32,7 @@ import psutil
 from hornbeam.app.loading import load_engine
 from hornbeam.app.process import serve
 from hornbeam.app.settings import Settings
-from hornbeam.engine.catalog import held
+from hornbeam.engine.catalog.storage import version as catalog_version
 from tests.engine.catalog.model import patched
 from tests.server import wait_for
 from tests.tiny import save_model
@@ -124,7 +124,7 @@ def trial(folder, kills, seed):
     settings = Settings(
         model=save_model(folder / "model"), cache_tokens=64, port=port, log_level="error"
     )
-    held._LEAST_PATCHES = 3  # so that merges get killed too
+    catalog_version._LEAST_PATCHES = 3  # so that merges get killed too
     with load_engine(settings.model_copy(update={"catalog_dir": f"{folder}/warm"})) as engine:
         engine.catalogs.put("items", [{"token_ids": [40], "attributes": {"a": 1}}])
         engine.catalogs.patch("items", [[41]])

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...engine.errors import InvalidEntry, InvalidRequest, LoadError, quote
-from ...engine.files import TABLE_SUFFIXES, error_at, read_rows
+from ...engine.tables.files import TABLE_SUFFIXES, error_at, read_rows
 from .arrays import read_npy
 from .json_files import read_json, read_jsonl
 

@@ -7,10 +7,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...engine.catalog.fields import CONTENT_FIELDS, FIELDS, find_fields
+from ...engine.catalog.entries.fields import CONTENT_FIELDS, FIELDS, find_fields
 from ...engine.errors import InvalidRequest, LoadError, quote
-from ...engine.files import error_at, read_lines, read_rows
 from ...engine.plain import whole
+from ...engine.tables.files import error_at, read_lines, read_rows
 from ...engine.tables.names import is_surely_id
 from ..wire.body import parse_json, parse_line
 

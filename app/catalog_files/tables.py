@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...engine import limits
-from ...engine.catalog.fields import CONTENT_FIELDS, TEXT_SYNONYMS, find_fields
+from ...engine.catalog.entries.fields import CONTENT_FIELDS, TEXT_SYNONYMS, find_fields
 from ...engine.errors import quote
 from ...engine.tables import cells
 from ...engine.tables.delimited import Expected

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...engine.errors import HornbeamError, InvalidRequest, LoadError, quote
-from ...engine.files import error_at
 from ...engine.params import Prompt, RankParams
 from ...engine.plain import whole
 from ...engine.results import Entry
+from ...engine.tables.files import error_at
 from ..defaults import Defaults, read_object
 from ..request_files import read_requests
 from ..wire.rank import RankRequest

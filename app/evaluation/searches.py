@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from rich.progress import Progress
 
-from ...engine.blocking import for_each
 from ...engine.errors import HornbeamError, LoadError, NoLegalOutput, Unavailable, quote
+from ...engine.frontend.blocking import for_each
 from ...engine.params import Params, Prompt, RankParams
 from ...engine.results import End, Entry, Output
 from ..terminal import progress_bar
@@ -21,7 +21,7 @@ from .cases import Case, Key, key_of
 from .metrics import Evaluation, Problem, Search, quality
 
 if TYPE_CHECKING:
-    from ...engine.worker import Engine
+    from ...engine.engine import Engine
 
 # A beam search takes a ranking's fields as its own, or else as the arguments of its catalog.
 _RANK_FIELDS = {field.name for field in fields(RankParams)} - {"n", "end", "max_rows"}

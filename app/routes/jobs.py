@@ -16,7 +16,7 @@ from ..service import Service
 from .transport import CurrentService
 
 if TYPE_CHECKING:
-    from ...engine.job import GenerationJob
+    from ...engine.frontend.job import GenerationJob
 
 Update = list[Progress] | Result
 

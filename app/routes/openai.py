@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from fastapi import APIRouter, Request, Response
 
 from ...engine.errors import InvalidRequest
-from ...engine.model.tools import ToolSupport
 from ...engine.params import Prompt
 from ...engine.results import Result, TokenLogprob
+from ...engine.tokenizer.tools import ToolSupport
 from ..wire.body import ERROR_EVENT, Json, event
 from ..wire.choices import ChatChoices, Choices, CompletionChoices, Echo
 from ..wire.generate import progress_size, response_size
@@ -22,7 +22,7 @@ from .tokens import run_tokenizer
 from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
 
 if TYPE_CHECKING:
-    from ...engine.worker import Engine
+    from ...engine.engine import Engine
 
 router = APIRouter(prefix="/v1", route_class=JsonRoute, tags=["OpenAI"])
 _STARTED = int(time.time())

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from ...engine.errors import InvalidRequest
-from ...engine.lanes import Lanes
+from ...engine.frontend.lanes import Lanes
 from ..service import Service
 from ..wire.body import Body, Json
 from ..wire.messages import ChatFields

@@ -12,7 +12,7 @@ from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from ...engine.errors import InvalidRequest
-from ...engine.lanes import Lane, Lanes
+from ...engine.frontend.lanes import Lane, Lanes
 from ..bodies import MEDIUM_BODY, SMALL_BODY, Arrival
 from ..service import Service
 from ..wire.body import event, parse_json

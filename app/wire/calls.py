@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...engine.errors import InvalidRequest
-from ...engine.model.tools import PLAIN, CallForm, ToolSupport
-from ...engine.processors.schema import as_rule
+from ...engine.processors.grammar.schema import as_rule
+from ...engine.tokenizer.tools import PLAIN, CallForm, ToolSupport
 from .body import Json
 from .formats import Format
 from .tools import Function, Offer

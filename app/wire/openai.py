@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from ...engine import limits
 from ...engine.errors import InvalidRequest
-from ...engine.model.tools import PLAIN, ToolSupport, in_plain_form
 from ...engine.params import Params, Prompt
 from ...engine.processors.specs import name_of
+from ...engine.tokenizer.tools import PLAIN, ToolSupport, in_plain_form
 from .body import Body, Items, Json, Neutral, expects
 from .calls import Calls
 from .formats import Format, ResponseFormat, StructuredOutputs

@@ -18,7 +18,7 @@ from .openai import Translation
 from .responses import ResponsesRequest
 
 if TYPE_CHECKING:
-    from ...engine.model.vocabulary import Vocabulary
+    from ...engine.tokenizer.vocabulary import Vocabulary
 
 _ECHOED = {
     *("instructions", "tools", "tool_choice", "text", "parallel_tool_calls", "top_p"),

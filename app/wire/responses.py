@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from ...engine.errors import InvalidRequest
-from ...engine.model.tools import ToolSupport
+from ...engine.tokenizer.tools import ToolSupport
 from .body import Body, Items, Json, Neutral, expects
 from .formats import json_format
 from .messages import CACHE_HINTS, Message

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..arrays import Array, Ints
-from ..compiled import compiled, part, sort_indices
+from ..jit.compiled import compiled, part, sort_indices
 from ..state import RequestState
 from .tree import SEGMENT
 

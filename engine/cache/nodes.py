@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array, Floats, Ints
-from ..compiled import NONE, compiled
+from ..jit.compiled import NONE, compiled
 from ..state import NODE
 from .stack import full_stack, push
 

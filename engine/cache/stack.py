@@ -6,7 +6,7 @@ Element 0 is the stack's height, and so also the index of its top.
 import numpy as np
 
 from ..arrays import Ints
-from ..compiled import part
+from ..jit.compiled import part
 
 
 def full_stack(count: int) -> Ints:

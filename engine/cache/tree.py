@@ -12,7 +12,7 @@ catches up on the rest, whether they are the newest beams or a whole tree that w
 import numpy as np
 
 from ..arrays import Array, Ints
-from ..compiled import I32, NONE, Flag, Record, compiled, part, view
+from ..jit.compiled import I32, NONE, Flag, Record, compiled, part, view
 from ..state import BEAM, Forest, RequestState
 from .stack import pop, push
 

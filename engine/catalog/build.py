@@ -11,19 +11,19 @@ import numpy as np
 
 from .. import limits
 from ..errors import InvalidEntry, InvalidRequest, Unavailable, quote
-from ..model.vocabulary import Prefix, Vocabulary
+from ..tokenizer.vocabulary import Prefix, Vocabulary
 from .catalog import Catalog
-from .delta import SpelledRows
-from .entries import TOKEN_IDS, Chunk, Entries, Flat, read_entries
-from .ragged import Ragged
-from .rows import NO_ID, Rows, encode_ids, to_bytes
-from .schema import Kind, mixed_kinds, one_too_many
-from .spelling import Spelling
-from .table import EntryTable
-from .trie import Trie
+from .entries.delta import SpelledRows
+from .entries.forms import TOKEN_IDS, Chunk, Entries, Flat, read_entries
+from .entries.ragged import Ragged
+from .entries.rows import NO_ID, Rows, encode_ids, to_bytes
+from .entries.schema import Kind, mixed_kinds, one_too_many
+from .entries.spelling import Spelling
+from .entries.table import EntryTable
+from .index.trie import Trie
 
 if TYPE_CHECKING:
-    from .attributes import Columns
+    from .entries.attributes import Columns
 
 _BYTES_PER_TOKEN = 20  # a node of its own, at worst
 TOO_LARGE = "The catalogs would outgrow --max-catalog-bytes: delete one, or raise it."

@@ -9,21 +9,21 @@ import numpy as np
 
 from .. import limits
 from ..arrays import Bools, Ints
-from ..compiled import NONE
 from ..errors import InvalidEntry, InvalidRequest, quote
-from ..model.vocabulary import Prefix, Vocabulary
+from ..jit.compiled import NONE
 from ..plain import plain, whole
 from ..results import Attributes, Entry
-from .aliases import NO_ALIASES, Aliases, find_aliases
-from .delta import Delta
-from .entries import TEXT, TOKEN_IDS, Parsed, read_entry
-from .ragged import Ragged
-from .rows import name_of
-from .scans import Scans
-from .spelling import Skipped, spell_contents
-from .splice import splice
-from .table import EntryTable
-from .trie import Trie
+from ..tokenizer.vocabulary import Prefix, Vocabulary
+from .entries.delta import Delta
+from .entries.forms import TEXT, TOKEN_IDS, Parsed, read_entry
+from .entries.ragged import Ragged
+from .entries.rows import name_of
+from .entries.spelling import Skipped, spell_contents
+from .entries.table import EntryTable
+from .index.aliases import NO_ALIASES, Aliases, find_aliases
+from .index.scans import Scans
+from .index.splice import splice
+from .index.trie import Trie
 
 
 class Catalog:

@@ -12,10 +12,10 @@ from ..arrays import Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
 from .build import Builder, check_attributes
 from .catalog import Catalog
-from .delta import Delta, SpelledRows
-from .entries import Entries, as_objects, is_null, read_attributes, read_id
-from .rows import name_of
-from .spelling import Spelling
+from .entries.delta import Delta, SpelledRows
+from .entries.forms import Entries, as_objects, is_null, read_attributes, read_id
+from .entries.rows import name_of
+from .entries.spelling import Spelling
 
 
 @dataclass(frozen=True)

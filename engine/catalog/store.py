@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import limits
-from ..compiled import NONE
 from ..errors import InvalidRequest, ReadOnly, UnknownCatalog, nearest, quote
+from ..jit.compiled import NONE
 from ..kernels.host import give_back_memory
-from ..model.vocabulary import Prefix, Vocabulary
 from ..options import Options
+from ..tokenizer.vocabulary import Prefix, Vocabulary
 from .build import TOO_LARGE, Builder
 from .catalog import Catalog
-from .delta import Delta
-from .entries import Entries
-from .keeper import Keeper
+from .entries.delta import Delta
+from .entries.forms import Entries
+from .entries.schema import Kind
 from .patch import Patch, names_of
-from .schema import Kind
-from .storage import Role
+from .storage.base import Role
+from .storage.version_store import Keeper
 
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 _CURSOR = re.compile(r"[0-9]{1,18}")

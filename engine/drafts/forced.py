@@ -4,9 +4,9 @@ import numpy as np
 
 from ..arrays import Array, Ints
 from ..cache.tree import add_draft
-from ..catalog.trie import TRIE_NODE
-from ..catalog.walk import has_catalog, has_children, is_entry, is_open
-from ..compiled import NONE, compiled, part, view
+from ..catalog.index.trie import TRIE_NODE
+from ..catalog.query.walk import has_catalog, has_children, is_entry, is_open
+from ..jit.compiled import NONE, compiled, part, view
 from ..state import BEAM, Forest, RequestState
 
 _CHOICE = -2  # in place of a node's only child

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..arrays import Ints
 from ..kernels.transfer import download
-from ..search.generation import Generation
+from ..search.beam.generation import Generation
 from .base import NO_DRAFTS, Drafter, Drafts
 
 DEPTH = 16  # unless --draft-tokens says otherwise

@@ -1,0 +1,3 @@
+"""The operations of a forward pass and of selection: one interface, a reference, CPU and CUDA.
+It may import `jit`.
+"""

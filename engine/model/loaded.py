@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints
+from ..tokenizer.languages import Languages
+from ..tokenizer.vocabulary import Vocabulary
 from .batch import Batch
 from .generation_config import SearchDefaults
-from .languages import Languages
 from .runner import Runner
-from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

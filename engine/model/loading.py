@@ -15,6 +15,8 @@ from ..kernels.devices import choose_device, choose_dtype, model_kernels, runs_t
 from ..kernels.host import give_back_memory
 from ..kernels.interface import Kernels
 from ..options import Options
+from ..tokenizer.languages import Languages
+from ..tokenizer.vocabulary import Vocabulary
 from . import bart, check, t5
 from .checkpoint import Checkpoint
 from .context import context_length
@@ -23,13 +25,11 @@ from .encoder_decoder import EncoderDecoder
 from .fused import FusedDecoder, can_fuse
 from .generation_config import NO_DEFAULTS, SearchDefaults
 from .graphs import Graphed
-from .languages import Languages
 from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, most_tokens, piece_rows
 from .runner import Runner
 from .spans import Span, batch_of
 from .support import T5_FAMILY, layer_configs
-from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arrays import Ints
-from ..model.pieces import Pieces
+from ..tokenizer.pieces import Pieces
 
 
 class Automaton:

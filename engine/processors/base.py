@@ -12,13 +12,13 @@ import numpy as np
 from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
+from ..catalog.query.walk import TrieView
 from ..catalog.store import Catalogs
-from ..catalog.walk import TrieView
 from ..errors import InvalidRequest
-from ..model.place import Place
-from ..model.vocabulary import Vocabulary
 from ..params import Params
 from ..results import Attributes, Entry
+from ..tokenizer.output_start import Place
+from ..tokenizer.vocabulary import Vocabulary
 from .mask import Mask
 
 

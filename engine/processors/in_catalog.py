@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..arrays import Array, Bools, Ints
-from ..catalog.query import Item, Query, Scope
+from ..catalog.query.scope import Item, Query, Scope
 from ..errors import InvalidRequest
 from ..params import Params
 from ..results import Entry

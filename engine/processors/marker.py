@@ -4,7 +4,7 @@ import numpy as np
 
 from ..arrays import Array, Bools, Ints
 from ..errors import InvalidRequest, quote
-from ..model.vocabulary import Vocabulary
+from ..tokenizer.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Constraint, Plan
 from .mask import Mask

@@ -8,7 +8,7 @@ import numpy as np
 from .. import limits
 from ..arrays import Array, Ints, offsets
 from ..errors import InvalidRequest, quote
-from ..model.vocabulary import Prefix
+from ..tokenizer.vocabulary import Prefix
 from .base import Constraint, Plan, Setting
 from .mask import Mask
 

@@ -10,7 +10,7 @@ from ..errors import InvalidRequest, LoadError, nearest, quote
 from . import arguments
 from .bans import BadWords, BanTokens, NoRepeatNgram
 from .base import Processor, Setting
-from .grammar import GRAMMARS
+from .grammar.constraints import GRAMMARS
 from .in_catalog import InCatalog
 from .plugins import NAMED_SHAPES, Plugin, parameters_of
 from .prefix import ForcePrefix

@@ -7,7 +7,7 @@ import numpy as np
 from .. import limits
 from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest, NoLegalOutput, quote
-from ..model.vocabulary import Vocabulary
+from ..tokenizer.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Goal, Plan, Setting
 from .mask import Mask

@@ -7,10 +7,10 @@ from itertools import repeat
 from operator import itemgetter
 from typing import Self
 
-from ..model.pieces import Pieces
-from ..model.place import Place
-from ..model.vocabulary import Vocabulary
 from ..params import Params
+from ..tokenizer.output_start import Place
+from ..tokenizer.pieces import Pieces
+from ..tokenizer.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Constraint
 from .chain import Chain

@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
-from ..catalog.trie import TRIE_NODE, child_for
-from ..catalog.walk import is_entry
-from ..compiled import NONE, compiled, contains, view
+from ..catalog.index.trie import TRIE_NODE, child_for
+from ..catalog.query.walk import is_entry
+from ..jit.compiled import NONE, compiled, contains, view
 from ..kernels.transfer import upload
 from ..state import Forest
 

@@ -3,11 +3,24 @@
 import numpy as np
 
 from ..arrays import Array, Floats, Ints
-from ..catalog.trie import TRIE_NODE, child_for
-from ..catalog.walk import has_catalog, has_children, is_entry
-from ..compiled import F32, F64, I8, I32, I64, NONE, Flag, Record, compiled, contains, part, view
+from ..catalog.index.trie import TRIE_NODE, child_for
+from ..catalog.query.walk import has_catalog, has_children, is_entry
+from ..jit.compiled import (
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    NONE,
+    Flag,
+    Record,
+    compiled,
+    contains,
+    part,
+    view,
+)
 from ..state import END_TOKEN, ENTRY, GOES_ON, LENGTH, Forest, RequestState
-from .rows import Group, forced_token
+from .table import Group, forced_token
 
 
 class Candidate(Record):

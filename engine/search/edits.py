@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
 from ..cache.nodes import read_paths
-from ..compiled import Record, Ref, compiled, view
+from ..jit.compiled import Record, Ref, compiled, view
 from ..kernels.interface import SelectionTable
 from ..kernels.reference import legal_tokens
 from ..kernels.transfer import upload

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, Bools, Floats, Ints
-from ..compiled import NONE
+from ..jit.compiled import NONE
 from ..kernels.interface import Select, SelectionTable
 from ..kernels.transfer import Download, upload
 from ..model.logits import Logits
@@ -20,7 +20,7 @@ from .boundary import Boundaries
 from .candidates import read_candidates
 from .edits import Edits, RunPlugins
 from .pieces import cut_into_pieces
-from .rows import Table
+from .table import Table
 
 BEST = -1  # in place of a probe's token: whichever is the row's best
 

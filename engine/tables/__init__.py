@@ -1,4 +1,3 @@
-"""Tables of any format as Arrow columns, with one meaning for ids, numbers, times and gaps.
-
-Catalogs, batches and cases all read them here. Nothing here knows of models or requests.
+"""Users' files as text, and tables as Arrow columns with one meaning for ids, numbers and times.
+It imports only the engine's limits and errors.
 """

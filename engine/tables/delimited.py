@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from ..arrays import Ints
 from ..errors import LoadError, quote
-from ..files import error_at, read_lines
+from .files import error_at, read_lines
 from .names import may_name_ids, normalized
 
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 
 from ..arrays import Ints
 from ..errors import LoadError, quote
-from ..files import error_at
 from . import cells
 from .cells import BadCell, Column, StaysText
 from .delimited import Expected, read_delimited
+from .files import error_at
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from http.client import HTTPResponse
 import pytest
 
 from hornbeam.app.middleware import connection
-from hornbeam.engine.intake import Intake
+from hornbeam.engine.inputs.intake import Intake
 from tests.server import events, serve, wait_for
 
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -133,7 +133,7 @@ def test_docs_page_loads_nothing_from_elsewhere(start):
 @pytest.mark.skipif(sys.platform != "linux", reason="Nobody can make a folder in /proc.")
 def test_install_with_nowhere_to_cache_kernels_runs_and_names_the_variable(tmp_path):
     (tmp_path / "__pycache__").touch()  # Even root cannot write into a file.
-    script = "from hornbeam.engine.compiled import compiled\nprint(compiled(lambda: 6 * 7)())"
+    script = "from hornbeam.engine.jit.compiled import compiled\nprint(compiled(lambda: 6 * 7)())"
     (tmp_path / "script.py").write_text(script)
     env = os.environ | {"HOME": "/proc/none", "XDG_CACHE_HOME": "/proc/none", "NUMBA_CACHE_DIR": ""}
     command = [sys.executable, tmp_path / "script.py"]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from hornbeam.app.catalog_files import CatalogFile
-from hornbeam.engine.catalog.entries import as_objects
+from hornbeam.engine.catalog.entries.forms import as_objects
 from hornbeam.engine.errors import InvalidRequest, LoadError
 
 CITIES = [{"id": "007", "text": "Paris, Texas"}, {"id": "8", "text": "Zürich"}]

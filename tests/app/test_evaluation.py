@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.app.commands import ENGINE, hornbeam
-from tests.engine.rank.brute_force import true_ranking
+from tests.engine.search.rank.brute_force import true_ranking
 from tests.tiny import make_tokenizer
 
 K = 4

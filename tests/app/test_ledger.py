@@ -10,7 +10,7 @@ import pytest
 from hornbeam.app.ledger import Ledger, LedgerStorage
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.errors import Unavailable
-from hornbeam.engine.model.vocabulary import Vocabulary
+from hornbeam.engine.tokenizer.vocabulary import Vocabulary
 
 
 class Handle:

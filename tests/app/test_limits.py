@@ -14,7 +14,7 @@ from hornbeam.app.server import create_app
 from hornbeam.app.service import Service
 from hornbeam.app.settings import Settings
 from hornbeam.engine.errors import InvalidRequest
-from hornbeam.engine.intake import Intake
+from hornbeam.engine.inputs.intake import Intake
 from tests.tiny import make_tokenizer, save_model
 
 PAGE = (

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from hornbeam.app.wire.answer import AnswerReader
 from hornbeam.app.wire.calls import Calls
-from hornbeam.engine.model.tools import PLAIN
+from hornbeam.engine.tokenizer.tools import PLAIN
 from tests import templates
 from tests.server import events
 from tests.vocabularies import save_recommender

@@ -6,16 +6,16 @@ from itertools import cycle
 
 from hornbeam.engine import HornbeamError, Options, Params, RankParams
 from hornbeam.engine.catalog.store import Catalogs
-from hornbeam.engine.core import Core
-from hornbeam.engine.intake import Intake
+from hornbeam.engine.core.step import Core
+from hornbeam.engine.inputs.intake import Intake
+from hornbeam.engine.inputs.ranking import RankIntake
 from hornbeam.engine.model.loaded import Model
 from hornbeam.engine.model.loading import load_model
 from hornbeam.engine.model.memory import piece_rows
+from hornbeam.engine.outputs.report import Report
+from hornbeam.engine.outputs.streaming import Settler
 from hornbeam.engine.processors.registry import Registry
-from hornbeam.engine.rank.intake import RankIntake
-from hornbeam.engine.report import Report
-from hornbeam.engine.search.search import Snapshot
-from hornbeam.engine.streaming import Settler
+from hornbeam.engine.search.base import Snapshot
 
 _MOST_STEPS = 5000  # turns a hang into a failure
 _LOADING = ("device", "dtype", "quantize", "enable_model_kernels", "enable_generation_config")

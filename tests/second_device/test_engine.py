@@ -12,8 +12,8 @@ from hornbeam.engine.kernels import devices
 from hornbeam.engine.kernels.transfer import Download
 from tests.engine import strategies
 from tests.engine.oracles import assert_same_answer, transformers_beams
-from tests.engine.rank.brute_force import true_ranking
 from tests.engine.rig import Rig, processor
+from tests.engine.search.rank.brute_force import true_ranking
 from tests.second_device.backend import NAME
 
 pytestmark = pytest.mark.second_device

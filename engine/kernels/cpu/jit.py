@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from ...compiled import cached
+from ...jit.compiled import cached
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

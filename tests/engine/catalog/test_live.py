@@ -11,11 +11,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from hypothesis.stateful import run_state_machine_as_test as run
 
 from hornbeam.engine.errors import InvalidRequest, NoLegalOutput
-from hornbeam.engine.rank import ranking
+from hornbeam.engine.search.rank import ranking
 from tests.engine.catalog import model
 from tests.engine.processors.brute_force import PROMPT
-from tests.engine.rank.brute_force import true_ranking
 from tests.engine.rig import Rig, processor
+from tests.engine.search.rank.brute_force import true_ranking
 from tests.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -184,7 +184,7 @@ class LiveCatalog(RuleBasedStateMachine):
 def test_a_live_catalog_equals_a_dictionary_and_brute_force(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(ranking, "_SMALL_TRIE", 0)  # Small catalogs then get the real search.
     monkeypatch.setattr(ranking, "_LEAST_STRIDE", 1)
-    monkeypatch.setattr("hornbeam.engine.catalog.held._LEAST_PATCHES", 3)
+    monkeypatch.setattr("hornbeam.engine.catalog.storage.version._LEAST_PATCHES", 3)
     seen = Counter()
     # Shrinking a failure would take many minutes.
     run(

@@ -7,10 +7,10 @@ import weakref
 
 import pytest
 
-from hornbeam.engine.catalog import spelling
-from hornbeam.engine.catalog.query import Query, Scope
+from hornbeam.engine.catalog.entries import spelling
+from hornbeam.engine.catalog.query.scope import Query, Scope
 from hornbeam.engine.errors import InvalidRequest, Unavailable, UnknownCatalog
-from hornbeam.engine.model.place import Place
+from hornbeam.engine.tokenizer.output_start import Place
 from tests.engine.catalog.model import read_all
 from tests.engine.rig import processor
 
@@ -198,7 +198,7 @@ def test_a_plain_catalog_needs_no_pyarrow():
         import sys
         sys.modules["pyarrow"] = None
         from hornbeam.engine.catalog.store import Catalogs
-        from hornbeam.engine.model.vocabulary import Vocabulary
+        from hornbeam.engine.tokenizer.vocabulary import Vocabulary
         catalogs = Catalogs(Vocabulary(None, 9, False), 1 << 20)
         catalogs.put("items", {"a": [1, 2], "b": [3]})
         catalogs.patch("items", {"c": [4]}, ["a"])

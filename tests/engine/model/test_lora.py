@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hornbeam.engine import Engine, Options, Params
-from hornbeam.engine.core import Core
+from hornbeam.engine.core.step import Core
 from hornbeam.engine.errors import LoadError
 from hornbeam.engine.model.checkpoint import Checkpoint
 from tests.engine.oracles import assert_ranked_as, transformers_beams

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from hornbeam.engine.kernels.devices import choose_dtype
 from hornbeam.engine.model.checkpoint import Checkpoint
 from tests.engine.oracles import assert_ranked_as, assert_same_answer, transformers_beams
-from tests.engine.rank.brute_force import true_ranking
 from tests.engine.rig import Rig
+from tests.engine.search.rank.brute_force import true_ranking
 from tests.tiny import save_model
 
 PROMPT = list(range(40, 80))

@@ -1,0 +1,255 @@
+"""Entries' attributes as Arrow columns. Only a catalog that has some imports this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ... import limits
+from ...arrays import Bools, Floats, Ints
+from ...errors import InvalidEntry, quote
+from ...plain import plain
+from ...results import Attributes
+from ...tables import cells
+from ...tables.dates import is_time
+from .forms import is_null
+from .schema import (
+    KINDS,
+    Attribute,
+    Kind,
+    is_attribute_name,
+    mixed_kinds,
+    one_too_many,
+)
+
+TYPES: dict[Kind, Any] = {
+    "string": pa.large_string(),
+    "number": pa.float64(),
+    "boolean": pa.bool_(),
+    "list": pa.large_list(pa.large_string()),
+}
+_KIND_OF_TYPE = {type_: kind for kind, type_ in TYPES.items()}
+_COMPARISONS = {"$lt": "less", "$lte": "less_equal", "$gt": "greater", "$gte": "greater_equal"}
+
+
+@dataclass(frozen=True)
+class Times:
+    """An attribute of text, read as dates and times."""
+
+    instants: Any  # by value, or by item of a list; null for other text
+    are_times: Bools  # by row
+    are_others: Bools  # by row: text that is neither a time nor the mark of a missing value
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """Arrow arrays of one length, each of one of `TYPES`. A null is a missing value."""
+
+    arrays: dict[str, Any]
+    _times: dict[str, Times] = field(default_factory=dict)
+
+    @staticmethod
+    def join(parts: Sequence["Columns | None"], lengths: Sequence[int]) -> "Columns":
+        """Where an attribute has changed its kind, only the values of the last kind are kept."""
+        found = [{n: part.arrays[n] for n in part.schema()} if part else {} for part in parts]
+        types = {name: array.type for arrays in found for name, array in arrays.items()}
+
+        def piece(name: str, arrays: dict[str, Any], length: int) -> Any:
+            is_there = name in arrays and arrays[name].type == types[name]
+            return arrays[name] if is_there else pa.nulls(length, types[name])
+
+        pieces = {name: list(map(piece, repeat(name), found, lengths)) for name in types}
+        return Columns({name: pa.concat_arrays(arrays) for name, arrays in pieces.items()})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def schema(self) -> dict[str, Attribute]:
+        """Of the attributes that some row has."""
+        return {
+            name: Attribute(_KIND_OF_TYPE[array.type], len(array) - array.null_count)
+            for name, array in self.arrays.items()
+            if array.null_count < len(array)
+        }
+
+    def take(self, rows: Ints) -> "Columns":
+        indices = pa.array(rows)
+        taken = {name: array.take(indices) for name, array in self.arrays.items()}
+        return Columns({n: array for n, array in taken.items() if array.null_count < len(array)})
+
+    def read(self, rows: Ints) -> list[Attributes]:
+        found: list[Attributes] = [{} for _ in range(len(rows))]
+        for name, array in self.take(rows).arrays.items():
+            for attributes, value in zip(found, array.to_pylist(), strict=True):
+                if value is not None:
+                    is_whole = type(value) is float and value.is_integer()
+                    attributes[name] = int(value) if is_whole else value
+        return found
+
+    def first_with(self, name: str) -> int:
+        return int(pc.index(self.arrays[name].is_valid(), True).as_py())
+
+    def has(self, name: str, kind: Kind) -> bool:
+        return name in self.arrays and bool(self.arrays[name].type == TYPES[kind])
+
+    def numbers(self, name: str) -> Floats:
+        """True is 1, and a missing value 0."""
+        numbers: Floats = self.arrays[name].cast(pa.float64()).fill_null(0).to_numpy()
+        return numbers
+
+    def present(self, name: str) -> Bools:
+        return _as_flags(self.arrays[name].is_valid())
+
+    def compare(self, name: str, operator: str, operands: tuple[Any, ...]) -> Bools:
+        """The rows that have a value for which `$in`, or an order such as `$lt`, holds.
+
+        Text that is a date or a time is compared as a point in time.
+        """
+        values = self._values(name)
+        wanted = pa.array(operands, values.type)
+        has_times = values.type == TYPES["string"] and any(map(is_time, operands))
+        times = cells.instants(wanted).drop_null() if has_times else ()
+        holds = np.zeros(len(values), np.bool_)
+        if len(times) < len(wanted):
+            holds |= _test(values, operator, wanted)
+        if len(times):
+            holds |= _test(self.times(name).instants, operator, times)
+        return self._by_row(name, holds)
+
+    def times(self, name: str) -> Times:
+        """Parsed once, since a filter such as "the last seven days" differs in every request."""
+        if name not in self._times:
+            instants = cells.instants(values := self._values(name))
+            are_times = _as_flags(instants.is_valid())
+            are_others = ~are_times & ~_as_flags(cells.are_gaps(values))
+            by_row = self._by_row(name, are_times), self._by_row(name, are_others)
+            self._times[name] = Times(instants, *by_row)
+        return self._times[name]
+
+    def check(self, first: int) -> None:
+        """Refuses a row that is past a limit. `first` is the first row's index among entries."""
+        sizes: Any = 0
+        for name, array in self.arrays.items():
+            if array.type == TYPES["number"]:
+                _refuse(np.abs(self.numbers(name)) > limits.NUMBER, first, _too_large(name))
+            elif array.type == TYPES["string"]:
+                sizes = sizes + _byte_lengths(array)
+            elif array.type == TYPES["list"]:
+                items = array.flatten()
+                nulls = _add_up_by_list(array, _as_flags(items.is_null()))
+                _refuse(nulls > 0, first, f"has a null in its attribute {quote(name)}")
+                sizes = sizes + _add_up_by_list(array, _byte_lengths(items) + 1)
+        most = limits.ATTRIBUTE_BYTES
+        _refuse(np.asarray(sizes) > most, first, f"has more than {most} bytes of attributes")
+
+    def _values(self, name: str) -> Any:
+        """The items of lists, end to end."""
+        return self.arrays[name].flatten() if self.has(name, "list") else self.arrays[name]
+
+    def _by_row(self, name: str, by_value: Bools) -> Bools:
+        """A list has what any of its items has."""
+        is_list = self.has(name, "list")
+        return _add_up_by_list(self.arrays[name], by_value) > 0 if is_list else by_value
+
+
+def to_columns(objects: Sequence[dict[Any, Any]], first: int) -> Columns:
+    """From an object for each entry. `first` is the index of the first among all entries."""
+    arrays = {}
+    for count, name in enumerate(dict.fromkeys(chain.from_iterable(objects))):
+        if count >= limits.ATTRIBUTES or not is_attribute_name(name):
+            rule = f"up to {limits.ATTRIBUTE_NAME} characters that do not begin with $"
+            reason = f"has an attribute called {quote(name)}; give a string of {rule}"
+            at = next(at for at, attributes in enumerate(objects) if name in attributes)
+            raise InvalidEntry(
+                first + at, one_too_many(name) if is_attribute_name(name) else reason
+            )
+        array = to_array(name, list(map(dict.get, objects, repeat(name))), first)
+        if array is not None:
+            arrays[name] = array
+    return Columns(arrays)
+
+
+def to_array(name: str, values: list[Any], first: int) -> Any | None:
+    """One attribute's values, with None or NaN where they are missing. None if all are."""
+    kind = _common_kind(values)
+    if kind is None:
+        values = [None if is_null(value := plain(given)) else value for given in values]
+        values = [list(map(plain, v)) if type(v) is list else v for v in values]
+        kind = _check_each(name, values, first)
+    if kind is None:
+        return None
+    try:
+        array = pa.array(values, TYPES[kind], from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # an integer that no double equals
+        _check_each(name, values, first)
+        raise
+    return without_negative_zero(array) if kind == "number" else array
+
+
+def without_negative_zero(numbers: Any) -> Any:
+    """`$in` compares bits, and would not find -0.0 under 0."""
+    return pc.add(numbers, 0.0)
+
+
+def _common_kind(values: list[Any]) -> Kind | None:
+    """Without a step for each value, if they are all as JSON gives them and none is faulty."""
+    kinds = set(map(KINDS.get, set(map(type, values)) - {NoneType}))
+    if kinds == {"list"} and set(map(type, chain.from_iterable(filter(None, values)))) - {str}:
+        return None
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _check_each(name: str, values: list[Any], first: int) -> Kind | None:
+    common: Kind | None = None
+    for number, value in enumerate(values, first):
+        if value is None:
+            continue
+        kind = KINDS.get(type(value))
+        if kind is None or (kind == "list" and any(type(item) is not str for item in value)):
+            kinds = "a string, a number, a boolean or a list of strings"
+            reason = f"has {quote(value)} as its attribute {quote(name)}; give {kinds}"
+            raise InvalidEntry(number, reason)
+        if kind == "number" and abs(value) > limits.NUMBER:
+            raise InvalidEntry(number, _too_large(name))
+        if kind != (common := common or kind):
+            raise InvalidEntry(number, mixed_kinds(name, kind, common))
+    return common
+
+
+def _test(values: Any, operator: str, wanted: Any) -> Bools:
+    if operator == "$in" and len(wanted) != 1:
+        return _as_flags(pc.is_in(values, wanted))
+    return _as_flags(pc.call_function(_COMPARISONS.get(operator, "equal"), [values, wanted[0]]))
+
+
+def _as_flags(booleans: Any) -> Bools:
+    flags: Bools = booleans.fill_null(False).to_numpy(zero_copy_only=False)
+    return flags
+
+
+def _too_large(name: str) -> str:
+    return f"has a number beyond ±2^53 as its attribute {quote(name)}; give it as a string"
+
+
+def _refuse(is_faulty: Bools, first: int, reason: str) -> None:
+    if is_faulty.any():
+        raise InvalidEntry(first + int(is_faulty.argmax()), reason)
+
+
+def _byte_lengths(strings: Any) -> Ints:
+    lengths: Ints = pc.binary_length(strings).fill_null(0).to_numpy()
+    return lengths
+
+
+def _add_up_by_list(lists: Any, by_item: Ints | Bools) -> Ints:
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    sums = np.zeros(len(by_item) + 1, np.int64)
+    by_item.cumsum(out=sums[1:])
+    by_list: Ints = np.diff(sums[lengths.cumsum()], prepend=0)
+    return by_list

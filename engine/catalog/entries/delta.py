@@ -1,0 +1,58 @@
+"""What a patch comes to, once its ids are looked up and its entries spelled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from ...arrays import Ints, offsets
+from ...tokenizer.vocabulary import Prefix
+from .ragged import Ragged
+from .rows import Rows
+from .spelling import Skipped
+
+
+@dataclass(frozen=True)
+class SpelledRows:
+    """Entries, with their tokens under each prefix. Prefixes that spell alike share an object."""
+
+    rows: Rows
+    tokens: dict[Prefix, Ragged]
+    skipped: Skipped
+
+    def take(self, rows: Ints) -> "SpelledRows":
+        take = cache(lambda tokens: tokens.take(rows))
+        tokens = {prefix: take(tokens) for prefix, tokens in self.tokens.items()}
+        return replace(self, rows=self.rows.take(rows), tokens=tokens)
+
+    @staticmethod
+    def join(parts: Sequence["SpelledRows"]) -> "SpelledRows":
+        """`skipped` is the last part's."""
+        join = cache(Ragged.join)
+        tokens = {p: join(tuple(part.tokens[p] for part in parts)) for p in parts[0].tokens}
+        return SpelledRows(Rows.join([part.rows for part in parts]), tokens, parts[-1].skipped)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """It names entries by their serial numbers, which a merge does not change."""
+
+    deleted: Ints
+    serials: Ints  # of `written`: an entry's own if it is replaced, else higher than any so far
+    written: SpelledRows
+
+    @staticmethod
+    def combine(deltas: Sequence["Delta"]) -> "Delta":
+        """One with the effect of all. For each entry, the last that names it counts."""
+        if len(deltas) == 1:
+            return deltas[0]
+        named = [serials for delta in deltas for serials in (delta.deleted, delta.serials)]
+        serials = np.concatenate(named)
+        is_last = np.zeros(len(serials), np.bool_)
+        is_last[len(serials) - 1 - np.unique(serials[::-1], return_index=True)[1]] = True
+        counts = np.split(is_last, offsets(list(map(len, named)))[1:-1])
+        kept = [part[mask] for part, mask in zip(named, counts, strict=True)]
+        written = SpelledRows.join([delta.written for delta in deltas])
+        rows = np.flatnonzero(np.concatenate(counts[1::2]))
+        return Delta(np.concatenate(kept[::2]), np.concatenate(kept[1::2]), written.take(rows))

@@ -1,0 +1,182 @@
+"""A catalog's entries at one version: the rows of its last build or merge, and an overlay.
+
+An entry's *number* is its place in the catalog's order. A patch leaves the base as it is: it
+appends rows to the overlay, and points the entries that it writes at them. A deleted entry keeps
+its number until the next merge.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ...arrays import Array, Bools, Ints
+from ...jit.compiled import NONE
+from ...results import Attributes, Entry
+from .delta import Delta
+from .forms import TOKEN_NAMES
+from .rows import Rows, TokenNamer
+from .schema import Attribute, Schema
+
+if TYPE_CHECKING:
+    from .attributes import Columns
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class EntryTable:
+    base: Rows  # An entry's row here is its number.
+    overlay: Rows | None  # Its rows are numbered on from the base's.
+    owners: Ints  # by row of the overlay: the entry that it was written for
+    rows: Ints  # by entry: its row, or NONE if it is deleted
+    serials: Ints  # by entry, rising: unlike its number, this outlives a merge
+    form_counts: Ints  # of the entries that are not deleted, as is `schema`
+    schema: Schema
+
+    @staticmethod
+    def of(rows: Rows, serials: Ints | None = None) -> "EntryTable":
+        numbers = np.arange(len(rows), dtype=np.int32)
+        serials = numbers.astype(np.int64) if serials is None else serials
+        return EntryTable(rows, None, numbers[:0], numbers, serials, _forms(rows), _schema(rows))
+
+    @property
+    def size(self) -> int:
+        return int(self.form_counts.sum())
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.owners.nbytes + self.rows.nbytes + self.serials.nbytes
+        return arrays + sum(part.nbytes for _, part in self._parts())
+
+    @property
+    def backlog(self) -> int:
+        """The overlay's rows and the deleted entries: what a merge would clear up."""
+        return len(self.owners) + len(self.rows) - self.size
+
+    # Reading
+
+    def labels(self, entries: Ints, token_name: TokenNamer) -> list[Entry]:
+        return self._read(entries, partial(Rows.labels, token_name=token_name))
+
+    def objects(self, entries: Ints, token_name: TokenNamer) -> list[dict[str, Any]]:
+        return self._read(entries, partial(Rows.objects, token_name=token_name))
+
+    def attributes(self, entries: Ints) -> list[Attributes]:
+        return self._read(entries, Rows.read_attributes)
+
+    def names(self, entries: Ints) -> list[bytes]:
+        return self._read(entries, Rows.names)
+
+    def after(self, serial: int, count: int) -> Ints:
+        """The first so many entries whose serial numbers are above `serial`."""
+        start = int(self.serials.searchsorted(serial, "right"))
+        stop = start + count + len(self.rows) - self.size  # enough, even with every deleted one
+        entries: Ints = start + np.flatnonzero(self.rows[start:stop] != NONE)[:count]
+        return entries
+
+    def find(self, names: Collection[bytes]) -> Ints:
+        """The entries that have one of these names, in order."""
+        found = [self._entries(first + part.find(names)) for first, part in self._parts()]
+        entries: Ints = np.sort(np.concatenate(found))
+        return entries.compress(entries != NONE)
+
+    def shared_names(self) -> Ints | None:
+        """By entry, a number that stands for its name. None if no two entries have the same."""
+        entries, groups = [], []
+        for first, part in self._parts():  # A patch rewrites all of a name's entries together.
+            rows, numbers = part.namesakes
+            found = self._entries(first + rows)
+            entries.append(found[found != NONE])
+            groups.append(first + numbers[found != NONE])
+        group = np.concatenate(groups)
+        if len(np.unique(group)) == len(group):
+            return None
+        by_entry: Ints = np.arange(len(self.rows)) + group.max() + 1
+        by_entry[np.concatenate(entries)] = group
+        return by_entry
+
+    def scan(self, attribute: str, read: Callable[["Columns"], Array], dtype: type) -> Array:
+        """By row, what `read` makes of an attribute. Zero where no row of a part has it."""
+        kind = self.schema[attribute].kind
+        parts = [
+            read(part.attributes)
+            if part.attributes and part.attributes.has(attribute, kind)
+            else np.zeros(len(part), dtype)
+            for _, part in self._parts()
+        ]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def rows_of(self, entries: Ints) -> Ints:
+        return self.rows[entries] if self.overlay else entries
+
+    # Changing
+
+    def without(self, entries: Ints) -> tuple[Ints, Schema]:
+        """`form_counts` and `schema`, were these entries gone."""
+        rows, forms, schema = self.rows[entries], self.form_counts, dict(self.schema)
+        for first, part in self._parts():
+            gone = part.take(rows[(rows >= first) & (rows < first + len(part))] - first)
+            forms = forms - _forms(gone)
+            for name, (kind, count) in _schema(gone).items():
+                schema[name] = Attribute(kind, schema[name].entries - count)
+        return forms, {name: attribute for name, attribute in schema.items() if attribute.entries}
+
+    def patched(self, delta: Delta) -> tuple["EntryTable", Ints, Ints]:
+        """Also the entries that were deleted or replaced, and the entry of each row written."""
+        named, added = np.concatenate([delta.deleted, delta.serials]), delta.written.rows
+        serials = self.serials
+        if len(new := np.sort(named[named > serials[-1]])):
+            serials = np.concatenate([serials, new])
+        entries = serials.searchsorted(named).astype(np.int32)
+        written = entries[len(delta.deleted) :]
+        rows = np.concatenate([self.rows, np.full(len(new), NONE, np.int32)])
+        removed = entries[rows[entries] != NONE]
+        rows[removed] = NONE
+        rows[written] = len(self.base) + len(self.owners) + np.arange(len(added))
+
+        forms, remaining = self.without(removed)
+        schema = dict(remaining)
+        for name, (kind, count) in _schema(added).items():
+            schema[name] = Attribute(kind, count + (schema[name].entries if name in schema else 0))
+        overlay = Rows.join([self.overlay, added]) if self.overlay else added
+        owners = np.concatenate([self.owners, written])
+        table = EntryTable(self.base, overlay, owners, rows, serials, forms + _forms(added), schema)
+        return table, removed, written
+
+    def merged(self) -> tuple["EntryTable", Bools]:
+        """The same entries with no overlay, and which of today's numbers they have."""
+        is_kept = self.rows != NONE
+        rows = Rows.join([part for _, part in self._parts()]).take(self.rows[is_kept])
+        return EntryTable.of(rows, self.serials[is_kept]), is_kept
+
+    def _parts(self) -> Iterator[tuple[int, Rows]]:
+        """Each after the number of its first row."""
+        yield 0, self.base
+        if self.overlay:
+            yield len(self.base), self.overlay
+
+    def _entries(self, rows: Ints) -> Ints:
+        """NONE for a row that has been replaced or deleted."""
+        entries, is_overlaid = rows.copy(), rows >= len(self.base)
+        entries[is_overlaid] = self.owners[rows[is_overlaid] - len(self.base)]
+        return np.where(self.rows[entries] == rows, entries, NONE)
+
+    def _read(self, entries: Ints, read: Callable[[Rows, Ints], list[T]]) -> list[T]:
+        if not self.overlay:
+            return read(self.base, entries)
+        rows = self.rows[entries]
+        is_overlaid = rows >= len(self.base)
+        base = iter(read(self.base, rows[~is_overlaid]))
+        overlay = iter(read(self.overlay, rows[is_overlaid] - len(self.base)))
+        return [next(overlay if flag else base) for flag in is_overlaid.tolist()]
+
+
+def _forms(rows: Rows) -> Ints:
+    return np.array([np.count_nonzero(rows.forms == form) for form in range(TOKEN_NAMES + 1)])
+
+
+def _schema(rows: Rows) -> Schema:
+    return rows.attributes.schema() if rows.attributes else {}

@@ -1,0 +1,49 @@
+"""A set of positions, which counts its members in any range in constant time."""
+
+import numpy as np
+
+from ...arrays import Array, Bools, Ints, offsets
+from ...jit.compiled import I32, Record, part
+
+
+class Word(Record):
+    bits: I32  # for 32 positions, the first in the lowest bit
+    before: I32  # members in all the earlier words
+
+
+WORD = Word.dtype
+NO_BITMAP = np.empty(0, WORD)
+
+
+def to_bitmap(is_member: Bools) -> Array:
+    """It has a word for the position after the last, too."""
+    words = np.zeros(len(is_member) // 32 + 1, WORD)
+    bits, packed = np.zeros(len(words), "<u4"), np.packbits(is_member, bitorder="little")
+    bits.view(np.uint8)[: len(packed)] = packed
+    words["bits"], words["before"] = bits.view(np.int32), offsets(np.bitwise_count(bits))[:-1]
+    return words
+
+
+def count_members(bitmap: Array, starts: Ints, stops: Ints) -> Ints:
+    """In each of these ranges."""
+    positions = np.array([starts, stops], np.int64)
+    words = bitmap[positions >> 5]
+    before = words["before"] + np.bitwise_count(words["bits"] & ((1 << (positions & 31)) - 1))
+    counts: Ints = before[1] - before[0]
+    return counts
+
+
+@part
+def is_member(bitmap: Array, position: int) -> bool:
+    return bool(bitmap[position >> 5].bits >> (position & 31) & 1)
+
+
+@part
+def members_before(bitmap: Array, position: int) -> int:
+    word = bitmap[position >> 5]
+    bits = word.bits & ((1 << (position & 31)) - 1)
+    # Adds up neighbouring bits, then pairs, then nibbles, and last the four bytes.
+    bits -= bits >> 1 & 0x55555555
+    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333)
+    bits = (bits + (bits >> 4)) & 0x0F0F0F0F
+    return int(word.before + (bits * 0x01010101 >> 24 & 0xFF))

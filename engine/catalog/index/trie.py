@@ -1,0 +1,219 @@
+"""Token sequences as a trie in one flat array."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+import numpy as np
+
+from ...arrays import Array, Bools, Ints, expand, offsets
+from ...jit.compiled import I16, I32, NONE, Record, compiled, compiled_without_gil, part
+from ..entries.ragged import Ragged
+
+
+class TrieNode(Record):
+    token: I32
+    first_child: I32  # The children end where those of the next node begin.
+    first_entry: I32  # the positions of the entries that end here or below; those here come first
+    stop_entry: I32
+    shortest: I16  # the fewest and the most tokens of those entries
+    longest: I16
+
+
+TRIE_NODE = TrieNode.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Trie:
+    """Nodes are numbered level by level from the root, 0, so that a node's children are one run,
+    sorted by token. An entry's *position* is its place when all are sorted by their tokens, so
+    that the entries below a node are one run too.
+    """
+
+    nodes: Array
+    order: Ints  # position to entry
+    positions: Ints  # entry to position; NONE for one that has been deleted
+    nested: int  # nodes at which one entry ends and another goes on
+    most_shared: int  # the most entries that have the same tokens
+
+    @staticmethod
+    def build(entries: Ragged, between_levels: Callable[[], None] = lambda: None) -> "Trie":
+        """From each entry's tokens. `between_levels` may raise, to give up."""
+        tokens, starts, lengths = entries.values, entries.bounds, entries.lengths.astype(np.int16)
+        vocab = int(tokens.max()) + 1
+        leaves = np.zeros(len(lengths), np.int64)  # where each entry has got to, within its level
+        first_entries = np.zeros(len(lengths), np.int32)  # of the node where each entry ends
+        going = np.arange(len(lengths))
+        levels, count = [_level(np.array([NONE]), leaves, lengths)], 1
+        levels[0]["stop_entry"] = len(lengths)
+        for depth in range(lengths.max()):
+            between_levels()
+            steps = leaves * vocab + tokens[starts[going] + depth]
+            keys, leaves, sizes = np.unique(steps, return_inverse=True, return_counts=True)
+            level = _level(keys % vocab, leaves, lengths[going])
+            _link(levels[-1], level, keys // vocab, sizes, count)
+            first_entries[going] = level["first_entry"][leaves]
+            longer = lengths[going] > depth + 1
+            going, leaves, count = going[longer], leaves[longer], count + len(level)
+            levels.append(level)
+        levels.append(np.zeros(1, TRIE_NODE))  # only to end the last node's children
+        levels[-1]["first_child"] = levels[-2]["first_child"] = count
+        order = first_entries.argsort(kind="stable").astype(np.int32)
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order))
+        nodes = np.concatenate(levels)
+        inner = nodes[np.flatnonzero(np.diff(nodes["first_child"]))]
+        is_nested = nodes["first_entry"][inner["first_child"]] > inner["first_entry"]
+        most_shared = int(np.bincount(first_entries).max())
+        return Trie(nodes, order, positions, int(is_nested.sum()), most_shared)
+
+    @staticmethod
+    def of_one_token() -> "Trie":
+        """For compiling the functions that take a trie."""
+        return Trie.build(Ragged(np.arange(2), np.zeros(1, np.int32)))
+
+    @property
+    def longest(self) -> int:
+        return int(self.nodes[0]["longest"])
+
+    @property
+    def is_nested(self) -> bool:
+        return self.nested > 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.nodes.nbytes + self.order.nbytes + self.positions.nbytes
+
+    def children(self, nodes: Ints) -> tuple[Ints, Ints]:
+        """Every child, after the index of its parent in `nodes`."""
+        first_child = self.nodes["first_child"]
+        return expand(first_child[nodes], first_child[nodes + 1])
+
+    def has_children(self, nodes: Ints) -> Bools:
+        first_child: Ints = self.nodes["first_child"]
+        return first_child[nodes + 1] > first_child[nodes]
+
+    def follow(self, nodes: Ints, tokens: Ints, starts: Ints, stops: Ints) -> Ints:
+        """Where each node's run of `tokens` leads from it, or -1."""
+        return _follow(self.nodes, *(np.array(a, np.int64) for a in (nodes, tokens, starts, stops)))
+
+    def find(self, sequences: Sequence[Sequence[int]]) -> Ints:
+        """Each sequence's node, or -1."""
+        bounds = offsets(list(map(len, sequences)))
+        tokens = np.fromiter(chain.from_iterable(sequences), np.int64, bounds[-1])
+        return self.follow(np.zeros(len(sequences), np.int64), tokens, bounds[:-1], bounds[1:])
+
+    def ending_at(self, nodes: Ints) -> tuple[Ints, Ints]:
+        """The position of every entry that ends at one of `nodes`, after that node's index."""
+        starts = self.nodes["first_entry"][nodes]
+        return expand(starts, np.where(nodes == NONE, starts, self._own_stops(nodes)))
+
+    def count_ending_at(self, nodes: Ints) -> Ints:
+        counts: Ints = self._own_stops(nodes) - self.nodes["first_entry"][nodes]
+        return counts
+
+    def entries(self, nodes: Ints) -> tuple[Ints, Ints]:
+        """The same, with each entry's number in place of its position."""
+        owners, positions = self.ending_at(nodes)
+        return owners, self.order[positions]
+
+    def tokens(self, positions: Ints) -> Ragged:
+        """Of the entries at these positions."""
+        return Ragged(*_spell(self.nodes, np.array(positions, np.int64)))
+
+    def sequences(self, positions: Ints) -> list[list[int]]:
+        """The same, as lists."""
+        tokens = self.tokens(positions)
+        flat = tokens.values.tolist()
+        return [flat[start:stop] for start, stop in pairwise(tokens.bounds.tolist())]
+
+    def greatest_below(self, values: Ints) -> Ints:
+        """For each node, the greatest count among its entries. `values` are by position."""
+        greatest = np.zeros(len(self.nodes) - 1, np.int32)
+        _find_greatest(self.nodes, values.astype(np.int32), greatest)
+        return greatest
+
+    def _own_stops(self, nodes: Ints) -> Ints:
+        below = self.nodes["first_entry"][self.nodes["first_child"][nodes]]
+        return np.where(self.has_children(nodes), below, self.nodes["stop_entry"][nodes])
+
+
+def _level(tokens: Ints, nodes: Ints, lengths: Ints) -> Array:
+    """The nodes at one depth. Entry `i` passes through `nodes[i]`, and has `lengths[i]` tokens."""
+    shortest, longest = np.full(len(tokens), lengths.max()), np.zeros(len(tokens), lengths.dtype)
+    np.minimum.at(shortest, nodes, lengths)
+    np.maximum.at(longest, nodes, lengths)
+    level = np.zeros(len(tokens), TRIE_NODE)
+    level["token"], level["shortest"], level["longest"] = tokens, shortest, longest
+    return level
+
+
+def _link(above: Array, level: Array, parents: Ints, sizes: Ints, first: int) -> None:
+    """Hangs a level, whose first node has the number `first`, below the one above it."""
+    bounds = offsets(np.bincount(parents, minlength=len(above)))
+    above["first_child"] = first + bounds[:-1]
+    # The entries of a parent's last child end where the parent's own do.
+    before = offsets(sizes)
+    in_later_siblings = before[bounds[parents + 1]] - before[1:]
+    level["stop_entry"] = above["stop_entry"][parents] - in_later_siblings
+    level["first_entry"] = level["stop_entry"] - sizes
+
+
+@part
+def child_for(trie: Array, node: int, token: int) -> int:
+    low, high = int(trie[node].first_child), int(trie[node + 1].first_child)
+    while low < high:
+        middle = (low + high) >> 1
+        if trie[middle].token == token:
+            return middle
+        if trie[middle].token < token:
+            low = middle + 1
+        else:
+            high = middle
+    return NONE
+
+
+@part
+def own_stop(trie: Array, node: int) -> int:
+    """The position after those of the entries that end at a node."""
+    if trie[node + 1].first_child > trie[node].first_child:
+        return int(trie[trie[node].first_child].first_entry)
+    return int(trie[node].stop_entry)
+
+
+@compiled_without_gil
+def _find_greatest(trie: Array, values: Ints, greatest: Ints) -> None:
+    for node in range(len(greatest) - 1, -1, -1):  # Children come after their parent.
+        for position in range(trie[node].first_entry, own_stop(trie, node)):
+            greatest[node] = max(greatest[node], values[position])
+        for child in range(trie[node].first_child, trie[node + 1].first_child):
+            greatest[node] = max(greatest[node], greatest[child])
+
+
+@compiled
+def _spell(trie: Array, positions: Ints) -> tuple[Ints, Ints]:
+    """The bounds of each entry's tokens, and those."""
+    tokens, count = np.empty(len(positions) * trie[0].longest, np.int32), 0
+    bounds = np.zeros(len(positions) + 1, np.int64)
+    for at, position in enumerate(positions):
+        low, high = int(trie[0].first_child), int(trie[1].first_child)
+        while low < high and trie[low].first_entry <= position:  # Else it ends above these.
+            while high - low > 1:
+                middle = (low + high) >> 1
+                low, high = (
+                    (middle, high) if trie[middle].first_entry <= position else (low, middle)
+                )
+            tokens[count] = trie[low].token
+            count += 1
+            low, high = int(trie[low].first_child), int(trie[low + 1].first_child)
+        bounds[at + 1] = count
+    return bounds, tokens[:count]
+
+
+@compiled
+def _follow(trie: Array, nodes: Ints, tokens: Ints, starts: Ints, stops: Ints) -> Ints:
+    for row in range(len(nodes)):
+        for place in range(starts[row], stops[row]):
+            if nodes[row] != NONE:
+                nodes[row] = child_for(trie, nodes[row], tokens[place])
+    return nodes

@@ -1,0 +1,137 @@
+"""Which entries one request may return: of which catalog, in which spelling, less which."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ... import limits
+from ...arrays import Ints
+from ...errors import InvalidEntry, InvalidRequest, quote
+from ...jit.compiled import NONE
+from ...results import End
+from ...tokenizer.output_start import Place
+from ...tokenizer.vocabulary import Prefix
+from ..catalog import Catalog
+from ..entries.forms import Entries
+from ..index.aliases import Aliases
+from ..index.bitmap import NO_BITMAP, count_members
+from ..store import Catalogs
+from .filters import FilterReader
+from .walk import TrieView
+
+Item = str | int | list[int] | list[str] | dict[str, Any]  # an id, or else an entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A catalog by its `name`, or else `entries` for this request alone."""
+
+    name: str | None = None
+    entries: Entries | None = None
+    prefix: str | None = None
+    include: list[Item] | None = None
+    exclude: list[Item] | None = None
+    filter: Mapping[str, Any] | None = None
+    skip_unspellable: bool = False
+
+
+class Scope:
+    """The answer to a `Query`. It keeps its catalog, whatever becomes of that name."""
+
+    def __init__(self, query: Query, catalogs: Catalogs, place: Place) -> None:
+        for field in "entries", "include", "exclude":
+            items, most = getattr(query, field), limits.INLINE_ENTRIES
+            if items is not None and len(items) > most:
+                message = f"a request may list {most} entries; upload a larger catalog."
+                raise InvalidRequest(message, field)
+        self.prefix = place.prefix if query.prefix is None else Prefix(query.prefix)
+        if place.is_healed:
+            self.prefix = Prefix(place.lead + self.prefix.text)
+        self.catalog = _find(query, catalogs, self.prefix, place.is_healed)
+        # Whether the entries are spelled for `place`. If not, they are for `place.as_given`.
+        self.fits_place = place.is_healed or (query.prefix is None and _fits(self.catalog, place))
+        if query.prefix is None and not self.fits_place:
+            self.prefix = place.as_given.prefix
+            if query.name is None and not self.catalog.serves(self.prefix):
+                self.catalog = _find(query, catalogs, self.prefix)
+        self.trie = self.catalog.trie(self.prefix)
+
+        self.warning: str | None = None
+        if query.name is None and (count := self.catalog.skipped.entries):
+            shown = ", ".join(map(quote, self.catalog.skipped.sample))
+            self.warning = f"The catalog left out {count} that cannot be spelled, such as {shown}."
+        self.filters = FilterReader(self.catalog.entries)
+        self.filter = None if query.filter is None else self.filters.read(query.filter)
+        # The field to blame if no entry is left.
+        self.narrowed_by = "filter" if self.filter else "exclude" if query.exclude else "include"
+        self._lists_open = query.include is not None
+        listed = self.positions(query.exclude or [], "exclude")
+        if query.include is not None:
+            listed = np.setdiff1d(self.positions(query.include, "include"), listed)
+        self._passing = NO_BITMAP
+        if self.filter:
+            self._passing = self.catalog.scans(self.trie).passing(self.filter)
+            listed = listed[count_members(self._passing, listed, listed + 1) > 0]
+        self._listed = listed
+
+    def beginnings(self, place: Place) -> list[str]:
+        """Its outputs' texts, for `Place.before`. There are none if only some take a space, or if
+        the request has asked for the prompt's white space to stay where it is.
+        """
+        if (place.after_space and not self.fits_place) or not self.prefix.before_all:
+            return []
+        prefix = "" if self.fits_place else self.prefix.text  # A place's own is its lead.
+        return [prefix + text for text in self.catalog.healable_texts]
+
+    def end(self, asked: End | Literal["auto"], place: Place) -> End:
+        """What is scored after an entry."""
+        if asked != "auto":
+            return asked
+        if self.catalog.holds_only_ids and not self.trie.is_nested:
+            return "none"
+        return "eos" if place.ends_in_token else "boundary"
+
+    def view(self, scores_end: bool) -> TrieView:
+        return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)
+
+    def aliases(self) -> Aliases:
+        return self.catalog.aliases(self.trie)
+
+    def positions(self, items: list[Item], path: str) -> Ints:
+        """Sorted, of the entries that `items` stand for. `path` names the list in errors."""
+        if not len(items):
+            return np.empty(0, np.int32)
+        try:
+            is_found, entries = self.catalog.look_up(items, self.prefix)
+        except InvalidEntry as error:
+            message = f"{path}[{error.index}] {error.reason}."
+            raise InvalidRequest(message, path.partition("[")[0]) from error
+        # What is not in the catalog is excluded already, but cannot be included.
+        if path == "include" and not is_found.all():
+            message = f"include names {quote(items[is_found.argmin()])}, which is no entry."
+            raise InvalidRequest(message, path)
+        return np.unique(self.trie.positions[entries])
+
+
+def _find(query: Query, catalogs: Catalogs, prefix: Prefix, respell: bool = False) -> Catalog:
+    if query.entries is not None:
+        return catalogs.build(query.entries, prefix, query.skip_unspellable)
+    assert query.name is not None
+    named = catalogs.get(query.name)
+    if not respell or named.serves(prefix):
+        return named
+    respelled = catalogs.build(named.objects(named.entries.after(NONE, named.size)), prefix, False)
+    respelled.version = named.version
+    return respelled
+
+
+def _fits(catalog: Catalog, place: Place) -> bool:
+    """Only words change a prompt's last tokens. Tokens and markers follow it as it stands."""
+    takes_space = catalog.has_words and not catalog.has_tokens
+    return (
+        catalog.has_text
+        and catalog.serves(place.prefix)
+        and (takes_space or not place.changes_prompt)
+    )

@@ -1,0 +1,104 @@
+"""Catalogs to and from a `Storage`. Only a server that has one imports this."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...errors import InvalidEntry, InvalidRequest, quote
+from ...jit.compiled import NONE
+from ..build import Builder
+from ..catalog import Catalog
+from ..entries.delta import Delta
+from .base import NOTHING, Damaged, Head, Outdated, Storage, unreadable
+from .encoding import (
+    Snapshot,
+    Tokenizer,
+    decode_patch,
+    encode_patch,
+    read_snapshot,
+    write_snapshot,
+)
+from .version import Held
+
+log = logging.getLogger(__name__)
+
+_BATCH = 8192  # entries that are read back at once
+
+
+class Archive:
+    def __init__(self, storage: Storage, builder: Builder) -> None:
+        self.storage, self._builder = storage, builder
+        self._tokenizer = Tokenizer.of(builder.vocabulary)
+
+    def write(self, name: str, snapshot: str, catalog: Catalog) -> None:
+        write = partial(write_snapshot, catalog, self._tokenizer)
+        self.storage.write_snapshot(name, snapshot, write)
+
+    def commit(self, name: str, old: Head, new: Head, delta: Delta | None) -> None:
+        self.storage.commit(name, old, new, encode_patch(delta) if delta else None)
+        if old.snapshot not in (None, new.snapshot):
+            self.storage.discard(name, old.snapshot)
+
+    def catch_up(self, name: str, held: Held) -> Held:
+        """With what is stored under a name. Raises `LoadError`."""
+        while True:
+            try:
+                with suppress(Outdated):
+                    return self._read(name, held)
+            except (Damaged, OSError) as error:
+                raise unreadable(name, self.storage.where(name), error) from error
+
+    def _read(self, name: str, held: Held) -> Held:
+        head, patches = self.storage.read_log(name, held.head)
+        if head == held.head:
+            return held
+        if head.snapshot is None:
+            return Held(None, head)
+        if head.continues(held.head) and not held.is_stored:
+            return self._read(name, Held(held.catalog, NOTHING))
+
+        deltas = tuple(map(decode_patch, patches))
+        if head.continues(held.head) and held.catalog:
+            catalog, earlier = held.catalog, held.log
+        else:
+            snapshot = read_snapshot(self.storage.read_snapshot(name, head.snapshot))
+            if snapshot.tokenizer.digest != self._tokenizer.digest:
+                return Held(self._build_again(name, head, snapshot, deltas), head, is_stored=False)
+            parts = snapshot.entries, snapshot.tries, snapshot.skipped
+            catalog, earlier = Catalog(self._builder.vocabulary, *parts), ()
+        if deltas:
+            catalog = catalog.patched(Delta.combine(deltas))
+        catalog.version = head.version
+        return Held(catalog, head, earlier + deltas)
+
+    def _build_again(
+        self, name: str, head: Head, snapshot: Snapshot, deltas: tuple[Delta, ...]
+    ) -> Catalog:
+        """From the entries as they were given."""
+        log.warning(
+            "Catalog %s was spelled by another tokenizer or release, and is built again", name
+        )
+        table = snapshot.entries.patched(Delta.combine(deltas))[0] if deltas else snapshot.entries
+        entries, token_names = np.flatnonzero(table.rows != NONE), snapshot.tokenizer.names
+        token_name = token_names.to_pylist().__getitem__
+
+        def objects() -> Iterator[dict[str, Any]]:
+            for start in range(0, len(entries), _BATCH):
+                yield from table.objects(entries[start : start + _BATCH], token_name)
+
+        try:
+            catalog = self._builder.build(objects(), list(snapshot.tries), math.inf, False)
+        except InvalidEntry as error:
+            [label] = table.labels(entries[[error.index]], token_name)
+            reason = error.reason.removesuffix(". skip_unspellable loads the rest")
+            cause = f"it was stored with another tokenizer, and its entry {quote(label)} {reason}"
+            raise Damaged(cause) from error
+        except InvalidRequest as error:
+            raise Damaged(f"it was stored with another tokenizer. {error.message}") from error
+        catalog.version = head.version
+        return catalog

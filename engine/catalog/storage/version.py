@@ -1,0 +1,34 @@
+"""What a server holds under one name."""
+
+from dataclasses import dataclass
+
+from ..catalog import Catalog
+from ..entries.delta import Delta
+from .base import NOTHING, Head
+
+# A merge is due when the overlay, or the log that a restart replays, has grown this large.
+_LEAST_BACKLOG, _ENTRIES_PER_BACKLOG = 1024, 32
+_LEAST_PATCHES, _ENTRIES_PER_PATCH = 64, 8192
+
+
+@dataclass(frozen=True)
+class Held:
+    catalog: Catalog | None = None  # None if it has been deleted
+    head: Head = NOTHING  # as it was last read or written
+    log: tuple[Delta, ...] = ()  # the patches since the head's snapshot
+    # Whether the catalog is the snapshot and the log, so that a patch can be logged after them. It
+    # is not if it came from a file, or was built again for another tokenizer.
+    is_stored: bool = True
+
+    @property
+    def version(self) -> int:
+        return self.catalog.version if self.catalog else self.head.version
+
+    @property
+    def needs_merge(self) -> bool:
+        if not self.catalog or not self.log:
+            return False
+        size = self.catalog.size
+        is_long = len(self.log) >= max(_LEAST_PATCHES, size // _ENTRIES_PER_PATCH)
+        most = max(_LEAST_BACKLOG, size // _ENTRIES_PER_BACKLOG)
+        return is_long or self.catalog.entries.backlog >= most

@@ -1,0 +1,161 @@
+"""A request inside the engine: its prompt, its search, and what it brings in Python."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..arrays import Ints
+from ..cache.nodes import History
+from ..cache.trunk import Trunk
+from ..drafts.forced import add_drafts
+from ..drafts.speculation import Room, Speculation
+from ..errors import HornbeamError, Unavailable
+from ..model.logits import Logits
+from ..results import Timing
+from ..search.base import Search, Snapshot
+from ..search.prompt_scores import PromptScores
+from ..state import PYTHON_FLAGS, Forest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Done:
+    """The engine has let go of the request."""
+
+
+Update = Snapshot | Done | HornbeamError
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Ints,
+        trunk: Trunk,
+        search: Search,
+        speculation: Speculation | None = None,
+        prompt_scores: PromptScores | None = None,
+    ) -> None:
+        self.prompt, self.trunk, self.search, self.state = prompt, trunk, search, search.state
+        self.speculation, self.prompt_scores = speculation, prompt_scores
+        self.state.set(scores_prompt=prompt_scores is not None)
+        if speculation:
+            self.state.set(
+                draft_depth=speculation.most_depth, proposes_drafts=speculation.is_active
+            )
+        self.state.set(reads_rows=bool(prompt_scores or (speculation and speculation.drafter)))
+        self.brings_python = any(map(self.state.record.__getitem__, PYTHON_FLAGS))
+        self.seat: int | None = None  # while it runs
+        self.has_begun = self.streams = False
+        self.error: HornbeamError | None = None
+        self.warning: str | None = None
+        self.cached_tokens = 0
+        self.submitted = time.monotonic()
+        self._was_preempted, self._reported_length = False, 0
+
+    @property
+    def is_over(self) -> bool:
+        return not self.state.record["beam_count"]
+
+    @property
+    def started(self) -> float:
+        """When it was first in a pass, by the monotonic clock; 0 until then."""
+        return float(self.state.record["started"])
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the search has taken a step since the last `update`."""
+        return self.search.length > self._reported_length
+
+    def timing(self, now: float) -> Timing:
+        moments = self.started, float(self.state.record["first_token"]) or now, now
+        return Timing(*(moment - self.submitted for moment in moments))
+
+    def begin(self, forest: Forest, history: History) -> None:
+        self.search.begin(forest, self._seat, history)
+        self.has_begun = True
+
+    def reuse(self) -> None:
+        reused = self.trunk.reuse()
+        self.cached_tokens += 0 if self._was_preempted else reused
+
+    def propose(self, forest: Forest, room: Room) -> None:
+        """Adds drafts to the next pass."""
+        assert self.speculation
+        with self.guard():
+            drafts = self.speculation.propose(room)
+            if len(drafts):
+                parents, tokens = np.array([drafts.parents, drafts.tokens], np.int64)
+                add_drafts(forest, self._seat, parents, tokens)
+
+    def read(self, forest: Forest, logits: Logits, first_row: int, beam_row: int) -> None:
+        """Looks at the rows that are not for the search. Its beams' rows begin at `beam_row`."""
+        if self.prompt_scores and first_row < beam_row:
+            self.prompt_scores.read(logits, np.arange(first_row, beam_row))
+        state = self.state.record
+        if state["max_tokens"] == 0 and state["has_rows"]:
+            self.search.cut_short(forest, self._seat)
+        if self.speculation and state["draft_count"]:
+            self.speculation.observe(lambda rows: logits.rows(beam_row + rows))
+
+    def outgrow(self, forest: Forest, capacity: int) -> None:
+        """Ends the search where it stands, since its next step would not fit the whole cache."""
+        warning = (
+            f"The request outgrew the cache of {capacity} tokens and was cut "
+            "short. Lower beam_width, n or max_tokens, or raise --cache-tokens."
+        )
+        self.warning = f"{self.warning} {warning}" if self.warning else warning
+        with self.guard():
+            self.search.cut_short(forest, self._seat)
+
+    def release(self) -> None:
+        """Frees the slots of its prompt, and forgets what it will have to compute again."""
+        self.trunk.release()
+        self._was_preempted = self.started > 0
+        self.cached_tokens *= self._was_preempted
+        if self.prompt_scores and not self.search.length and not self.is_over:
+            self.prompt_scores.clear()
+        if self.speculation and self.speculation.drafter:
+            self.speculation.drafter.release()
+
+    def update(self) -> Update:
+        if self.is_over:
+            return self.error or Done()
+        self._reported_length = self.search.length
+        return self.search.snapshot()
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Whatever goes wrong inside fails this request, and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self.state.set(beam_count=0, has_rows=False)
+        if isinstance(error, HornbeamError):
+            self.error = error
+        elif is_out_of_memory(error):
+            self.error = Unavailable(
+                "The device ran out of memory during this request. Try again; if it recurs, "
+                "lower --max-batch-tokens or --cache-tokens."
+            )
+        else:
+            log.error("A request failed inside the engine", exc_info=error)
+            self.error = HornbeamError("The engine failed; the server's log has the cause.")
+
+    @property
+    def _seat(self) -> int:
+        assert self.seat is not None
+        return self.seat
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "CPUAllocator" in str(error)

@@ -1,0 +1,140 @@
+"""The engine's step."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from ..arrays import Ints
+from ..cache.slots import Slots
+from ..drafts.draft_model import DraftModel
+from ..kernels.devices import choose_pace, device_error, select_kernel
+from ..model.loaded import Model
+from ..model.loading import load_model
+from ..model.logits import Logits
+from ..options import Options
+from ..search.selection import Selection
+from .grow import grow
+from .pack import Pass, pack
+from .request import Request, Update
+from .sampler import Chooser
+from .scheduler import Schedule, Scheduler
+from .warm_up import warm_up
+
+log = logging.getLogger(__name__)
+
+_DRAFT_CACHE_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A pass that is launched, and not yet committed."""
+
+    packed: Pass
+    logits: Logits
+    selection: Selection | None
+
+
+class Core:
+    def __init__(self, model: Model, options: Options, draft: Model | None = None) -> None:
+        self._pace = pace = choose_pace(model.device, options)
+        self.model, self.slots = model, Slots(model.cache_tokens)
+        self.draft_model = DraftModel(draft, model, pace.batch_tokens) if draft else None
+        self.scheduler = Scheduler(self.slots, pace.batch_tokens, pace.cheap_tokens)
+        self.last_rows = 0
+        self.failure: str | None = None  # why the device can never run a pass again
+        self._running, select = self.scheduler.running, select_kernel(model.device, options)
+        self._chooser = Chooser(self._running, select, model.vocabulary.size)
+        self._flights: deque[_Flight] = deque()
+        warm_up()
+
+    @classmethod
+    def load(cls, name: str, options: Options) -> Self:
+        draft = None
+        if options.draft_model:  # First, since the model's cache takes what memory is left.
+            size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
+            draft_options = replace(
+                options, cache_tokens=size, adapter=None, enable_generation_config=False
+            )
+            draft = load_model(options.draft_model, draft_options)
+        return cls(load_model(name, options), options, draft)
+
+    @torch.no_grad()
+    def step(self) -> list[tuple[Request, Update]]:
+        """Commits one pass. A GPU gets its next ones first, and runs them during the rest."""
+        self.last_rows = 0
+        if not self._flights:
+            self._launch(self.scheduler.schedule())
+        self._launch_ahead()
+        if self._flights:
+            self._commit()
+        self._launch_ahead()
+        updates = self.scheduler.retire()
+        if any(request.error for request, _ in updates):
+            self._check_device()
+        return updates
+
+    def _launch_ahead(self) -> None:
+        while len(self._flights) < self._pace.passes_ahead:
+            # A small second pass would cost a whole reading of the weights. It waits, and joins
+            # the requests of the first.
+            least = self._pace.cheap_tokens if self._flights else 1
+            schedule = self.scheduler.schedule_ahead(least)
+            if not (schedule and self._launch(schedule)):
+                return
+
+    def _launch(self, schedule: Schedule) -> bool:
+        """Returns whether a pass is now on its way."""
+        running, has_encoder = self._running, self.model.info.is_encoder_decoder
+        if not len(schedule.segments):
+            return False
+        try:
+            growth = grow(running, schedule)
+            if not len(growth.segments):
+                return False
+            packed = pack(running.forest(), growth.segments, growth.nodes, has_encoder)
+            logits = Logits(self.model, self.model.forward(packed.batch), growth.has_drafts)
+            self.scheduler.count_pass()
+            self._read_other_rows(packed, logits)
+            self._flights.append(_Flight(packed, logits, self._chooser.launch(packed, logits)))
+        except Exception as error:
+            self._abandon(schedule.segments["seat"], error)
+            return False
+        running.in_flight[packed.seats] = True
+        if len(self._flights) > 1:
+            for flight in self._flights:
+                flight.logits.evict()
+        return True
+
+    def _commit(self) -> None:
+        flight = self._flights.popleft()
+        self._running.in_flight[flight.packed.seats] = False
+        selection, self.last_rows = flight.selection, len(flight.logits)
+        try:
+            # Once, and again for as long as some request's beams all land on drafts.
+            while selection and self._chooser.commit(selection):
+                selection = self._chooser.launch(flight.packed, flight.logits)
+        except Exception as error:
+            self._abandon(flight.packed.seats, error)
+
+    def _abandon(self, seats: Ints, error: Exception) -> None:
+        """Fails a whole pass, when no one request is to blame, as when memory runs out."""
+        for request in self._running.requests[seats]:
+            request.fail(error)
+        while self._flights:
+            self._flights[0].logits.evict()
+            self._commit()
+        self.scheduler.recover()
+
+    def _check_device(self) -> None:
+        if not self.failure and (error := device_error(self.model.device)):
+            log.error("The device is lost", exc_info=error)
+            self.failure = "The device is lost: restart the server. Its log has the cause."
+
+    def _read_other_rows(self, packed: Pass, logits: Logits) -> None:
+        """Those that score a prompt, and those that a drafter learns from."""
+        for at, request in self._running.bringing(packed.seats, "reads_rows"):
+            rows = int(packed.row_bounds[at]), int(packed.beam_rows[at])
+            request.read(self._running.forest(), logits, *rows)

@@ -1,0 +1,256 @@
+"""The one door to the engine, and the thread behind it."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from .catalog.store import Catalogs
+from .core.request import Request
+from .core.step import Core
+from .errors import Unavailable
+from .frontend.admission import Admission, Checkpoint
+from .frontend.blocking import wait_for
+from .frontend.budget import Lease
+from .frontend.calls import call_for_each, checked_params, plain_prompt
+from .frontend.cost import cost_of, cost_of_ranking
+from .frontend.job import GenerationJob, Job
+from .inputs.intake import Intake
+from .inputs.ranking import RankIntake
+from .options import Options
+from .outputs.lazy import LazyReport
+from .outputs.ranking import RankReport
+from .outputs.report import Report
+from .params import Params, Prompt, RankParams
+from .processors.registry import Registry
+from .results import Progress, RankResult, Result, Stats
+from .search.base import Snapshot
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """One model on one device. Loading blocks, and so do the `_sync` and `_many` methods.
+
+    >>> with Engine("distilbert/distilgpt2") as engine:
+    ...     result = engine.generate_sync("The capital of France is", Params(beam_width=4))
+    ...     result = await engine.generate("The capital of France is", Params(beam_width=4))
+    """
+
+    def __init__(self, model: str, options: Options | None = None) -> None:
+        self.options = options or Options()
+        self.processors = Registry(self.options.plugins)
+        self.on_step: Callable[[int], None] | None = None  # is told each pass's logit rows
+        self._jobs: dict[Request, Job[Any]] = {}
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._failure: Unavailable | None = None
+        self._step_began: float | None = None
+        self.admission = Admission(self.options.max_queue, self._queued, self._check_alive)
+
+        # The model loads on the thread that will run it: OpenMP keeps a pool for each thread,
+        # and a second pool would make the first one sleep between kernels.
+        loaded: Future[Core] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(model, loaded), name="hornbeam-engine", daemon=True
+        )
+        self._thread.start()
+        core = self._core = loaded.result()
+        self.info = core.model.info
+        self.vocabulary = core.model.vocabulary
+        try:
+            self.catalogs = Catalogs.open(self.vocabulary, self.options)
+        except BaseException:
+            self._inbox.put(None)
+            raise
+        self._intake = Intake(
+            core.model, core.slots, core.draft_model, self.processors, self.catalogs, self.options
+        )
+        self._rank_intake = RankIntake(core.model, core.slots, self.catalogs, self.options)
+
+    async def generate(self, prompt: Prompt, params: Params | None = None) -> Result:
+        return await (await self.submit(prompt, params)).result()
+
+    async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
+        return await (await self.submit_rank(prompt, params)).result()
+
+    def generate_sync(self, prompt: Prompt, params: Params | None = None) -> Result:
+        return wait_for(self.generate(prompt, params))
+
+    def rank_sync(self, prompt: Prompt, params: RankParams) -> RankResult:
+        return wait_for(self.rank(prompt, params))
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], params: Params | Iterable[Params] | None = None
+    ) -> list[Result]:
+        """In the prompts' order, under one `Params` or one for each."""
+        params = Params() if params is None else params
+        return call_for_each(self.generate, prompts, params, self.info, self.options.max_queue)
+
+    def rank_many(
+        self, prompts: Iterable[Prompt], params: RankParams | Iterable[RankParams]
+    ) -> list[RankResult]:
+        """In the prompts' order, under one `RankParams` or one for each."""
+        return call_for_each(self.rank, prompts, params, self.info, self.options.max_queue)
+
+    async def stream(
+        self, prompt: Prompt, params: Params | None = None
+    ) -> AsyncIterator[Progress | Result]:
+        job = await self.submit(prompt, params)
+        try:
+            async for event in job.events():
+                yield event
+        finally:
+            job.cancel()
+
+    async def submit(self, prompt: Prompt, params: Params | None = None) -> GenerationJob:
+        """Checks and queues; tokenizes and compiles off the loop. Bad requests raise here."""
+        params = Params() if params is None else checked_params(params, Params)
+        return (await self.submit_all([plain_prompt(prompt)], params))[0]
+
+    async def submit_all(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        arrived: float | None = None,
+        lazy: bool = False,
+        tenant: str = "",
+    ) -> list[GenerationJob]:
+        """A job for each prompt, or none. Their timings count from `arrived`, by the monotonic
+        clock. With `lazy`, log-probabilities are sequences that build items as they are read.
+        Only requests of the same `tenant` share cached prompts.
+        """
+        arrived = arrived or time.monotonic()
+        prepare = partial(self._intake.prepare_all, prompts, params, tenant)
+        cost = cost_of(prompts, params, self.vocabulary)
+        requests, lease = await self.admission.prepare(prepare, cost, len(prompts))
+        report = LazyReport if lazy else Report
+        jobs = [GenerationJob(r, report(r, self.vocabulary), self._withdraw) for r in requests]
+        if lease:
+            _release_after(jobs, lease)
+        for request, job in zip(requests, jobs, strict=True):
+            self._enqueue(request, job, arrived)
+        return jobs
+
+    async def submit_rank(
+        self, prompt: Prompt, params: RankParams, arrived: float | None = None, tenant: str = ""
+    ) -> Job[RankResult]:
+        """The same, for a ranking."""
+        prompt, params = plain_prompt(prompt), checked_params(params, RankParams)
+        arrived = arrived or time.monotonic()
+
+        def prepare(checkpoint: Checkpoint) -> tuple[Request, RankReport]:
+            checkpoint()
+            return self._rank_intake.prepare(prompt, params, tenant)
+
+        cost = cost_of_ranking(prompt, params, self._rank_intake.is_ready_for(params))
+        (request, report), _ = await self.admission.prepare(prepare, cost, 1)
+        # A result is about 16 values. Without `n`, there are as many as the request lists.
+        job = Job(request, report, self._withdraw, 16 * params.n if params.n else cost.work)
+        self._enqueue(request, job, arrived)
+        return job
+
+    def stats(self) -> Stats:
+        return replace(self._core.scheduler.stats, requests_waiting=self.admission.waiting)
+
+    def check_health(self, patience: float) -> str | None:
+        """Why the engine cannot serve, if it cannot.
+
+        A step that has run for more than `patience` seconds counts as hung, for good: every
+        open request gets an error, so that nobody waits for a thread that will not return.
+        """
+        began = self._step_began
+        if began is not None and time.monotonic() - began > patience:
+            self._fail(f"The engine hangs: one step has run for more than {patience:g} s.")
+        return self._failure.message if self._failure else None
+
+    def close(self) -> None:
+        """Stops after the current step. Open requests get an error."""
+        healthy = self._failure is None
+        self._fail("The engine has been shut down.")
+        self._inbox.put(None)
+        self.catalogs.close()
+        if healthy:
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _enqueue(self, request: Request, job: Job[Any], arrived: float) -> None:
+        request.submitted = arrived
+        self._jobs[request] = job
+        self._inbox.put(partial(self._core.scheduler.add, request))
+        if self._failure:  # It came too late for `_check_alive` to see.
+            job.post(self._failure)
+
+    def _queued(self) -> int:
+        return max(0, len(self._jobs) - self._core.scheduler.stats.requests_running)
+
+    def _check_alive(self) -> None:
+        if self._failure:
+            raise Unavailable(self._failure.message)
+
+    def _withdraw(self, request: Request) -> None:
+        if job := self._jobs.pop(request, None):
+            job.post(Unavailable("The request was cancelled."))
+            self._inbox.put(partial(self._core.scheduler.remove, request))
+
+    def _fail(self, message: str) -> None:
+        self._failure = self._failure or Unavailable(message)
+        for job in self._jobs.copy().values():
+            job.post(self._failure)
+
+    def _run(self, model: str, loaded: Future[Core]) -> None:
+        try:
+            core = Core.load(model, self.options)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(core)
+        try:
+            while self._read_inbox(core):
+                self._step(core)
+                if core.failure:
+                    self._fail(core.failure)
+                    return
+        except BaseException:
+            log.exception("The engine's thread died")
+            self._fail("The engine's thread died; the server's log has the cause.")
+
+    def _read_inbox(self, core: Core) -> bool:
+        """Sleeps while there is nothing to do. False means stop."""
+        while core.scheduler.idle or not self._inbox.empty():
+            if (command := self._inbox.get()) is None:
+                return False
+            command()
+        return True
+
+    def _step(self, core: Core) -> None:
+        self._step_began = time.monotonic()
+        updates = core.step()
+        self._step_began = None
+        if self.on_step and core.last_rows:
+            self.on_step(core.last_rows)
+        for request, update in updates:
+            look_up = self._jobs.get if isinstance(update, Snapshot) else self._jobs.pop
+            if job := look_up(request, None):
+                job.post(update)
+
+
+def _release_after(jobs: Sequence[Job[Any]], lease: Lease) -> None:
+    running = set(range(len(jobs)))
+
+    def end(number: int) -> None:
+        running.discard(number)
+        if not running:
+            lease.release()
+
+    for number, job in enumerate(jobs):
+        job.on_end = partial(end, number)

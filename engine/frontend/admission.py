@@ -1,0 +1,84 @@
+"""Who may wait, and in which thread and within what memory a request is prepared."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from .. import limits
+from ..errors import QueueFull, Unavailable
+from .budget import Budget, Lease
+from .cost import MOST_LIGHT, Cost
+from .lanes import Lane, Lanes
+
+T = TypeVar("T")
+# Called between the dear parts of a preparation. Raises if nobody wants the request any more.
+Checkpoint = Callable[[], None]
+
+
+class Admission:
+    def __init__(
+        self, max_queue: int | None, queued: Callable[[], int], check_engine: Callable[[], None]
+    ) -> None:
+        """`queued()` counts the prepared requests that wait. `check_engine` raises once the
+        engine has stopped.
+        """
+        self._max_queue, self._queued, self._check_engine = max_queue, queued, check_engine
+        self._unprepared, self._lock = 0, threading.Lock()
+        self._lanes = Lanes("prepare", MOST_LIGHT)
+        self._compiling = Lane("compile", limits.GRAMMAR_COMPILERS)
+        self._tables = Budget(limits.TABLE_BYTES)
+
+    @property
+    def waiting(self) -> int:
+        return self._unprepared + self._queued()
+
+    def check_room(self, count: int) -> None:
+        self._check_engine()
+        if self._max_queue is not None and self.waiting + count > self._max_queue:
+            raise QueueFull(f"The queue is full ({self._max_queue} waiting). Try again shortly.")
+
+    @contextmanager
+    def places(self, count: int) -> Iterator[None]:
+        """Holds places in the queue for requests that are not prepared yet."""
+        with self._lock:
+            self.check_room(count)
+            self._unprepared += count
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._unprepared -= count
+
+    async def prepare(
+        self, prepare: Callable[[Checkpoint], T], cost: Cost, count: int
+    ) -> tuple[T, Lease | None]:
+        """Prepares `count` requests. The caller releases the lease when they have all ended."""
+        if not cost.work:
+            self.check_room(count)
+            return prepare(self._check_engine), None
+        with self.places(count):
+            lease = await self._tables.take(cost.memory) if cost.memory else None
+            try:
+                return await self._in_lane(prepare, cost), lease
+            except BaseException:
+                if lease:
+                    lease.release()
+                raise
+
+    async def _in_lane(self, prepare: Callable[[Checkpoint], T], cost: Cost) -> T:
+        is_wanted = True
+
+        def checkpoint() -> None:
+            self._check_engine()
+            if not is_wanted:
+                raise Unavailable("The request was cancelled.")
+
+        work = partial(prepare, checkpoint)
+        try:
+            if cost.compiles:
+                return await self._compiling.run(work)
+            return await self._lanes.run(work, cost.work)
+        finally:
+            is_wanted = False

@@ -1,0 +1,114 @@
+"""The prompts and parameters of a call from Python, for one request or for many."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ..errors import HornbeamError, InvalidRequest, quote
+from ..inputs.padding import refuse_padded_batch, rows_of, unpadded
+from ..model.loaded import ModelInfo
+from ..params import Chat, Params, Prompt, nth_seed
+from ..plain import integers, is_table
+from .blocking import CONCURRENCY, for_each, wait_for
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+
+def plain_prompt(prompt: Any) -> Prompt:
+    """Token ids may be an array, a tensor or a tokenizer's output, even for a batch of one."""
+    if isinstance(prompt, str | Chat):
+        return prompt
+    encoding = prompt if _is_encoding(prompt) else {"input_ids": prompt}
+    row = _only_row(encoding["input_ids"])
+    ids = None if isinstance(row, Set) else integers(row)
+    if ids is None:
+        raise InvalidRequest(
+            f"A prompt is a string, a list of token ids or a Chat, not {quote(prompt)}. For "
+            "several prompts, call generate_many or rank_many; for messages, pass Chat(messages).",
+            "prompt",
+        )
+    mask = encoding.get("attention_mask")
+    return ids if mask is None else unpadded(ids, _only_row(mask))
+
+
+def checked_params(params: object, kind: type[P]) -> P:
+    if not isinstance(params, kind):
+        raise InvalidRequest(f"params must be {kind.__name__}(...), not {quote(params)}.", "params")
+    return params
+
+
+def call_for_each(
+    call: Callable[[Prompt, Any], Awaitable[R]],
+    prompts: Iterable[Prompt],
+    params: Any,
+    info: ModelInfo,
+    max_queue: int | None,
+) -> list[R]:
+    """Blocks. The first error cancels the rest, and names its prompt."""
+    listed = _plain_prompts(prompts, info)
+    each = list(params) if _is_ordered_list(params) else [params] * len(listed)
+    if len(each) != len(listed):
+        message = f"There are {len(listed)} prompts and {len(each)} params. Give one, or one each."
+        raise InvalidRequest(message, "params")
+    each = list(_with_own_seeds(each))
+    results: dict[int, R] = {}
+
+    async def answer(index: int) -> None:
+        with _naming_prompt(index):
+            results[index] = await call(listed[index], each[index])
+
+    wait_for(for_each(range(len(listed)), answer, min(CONCURRENCY, max_queue or CONCURRENCY)))
+    return [results[index] for index in range(len(listed))]
+
+
+def _plain_prompts(prompts: Any, info: ModelInfo) -> list[Prompt]:
+    if _is_encoding(prompts) and _is_ordered_list(prompts["input_ids"]):
+        prompts = rows_of(prompts)
+    if not _is_ordered_list(prompts):
+        raise InvalidRequest(f"prompts must be a list of prompts, not {quote(prompts)}.", "prompts")
+    listed, bare_rows = [], []
+    for index, given in enumerate(prompts):
+        with _naming_prompt(index):
+            listed.append(prompt := plain_prompt(given))
+        has_mask = _is_encoding(given) and given.get("attention_mask") is not None
+        if not (has_mask or isinstance(prompt, str | Chat)):
+            bare_rows.append(prompt)
+    if len(bare_rows) == len(listed):
+        refuse_padded_batch(bare_rows, info)
+    return listed
+
+
+def _with_own_seeds(each: Iterable[Any]) -> Iterator[Any]:
+    uses = Counter[int]()
+    for params in each:
+        if isinstance(params, Params) and (seed := params.seed) is not None:
+            params = replace(params, seed=nth_seed(seed, uses[seed]))
+            uses[seed] += 1
+        yield params
+
+
+@contextmanager
+def _naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except HornbeamError as error:
+        error.message = f"prompts[{index}]: {error.message}"
+        error.args = (error.message,)
+        raise
+
+
+def _is_encoding(value: object) -> bool:
+    """Whether it is a tokenizer's output."""
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _only_row(ids: Any) -> Any:
+    return ids[0] if getattr(ids, "ndim", 0) == 2 and len(ids) == 1 and not is_table(ids) else ids
+
+
+def _is_ordered_list(value: object) -> bool:
+    is_other = isinstance(value, str | bytes | Mapping | set | frozenset) or is_table(value)
+    return isinstance(value, Iterable) and not is_other and getattr(value, "ndim", 1) > 0

@@ -1,0 +1,104 @@
+"""What the prompts of one request have in common, built for the first that needs it."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import limits
+from ..arrays import Ints
+from ..cache.prefixes import Namespace
+from ..model.generation_config import SearchDefaults
+from ..params import Params
+from ..processors.bans import AllowedTokens, checkpoint_bans
+from ..processors.base import Processor, Restriction, Setting
+from ..processors.chain import Chain
+from ..processors.registry import Registry
+from ..processors.specs import arguments_of, name_of
+from ..processors.text import TextRules
+from ..state import State
+from ..tokenizer.output_start import Place
+from ..tokenizer.vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+
+class SharedParts:
+    def __init__(
+        self,
+        params: Params,
+        defaults: SearchDefaults,
+        namespace: Namespace,
+        most_steps: int,
+        vocabulary: Vocabulary,
+        registry: Registry,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        """`checkpoint` is called before each processor is built."""
+        self.params, self.defaults, self.namespace = params, defaults, namespace
+        self.most_steps, self._vocabulary = most_steps, vocabulary
+        self._registry, self._checkpoint = registry, checkpoint
+        self._built: dict[Hashable, Any] = {}
+
+    def processor(self, at: int, setting: Setting) -> Processor:
+        """For this index into `logits_processors`."""
+        key = at, setting.place
+        first: Processor | None = self._built.get(key)
+        if len(self.params.logits_processors) > 1 and at in self._implied_ngrams:
+            setting = replace(setting, history=setting.history[:0])
+        if first and not first.is_plugin:  # A plugin may keep state, so each prompt has its own.
+            return first.after(setting.history)
+        self._checkpoint()
+        built = self._built[key] = self._registry.build(self.params.logits_processors[at], setting)
+        return built
+
+    def allowed_tokens(self, setting: Setting) -> list[Processor]:
+        if (ids := self.params.allowed_token_ids) is None:
+            return []
+        return [self._once("allowed", lambda: AllowedTokens(setting, list(ids)))]
+
+    def checkpoint_bans(self, setting: Setting, has_forced_first: bool) -> list[Restriction]:
+        key, specs = ("bans", has_forced_first), self.params.logits_processors
+        if key in self._built:
+            return [ban.after(setting.history) for ban in self._built[key]]
+        bans = list(checkpoint_bans(self.defaults, setting, specs, has_forced_first))
+        self._built[key] = bans
+        return bans
+
+    def text_rules(self, chain: Chain, place: Place) -> TextRules:
+        key = "text", place.lead
+        return self._once(key, lambda: TextRules.of(self.params, chain, place, self._vocabulary))
+
+    def prediction(self, text: str, max_tokens: int) -> Ints:
+        """No more of it is read than the output could possibly reach."""
+        length = min(len(text), limits.PREDICTION_CHARACTERS * (max_tokens + 64))
+        encode = self._vocabulary.encode_output
+        return self._once(
+            ("prediction", length), lambda: np.array(encode(text[:length], "prediction"), np.int64)
+        )
+
+    def share_bias(self, state: State) -> None:
+        """Drops the state's own copy of `logit_bias` for that of the first prompt."""
+        if self.params.logit_bias:
+            names = "bias_tokens", "bias_values"
+            state.refer(**self._once("bias", lambda: {name: state.array(name) for name in names}))
+
+    @cached_property
+    def _implied_ngrams(self) -> list[int]:
+        """Each `no_repeat_ngram` but the shortest, which bans all that they do. So these need no
+        table of the prompt.
+        """
+        sizes = {
+            at: arguments_of(spec)["size"]
+            for at, spec in enumerate(self.params.logits_processors)
+            if name_of(spec) == "no_repeat_ngram"
+        }
+        return sorted(sizes, key=sizes.__getitem__)[1:]
+
+    def _once(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._built:
+            self._built[key] = build()
+        built: T = self._built[key]
+        return built

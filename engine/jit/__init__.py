@@ -1,0 +1,3 @@
+"""The one wrapper around numba, with the records and containers that compiled code works on.
+It imports only `arrays`.
+"""

@@ -1,0 +1,3 @@
+"""The report: from a request to its result, its stream or a DataFrame.
+It may import `core` and everything below it, but not `inputs`.
+"""

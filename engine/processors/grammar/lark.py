@@ -1,0 +1,95 @@
+"""A grammar in llguidance's dialect of Lark, read as far as Hornbeam needs to mend and check it."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from ...errors import InvalidRequest
+from .schema import Rewritten, rewrite
+from .schema_reader import Effort
+
+_WORD = re.compile(
+    r"""(?P<space>[ \t\r]+|(\#|//)[^\n]*)
+    | (?P<string>"(\\.|[^"\\])*"i?(\s*\.\.\s*"(\\.|[^"\\])*")?)
+    | (?P<regex>/(\\.|[^/\\])+/[imslux]*)
+    | (?P<token><[^<>\s]+>)
+    | (?P<inline>%(json|regex|llguidance)\s*(?=\{))
+    | (?P<imports>%import[^\n]*)
+    | (?P<keyword>[%@][\w-]+ | ::)
+    | (?P<alias>->\s*[\w-]+)
+    | (?P<repeat>[*+?] | \{[\d\s,]+\} | ~\s*\d+(\s*\.\.\s*\d+)?)
+    | (?P<rule>_?[a-z][\w-]*) | (?P<terminal>_?[A-Z][\w-]*)
+    | (?P<sign>.)""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class Word(NamedTuple):
+    kind: str  # a group of `_WORD`
+    text: str
+
+
+class Lark:
+    """Its inline schemas are rewritten. Whatever else is wrong is left for llguidance to report."""
+
+    def __init__(self, source: str) -> None:
+        self.schemas: list[tuple[str, Rewritten]] = []  # each after what its errors begin with
+        self._words = list(self._read(source))
+        self.text = "".join(word.text for word in self._words)
+
+    @property
+    def is_one_item(self) -> bool:
+        """Whether it is a lone regex or schema, which has no neighbour to clash with."""
+        return [len(statement) for statement in self.statements] == [3]  # start, a colon, the item
+
+    @cached_property
+    def statements(self) -> list[list[Word]]:
+        """Each definition or directive, without what has no bearing on the language."""
+        statements: list[list[Word]] = []
+        begins_line = True
+        for word in self._words:
+            if word.text == "\n":
+                begins_line = True
+            elif word.kind not in ("space", "alias") and not (begins_line and word.text in "?!"):
+                if begins_line and not (statements and word.text == "|"):
+                    statements.append([])
+                statements[-1].append(word)
+                begins_line = False
+        return statements
+
+    def as_terminal(self) -> str:
+        """With each rule as a terminal, which compiles unless the grammar is recursive."""
+
+        def spell(word: Word) -> str:
+            return f"RULE__{word.text.encode().hex().upper()}" if word.kind == "rule" else word.text
+
+        lines = (" ".join(map(spell, line)) for line in self.statements)
+        return "\n".join([f"start: {spell(Word('rule', 'start'))}", *lines])
+
+    def _read(self, source: str) -> Iterator[Word]:
+        at, effort, rule, begins_line = 0, Effort(), "start", True
+        while found := _WORD.match(source, at):
+            kind, at = str(found.lastgroup), found.end()
+            if kind == "rule" and begins_line:
+                rule = found[0]
+            begins_line = found[0] == "\n" or (begins_line and not found[0].strip(" \t?!"))
+            value = None
+            if kind == "inline":
+                with suppress(ValueError, RecursionError):
+                    value, at = json.JSONDecoder().raw_decode(source, at)
+            text = source[found.start() : at]
+            if value is not None and text.startswith("%json"):
+                # The lines of later errors keep their numbers.
+                text = "%json " + "\n" * text.count("\n") + self._rewrite(value, rule, effort)
+            yield Word(kind, text)
+
+    def _rewrite(self, schema: dict[str, object], rule: str, effort: Effort) -> str:
+        where = "" if rule == "start" else f"{rule}: "
+        try:
+            self.schemas.append((where, rewritten := rewrite(schema, effort)))
+        except InvalidRequest as error:
+            raise InvalidRequest(where + error.message) from error
+        return json.dumps(rewritten.schema, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,170 @@
+"""Beam search, greedy search or sampling, as Python sees it: how it begins, what it keeps outside
+the compiled step, and what it has found.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ... import limits
+from ...arrays import Array, Ints
+from ...jit.compiled import NONE
+from ...params import Params
+from ...processors.chain import Chain
+from ...processors.mask import Mask
+from ...state import BEAM, CUT_OFF, END_TOKEN, HYPOTHESIS, LENGTH, Forest
+from ..base import Search, Snapshot
+from ..selection import NO_PROBES, Findings, Probes, Top
+from ..table import Table
+from .coverage import Coverage
+from .endings import Endings, first_of_each, hashes
+from .phrases import probes_for
+from .rules import write_scoring, write_search
+from .step import cut_short
+from .trace import TraceRecord
+
+
+class Generation(Search):
+    def __init__(
+        self, params: Params, chain: Chain, endings: Endings, history: Ints, seed: int | None
+    ) -> None:
+        super().__init__()
+        self.params, self.chain, self.endings = params, chain, endings
+        state = self.state
+        self.tops: list[Top] = []  # by step, then by beam
+        self.records: list[TraceRecord] = []
+        self._was_cut = False
+        self._first_scores: Tensor | None = None
+
+        # Keeping beams for progress toward a phrase would spoil a draw.
+        self._seeks_goals = chain.has_goals and params.uses_beams and not params.stochastic_beams
+        self._coverage = _coverage(params, chain, endings)
+        steers = self._seeks_goals or self._coverage is not None
+        write_search(state, params, chain, endings.has_stops, steers)
+        write_scoring(state, params, chain, history, steers, seed)
+        self.length_penalty = float(state.record["length_penalty"])
+        groups = int(state.record["group_count"])
+        self._beams = np.zeros(params.max_rows, BEAM)
+        self._finished = np.empty(params.widths[-1] if params.uses_beams else groups, HYPOTHESIS)
+        self._finished_counts = np.zeros(groups, np.int32)
+        state.refer(
+            beams=self._beams, finished=self._finished, finished_counts=self._finished_counts
+        )
+        reports = params.logprobs is not None or params.trace
+        state.set(follows_steps=chain.has_states or endings.reads_texts or reports)
+
+    @property
+    def most_candidates(self) -> int:
+        """That one step may have to rank."""
+        groups, width = self.params.beam_groups, max(self.params.widths) // self.params.beam_groups
+        return groups * width * (int(self.state.record["spare"]) + (groups - 1) * width)
+
+    def live(self) -> Array:
+        return self._beams[: self.state.record["beam_count"]].copy()
+
+    def finished(self) -> Array:
+        """Group by group, best first."""
+        counts = self._finished_counts
+        if len(counts) == 1:
+            return self._finished[: counts[0]].copy()
+        size = len(self._finished) // len(counts)
+        return self._finished[(np.arange(size) < counts[:, None]).ravel()]
+
+    def generated(self) -> Ints:
+        """[beams, length]: the tokens of each live beam."""
+        return self.history.paths(self.live()["node"]).tokens
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.live(), self.finished())
+
+    def restrict(self, mask: Mask) -> None:
+        self.chain.restrict(mask)
+
+    def apply(self, scores: Tensor, beams: slice) -> Tensor:
+        if self.length:
+            return self.chain.apply(scores, beams)
+        # All samples begin with the prompt's row. Plugins see it once, however many pieces ask.
+        if self._first_scores is None:
+            self._first_scores = self.chain.apply(scores, beams)
+        return self._first_scores
+
+    def probes(self, table: Table, at: int) -> Probes:
+        if self.chain.forced is not None:
+            return NO_PROBES
+        offers = [self.chain.offers()] if self._seeks_goals else []
+        offers += [self._coverage.offers()] if self._coverage else []
+        return probes_for(table, at, *map(np.concatenate, zip(*offers, strict=True)))
+
+    def review(self, candidates: Array) -> None:
+        self.endings.review(candidates)
+        if self._seeks_goals and self.chain.forced is None:
+            candidates["distance"] = self.chain.distances(candidates["beam"], candidates["token"])
+        if self._coverage and self.chain.forced is None:
+            self._coverage.review(candidates)
+
+    def follow(self, forest: Forest, findings: Findings, at: int, candidates: Array) -> None:
+        chosen = np.flatnonzero(candidates["beam_after"] != NONE)
+        kept = chosen[candidates["beam_after"][chosen].argsort()]
+        first, stop = findings.table.row_bounds[at : at + 2].tolist()
+        beams = slice(first, first + int(findings.table.rows[stop - 1]["beam"]) + 1)  # a row each
+        if self.params.logprobs is not None:
+            self.tops.append(findings.top_of(beams, self.params.logprobs))
+        if self.params.trace:
+            self.records.append(TraceRecord.of(candidates, kept, findings.stuck(beams)))
+        self._first_scores = None
+        if len(kept):
+            self.endings.advance(candidates, kept)
+            if self._coverage and self.chain.forced is None:
+                self._coverage.advance(candidates)
+            self.chain.advance(candidates["beam"][kept], candidates["token"][kept], self.generated)
+            if self.chain.trie_begins_late:
+                forest.nodes["trie_node"][self.live()["node"]] = self.chain.trie_nodes()
+
+    def cut_short(self, forest: Forest, seat: int) -> None:
+        texts = self.endings.texts(int(self.state.record["beam_count"]))
+        cut_short(forest, seat, self.endings.at_limit(texts), hashes(texts))
+        self._was_cut = True
+
+    def outputs(self) -> Array:
+        """Best first under beams; else in the order in which they were drawn."""
+        found = self.finished()
+        if self.params.stochastic_beams and len(found):  # They hold their perturbed values.
+            paths = self.history.paths(found["node"])
+            lengths = paths.lengths - self.chain.ends_at_boundary * (found["ending"] == END_TOKEN)
+            found["score"] = paths.sums / lengths.clip(1) ** self.length_penalty
+        if self.params.beam_groups > 1:  # Groups may find the same output, which is returned once.
+            found = found[np.lexsort((-found["score"], found["ending"] == CUT_OFF))]
+            keys: Sequence[object] = found["text"].tolist()
+            if not self.chain.merges_texts:
+                keys = [row.tobytes() for row in self.history.paths(found["node"]).tokens]
+            found = found[first_of_each(keys)]
+        return found[: self.params.output_count]
+
+    def proven(self, outputs: Array) -> int | None:
+        """How many of the leading outputs nothing that was discarded could have beaten."""
+        params = self.params
+        frequency, presence = params.frequency_penalty, params.presence_penalty
+        sums_fall = self.chain.only_lowers_scores and frequency >= 0 and presence + frequency >= 0
+        seeks_best = params.uses_beams and params.beam_groups == 1 and not params.stochastic_beams
+        if not (seeks_best and sums_fall) or any(c.is_narrowed for c in self.chain.constraints):
+            return None
+        # What a full cache has cut short is no output that the request asked for.
+        is_whole = outputs["ending"] < (LENGTH if self._was_cut else CUT_OFF)
+        is_proven = is_whole & (outputs["score"] >= self.state.record["bound"])
+        return len(outputs) if is_proven.all() else int(is_proven.argmin())
+
+
+def _coverage(params: Params, chain: Chain, endings: Endings) -> Coverage | None:
+    """Where the texts outnumber the beams, their usual spellings compete as a catalog's entries
+    do. That is not done beside a draw or required phrases, which have their own use for the beams.
+    """
+    if not (chain.merges_texts and params.uses_beams and params.beam_groups == 1):
+        return None
+    most = max(params.widths)
+    if not (params.stochastic_beams or chain.has_goals):
+        most = max(most, limits.FEW_TEXTS)
+    for constraint in chain.constraints:
+        if outputs := constraint.outputs(most):
+            return Coverage(outputs, endings.pieces, chain.bounds.end_tokens)
+    return None
