@@ -10,6 +10,8 @@ Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
 
+NONE = -1  # in place of a node, slot, token or other index
+
 
 def offsets(lengths: Ints | list[int]) -> Ints:
     """[2, 3] -> [0, 2, 5]"""

@@ -1,5 +1,6 @@
 """What Python callers pass, as the plain values that JSON would have given."""
 
+import math
 import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import date
@@ -41,6 +42,11 @@ def whole(value: Any) -> Any:
     """An id: pandas turns 7 into 7.0, once its column has had a gap."""
     is_whole = type(value := plain(value)) is float and value.is_integer()
     return int(value) if is_whole and abs(value) < limits.NUMBER else value
+
+
+def is_null(value: Any) -> bool:
+    is_nan = type(value) is float and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ == "NAType"  # pandas' own null
 
 
 def deeply_plain(value: Any) -> Any:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .arrays import Array, Ints
-from .jit.compiled import F32, F64, I8, I32, I64, Flag, Record, Ref, reference_to
+from .jit.pointers import reference_to
+from .jit.records import F32, F64, I8, I32, I64, Flag, Record, Ref
 
 # Why an output ends. Plain integers, which both NumPy and numba compare quickly.
 GOES_ON, END_TOKEN, STOP_STRING, ENTRY, LENGTH, CUT_OFF = range(6)

@@ -3,12 +3,13 @@
 import numpy as np
 
 from ..arrays import Array, Ints
-from ..jit.compiled import compiled, part, sort_indices
+from ..jit.decorators import compiled, jit_helper
+from ..jit.sorting import sort_indices
 from ..state import RequestState
 from .tree import SEGMENT
 
 
-@part
+@jit_helper
 def _backlog(request: RequestState) -> int:
     """How many slots it takes to catch up."""
     return request.unencoded + request.trunk_length - request.trunk_computed + request.pending
@@ -54,7 +55,7 @@ def grant(requests: Array, seats: Ints, budget: int, number: int) -> tuple[Array
     return segments[:count], total
 
 
-@part
+@jit_helper
 def _ration(
     requests: Array, seats: Ints, order: Ints, backlogs: Ints, tokens: Ints, budget: int
 ) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, Floats, Ints
-from ..jit.compiled import NONE, compiled
+from ..arrays import NONE, Array, Floats, Ints
+from ..jit.decorators import compiled
 from ..state import NODE
 from .stack import full_stack, push
 

@@ -6,7 +6,7 @@ Element 0 is the stack's height, and so also the index of its top.
 import numpy as np
 
 from ..arrays import Ints
-from ..jit.compiled import part
+from ..jit.decorators import jit_helper
 
 
 def full_stack(count: int) -> Ints:
@@ -14,13 +14,13 @@ def full_stack(count: int) -> Ints:
     return np.arange(count, -1, -1, dtype=np.int32)
 
 
-@part
+@jit_helper
 def push(stack: Ints, number: int) -> None:
     stack[0] += 1
     stack[stack[0]] = number
 
 
-@part
+@jit_helper
 def pop(stack: Ints) -> int:
     stack[0] -= 1
     return int(stack[stack[0] + 1])

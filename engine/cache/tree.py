@@ -11,8 +11,10 @@ catches up on the rest, whether they are the newest beams or a whole tree that w
 
 import numpy as np
 
-from ..arrays import Array, Ints
-from ..jit.compiled import I32, NONE, Flag, Record, compiled, part, view
+from ..arrays import NONE, Array, Ints
+from ..jit.decorators import compiled, jit_helper
+from ..jit.pointers import view
+from ..jit.records import I32, Flag, Record
 from ..state import BEAM, Forest, RequestState
 from .stack import pop, push
 
@@ -31,7 +33,7 @@ class Segment(Record):
 SEGMENT = Segment.dtype
 
 
-@part
+@jit_helper
 def add_node(forest: Forest, request: RequestState, parent: int, token: int) -> int:
     """A node without users, which will never be computed: the last token of an output."""
     number = pop(forest.free_nodes)
@@ -44,7 +46,7 @@ def add_node(forest: Forest, request: RequestState, parent: int, token: int) -> 
     return number
 
 
-@part
+@jit_helper
 def add_tip(forest: Forest, request: RequestState, parent: int, token: int) -> int:
     """A node that the next pass computes. The caller is its one user."""
     number = add_node(forest, request, parent, token)
@@ -55,7 +57,7 @@ def add_tip(forest: Forest, request: RequestState, parent: int, token: int) -> i
     return number
 
 
-@part
+@jit_helper
 def add_early_tip(forest: Forest, request: RequestState, parent: int, token: int) -> int:
     """A tip that is computed in the same pass as its parent, where `find_child` finds it."""
     number = add_tip(forest, request, parent, token)
@@ -64,7 +66,7 @@ def add_early_tip(forest: Forest, request: RequestState, parent: int, token: int
     return number
 
 
-@part
+@jit_helper
 def add_draft(forest: Forest, request: RequestState, parent: int, token: int) -> int:
     number = add_early_tip(forest, request, parent, token)
     if not request.draft_count:
@@ -74,7 +76,7 @@ def add_draft(forest: Forest, request: RequestState, parent: int, token: int) ->
     return number
 
 
-@part
+@jit_helper
 def find_child(forest: Forest, parent: int, token: int) -> int:
     child = int(forest.nodes[parent].first_child)
     while child != NONE and forest.nodes[child].token != token:
@@ -82,7 +84,7 @@ def find_child(forest: Forest, parent: int, token: int) -> int:
     return child
 
 
-@part
+@jit_helper
 def let_go(forest: Forest, request: RequestState, number: int) -> None:
     """Takes one user from a node, and frees the branch that is left with none."""
     while number != NONE:
@@ -99,7 +101,7 @@ def let_go(forest: Forest, request: RequestState, number: int) -> None:
         number = node.parent
 
 
-@part
+@jit_helper
 def cut_drafts(forest: Forest, request: RequestState) -> None:
     """Those that were accepted stay, since beams use them."""
     number = request.first_draft
@@ -109,7 +111,7 @@ def cut_drafts(forest: Forest, request: RequestState) -> None:
     request.draft_count = 0
 
 
-@part
+@jit_helper
 def settle(forest: Forest, request: RequestState) -> None:
     """Moves the nodes that all beams share to the trunk, which attention reads only once."""
     tip = view(request.beams, BEAM)[0].node

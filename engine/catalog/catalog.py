@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import limits
-from ..arrays import Bools, Ints
+from ..arrays import NONE, Bools, Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
-from ..jit.compiled import NONE
 from ..plain import plain, whole
 from ..results import Attributes, Entry
 from ..tokenizer.vocabulary import Prefix, Vocabulary

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..arrays import Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
+from ..plain import is_null
 from .build import Builder, check_attributes
 from .catalog import Catalog
 from .entries.delta import Delta, SpelledRows
-from .entries.forms import Entries, as_objects, is_null, read_attributes, read_id
+from .entries.forms import Entries, as_objects, read_attributes, read_id
 from .entries.rows import name_of
 from .entries.spelling import Spelling
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import limits
+from ..arrays import NONE
 from ..errors import InvalidRequest, ReadOnly, UnknownCatalog, nearest, quote
-from ..jit.compiled import NONE
 from ..kernels.host import give_back_memory
 from ..options import Options
 from ..tokenizer.vocabulary import Prefix, Vocabulary

@@ -12,7 +12,8 @@ import numpy as np
 
 from ..arrays import Array, Ints
 from ..cache.tree import Segment
-from ..jit.compiled import compiled, part, view
+from ..jit.decorators import compiled, jit_helper
+from ..jit.pointers import view
 from ..kernels.interface import Sight
 from ..model.batch import Batch, Source
 from ..state import Forest, RequestState
@@ -85,13 +86,13 @@ def _pack(forest: Forest, segments: Array, nodes: Ints) -> tuple[Ints, Ints, Int
     return columns, bounds, keep, shared, private
 
 
-@part
+@jit_helper
 def _scored(request: RequestState, segment: Segment) -> int:
     """How many tokens of the chunk need logits, for the prompt's log-probabilities."""
     return segment.chunk if request.scores_prompt and not request.length else 0
 
 
-@part
+@jit_helper
 def _write_chunk(request: RequestState, count: int, columns: Ints, start: int) -> None:
     """Each token of the trunk sees the trunk up to itself."""
     tokens, slots = view(request.trunk_tokens, np.int32), view(request.trunk_slots, np.int32)
@@ -102,7 +103,7 @@ def _write_chunk(request: RequestState, count: int, columns: Ints, start: int) -
         columns[_DEPTH, column] = columns[_PRIVATE_START, column] = 0
 
 
-@part
+@jit_helper
 def _write_node(
     forest: Forest,
     request: RequestState,
@@ -144,7 +145,7 @@ def _pack_sources(forest: Forest, segments: Array) -> tuple[Ints, Ints, Ints]:
     return slots, bounds, tokens
 
 
-@part
+@jit_helper
 def _copy(source: Ints, target: Ints) -> None:
     """As much as `target` holds. numba takes seconds to compile an assignment to a slice."""
     for place in range(len(target)):

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from ..arrays import NONE
 from ..cache.grants import demand, grant
 from ..cache.nodes import Nodes
 from ..cache.slots import Slots
 from ..cache.tree import give_slots, release_branches, take_pending
 from ..catalog.index.trie import Trie
 from ..drafts.forced import add_drafts, draft_catalog_runs
-from ..jit.compiled import NONE
 from ..processors.mask import Mask
 from ..search.beam.step import advance, cut_short
 from ..search.boundary import find_boundaries

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ..arrays import Array, Ints
+from ..arrays import NONE, Array, Ints
 from ..cache.tree import add_draft
 from ..catalog.index.trie import TRIE_NODE
 from ..catalog.query.walk import has_catalog, has_children, is_entry, is_open
-from ..jit.compiled import NONE, compiled, part, view
+from ..jit.decorators import compiled, jit_helper
+from ..jit.pointers import view
 from ..state import BEAM, Forest, RequestState
 
 _CHOICE = -2  # in place of a node's only child
@@ -44,7 +45,7 @@ def draft_catalog_runs(forest: Forest, segments: Array, room: int) -> None:
                 )
 
 
-@part
+@jit_helper
 def _only_child(request: RequestState, node: int) -> int:
     """NONE if the output ends here, or with that child's token, so that nothing needs computing."""
     trie, found = view(request.trie, TRIE_NODE), NONE

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .. import limits
+from ..arrays import NONE
 from ..cache.prefixes import Namespace
 from ..cache.slots import Slots
 from ..cache.trunk import Trunk
@@ -11,7 +12,6 @@ from ..catalog.query.scope import Query, Scope
 from ..catalog.store import Catalogs
 from ..core.request import Request
 from ..errors import InvalidEntry, InvalidRequest, NoLegalOutput
-from ..jit.compiled import NONE
 from ..kernels.devices import choose_pace
 from ..model.batch import EMPTY
 from ..model.loaded import Model

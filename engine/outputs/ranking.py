@@ -4,11 +4,11 @@ import math
 import time
 from itertools import repeat
 
+from ..arrays import NONE
 from ..catalog.catalog import Catalog
 from ..catalog.index.trie import Trie
 from ..core.request import Request
 from ..errors import NoLegalOutput
-from ..jit.compiled import NONE
 from ..processors.text import TextRules, decode
 from ..results import End, Ranked, RankResult, RankUsage
 from ..search.rank.ranking import Ranking

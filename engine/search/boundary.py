@@ -9,10 +9,12 @@ import math
 import numpy as np
 from torch import Tensor
 
-from ..arrays import Array, Bools, Ints
+from ..arrays import NONE, Array, Bools, Ints
 from ..catalog.index.trie import TRIE_NODE, child_for
 from ..catalog.query.walk import is_entry
-from ..jit.compiled import NONE, compiled, contains, view
+from ..jit.decorators import compiled
+from ..jit.pointers import view
+from ..jit.sorting import contains
 from ..kernels.transfer import upload
 from ..state import Forest
 

@@ -2,23 +2,13 @@
 
 import numpy as np
 
-from ..arrays import Array, Floats, Ints
+from ..arrays import NONE, Array, Floats, Ints
 from ..catalog.index.trie import TRIE_NODE, child_for
 from ..catalog.query.walk import has_catalog, has_children, is_entry
-from ..jit.compiled import (
-    F32,
-    F64,
-    I8,
-    I32,
-    I64,
-    NONE,
-    Flag,
-    Record,
-    compiled,
-    contains,
-    part,
-    view,
-)
+from ..jit.decorators import compiled, jit_helper
+from ..jit.pointers import view
+from ..jit.records import F32, F64, I8, I32, I64, Flag, Record
+from ..jit.sorting import contains
 from ..state import END_TOKEN, ENTRY, GOES_ON, LENGTH, Forest, RequestState
 from .table import Group, forced_token
 
@@ -102,7 +92,7 @@ def judge(forest: Forest, rows: Array, groups: Array, candidates: Array) -> None
         _judge(forest, forest.requests[group.seat], group, rows, candidates, has_ended)
 
 
-@part
+@jit_helper
 def _judge(
     forest: Forest,
     request: RequestState,

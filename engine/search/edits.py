@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
 from ..cache.nodes import read_paths
-from ..jit.compiled import Record, Ref, compiled, view
+from ..jit.decorators import compiled
+from ..jit.pointers import view
+from ..jit.records import Record, Ref
 from ..kernels.interface import SelectionTable
 from ..kernels.reference import legal_tokens
 from ..kernels.transfer import upload

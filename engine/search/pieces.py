@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..arrays import Array, Ints
-from ..jit.compiled import compiled
+from ..jit.decorators import compiled
 from ..state import SPARSE
 
 

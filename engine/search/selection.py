@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Array, Bools, Floats, Ints
-from ..jit.compiled import NONE
+from ..arrays import NONE, Array, Bools, Floats, Ints
 from ..kernels.interface import Select, SelectionTable
 from ..kernels.transfer import Download, upload
 from ..model.logits import Logits

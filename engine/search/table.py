@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, Ints
+from ..arrays import NONE, Array, Ints
 from ..catalog.index.trie import TRIE_NODE
 from ..catalog.query.walk import has_catalog, is_entry, is_open
-from ..jit.compiled import F32, F64, I8, I32, NONE, Flag, Record, compiled, contains, part, view
+from ..jit.decorators import compiled, jit_helper
+from ..jit.pointers import view
+from ..jit.records import F32, F64, I8, I32, Flag, Record
+from ..jit.sorting import contains
 from ..kernels.interface import Normalize
 from ..state import BEAM, EDITS, LOGPROBS_AND_EDITS, SPARSE, Forest, RequestState
 
@@ -96,7 +99,7 @@ def find_ready(requests: Array, seats: Ints, beam_rows: Ints) -> Ints:
     return ready
 
 
-@part
+@jit_helper
 def forced_token(request: RequestState) -> int:
     """The token that the checkpoint demands at this step. It overrides every built-in."""
     if request.length == request.max_tokens - 1 and request.forced_last != NONE:
@@ -104,7 +107,7 @@ def forced_token(request: RequestState) -> int:
     return request.forced_first if request.length == 0 else NONE
 
 
-@part
+@jit_helper
 def step_width(request: RequestState) -> int:
     """How many beams each group keeps at this step."""
     widths = view(request.widths, np.int32)
@@ -142,13 +145,13 @@ def _build(
     return bounds, rows, groups[: bounds[1, -1]], lists[:listed], treatment_rows
 
 
-@part
+@jit_helper
 def _repeats(request: RequestState) -> int:
     """How many rows each beam has. At the first step, every group continues the prompt."""
     return 1 if request.length else request.group_count
 
 
-@part
+@jit_helper
 def _most_listed(forest: Forest, request: RequestState) -> int:
     trie, count = view(request.trie, TRIE_NODE), int(request.beam_count)
     for beam in view(request.beams, BEAM)[: request.beam_count if len(trie) else 0]:
@@ -158,7 +161,7 @@ def _most_listed(forest: Forest, request: RequestState) -> int:
     return count
 
 
-@part
+@jit_helper
 def _fill_rows(forest: Forest, seat: int, first_logits: int, rows: Array) -> None:
     request = forest.requests[seat]
     is_forced = forced_token(request) != NONE
@@ -180,7 +183,7 @@ def _fill_rows(forest: Forest, seat: int, first_logits: int, rows: Array) -> Non
         row.normalize, row.is_forced = normalize, is_forced
 
 
-@part
+@jit_helper
 def _fill_groups(request: RequestState, rows: Array, first: int, groups: Array, count: int) -> int:
     """Adds to the `count` groups so far, and returns their new number."""
     width = step_width(request)
@@ -200,7 +203,7 @@ def _fill_groups(request: RequestState, rows: Array, first: int, groups: Array, 
     return count
 
 
-@part
+@jit_helper
 def _fill_legal(
     forest: Forest,
     request: RequestState,
@@ -236,7 +239,7 @@ def _fill_legal(
     return listed
 
 
-@part
+@jit_helper
 def _list_legal(request: RequestState, node: int, tokens: Ints) -> int:
     """Writes the tokens that may follow a node of the catalog, and returns how many they are."""
     trie, end_tokens = view(request.trie, TRIE_NODE), view(request.end_tokens, np.int32)
@@ -254,7 +257,7 @@ def _list_legal(request: RequestState, node: int, tokens: Ints) -> int:
     return count
 
 
-@part
+@jit_helper
 def _keep_allowed(mask: Array, lists: Ints, start: int, stop: int) -> int:
     for token in lists[start:stop]:
         if mask[token >> 5] >> (token & 31) & 1:

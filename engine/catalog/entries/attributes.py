@@ -13,11 +13,10 @@ import pyarrow.compute as pc
 from ... import limits
 from ...arrays import Bools, Floats, Ints
 from ...errors import InvalidEntry, quote
-from ...plain import plain
+from ...plain import is_null, plain
 from ...results import Attributes
 from ...tables import cells
 from ...tables.dates import is_time
-from .forms import is_null
 from .schema import (
     KINDS,
     Attribute,

@@ -1,6 +1,5 @@
 """The forms in which callers give entries, read into one."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice, repeat
@@ -10,7 +9,7 @@ import numpy as np
 
 from ... import limits
 from ...errors import InvalidEntry, InvalidRequest, quote
-from ...plain import plain, whole
+from ...plain import is_null, plain, whole
 from ...tokenizer.vocabulary import Vocabulary
 from .fields import CONTENT_FIELDS, FIELDS
 
@@ -117,11 +116,6 @@ def as_objects(entries: Entries) -> list[Any]:
             _check_second_ids(ids, items, len(objects))
         objects += items if ids is None else map(_with_id, ids, map(plain, items))
     return objects
-
-
-def is_null(value: Any) -> bool:
-    is_nan = type(value) is float and math.isnan(value)
-    return value is None or is_nan or type(value).__name__ == "NAType"  # pandas' own null
 
 
 def _is_table(entries: Entries) -> bool:

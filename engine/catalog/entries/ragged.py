@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from ...arrays import Array, Ints, offsets
-from ...jit.compiled import compiled_without_gil
+from ...jit.decorators import compiled_without_gil
 
 
 @dataclass(frozen=True, eq=False)

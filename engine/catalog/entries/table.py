@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints
-from ...jit.compiled import NONE
+from ...arrays import NONE, Array, Bools, Ints
 from ...results import Attributes, Entry
 from .delta import Delta
 from .forms import TOKEN_NAMES

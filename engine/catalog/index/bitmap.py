@@ -3,7 +3,8 @@
 import numpy as np
 
 from ...arrays import Array, Bools, Ints, offsets
-from ...jit.compiled import I32, Record, part
+from ...jit.decorators import jit_helper
+from ...jit.records import I32, Record
 
 
 class Word(Record):
@@ -33,12 +34,12 @@ def count_members(bitmap: Array, starts: Ints, stops: Ints) -> Ints:
     return counts
 
 
-@part
+@jit_helper
 def is_member(bitmap: Array, position: int) -> bool:
     return bool(bitmap[position >> 5].bits >> (position & 31) & 1)
 
 
-@part
+@jit_helper
 def members_before(bitmap: Array, position: int) -> int:
     word = bitmap[position >> 5]
     bits = word.bits & ((1 << (position & 31)) - 1)

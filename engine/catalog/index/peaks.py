@@ -9,7 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...arrays import Array, Floats, Ints
-from ...jit.compiled import F64, Record, Ref, compiled_without_gil, count_below, part, view
+from ...jit.decorators import compiled_without_gil, jit_helper
+from ...jit.pointers import view
+from ...jit.records import F64, Record, Ref
+from ...jit.sorting import count_below
 from .bitmap import WORD, is_member
 
 BLOCK = 32  # positions
@@ -34,7 +37,7 @@ class Boosts(NamedTuple):
 NO_BOOSTS = Boosts(np.empty(0, TERM), np.empty(0), np.empty(0, np.int32), np.empty(0))
 
 
-@part
+@jit_helper
 def _add_terms(terms: Array, position: int) -> float:
     total = 0.0
     for term in terms:
@@ -46,7 +49,7 @@ def _add_terms(terms: Array, position: int) -> float:
     return total
 
 
-@part
+@jit_helper
 def _greatest_sum(terms: Array, passing: Array, start: int, stop: int) -> float:
     greatest = -np.inf
     for position in range(start, stop):
@@ -62,14 +65,14 @@ def find_peaks(terms: Array, passing: Array, peaks: Floats) -> None:
         peaks[block] = _greatest_sum(terms, passing, block * BLOCK, (block + 1) * BLOCK)
 
 
-@part
+@jit_helper
 def boost_of(boosts: Boosts, position: int) -> float:
     total, at = _add_terms(boosts.terms, position), count_below(boosts.listed, position)
     is_listed = at < len(boosts.listed) and boosts.listed[at] == position
     return total + boosts.amounts[at] if is_listed else total
 
 
-@part
+@jit_helper
 def greatest_boost(boosts: Boosts, passing: Array, start: int, stop: int) -> float:
     """At least the boost of any entry at these positions that passes the filter."""
     terms, greatest = boosts.terms, -np.inf

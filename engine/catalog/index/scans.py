@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from ...arrays import Array, Floats
-from ...jit.compiled import reference_to
+from ...jit.pointers import reference_to
 from ..entries.table import EntryTable
 from ..query.filters import Filter
 from .bitmap import NO_BITMAP, to_bitmap

@@ -9,8 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...arrays import Array, Ints, offsets
-from ...jit.compiled import I16, I32, NONE, Flag, Record, compiled_without_gil, count_below, part
+from ...arrays import NONE, Array, Ints, offsets
+from ...jit.decorators import compiled_without_gil, jit_helper
+from ...jit.records import I16, I32, Flag, Record
+from ...jit.sorting import count_below
 from ..entries.ragged import Ragged
 from .trie import TRIE_NODE, Trie, own_stop
 
@@ -151,7 +153,7 @@ def _merge_nodes(
             count += 1
 
 
-@part
+@jit_helper
 def _copy_nodes(old: Array, moved: Ints, shift: int, new: Array) -> None:
     for at in range(len(old)):
         source, target = old[at], new[at]

@@ -6,8 +6,9 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints, expand, offsets
-from ...jit.compiled import I16, I32, NONE, Record, compiled, compiled_without_gil, part
+from ...arrays import NONE, Array, Bools, Ints, expand, offsets
+from ...jit.decorators import compiled, compiled_without_gil, jit_helper
+from ...jit.records import I16, I32, Record
 from ..entries.ragged import Ragged
 
 
@@ -159,7 +160,7 @@ def _link(above: Array, level: Array, parents: Ints, sizes: Ints, first: int) ->
     level["first_entry"] = level["stop_entry"] - sizes
 
 
-@part
+@jit_helper
 def child_for(trie: Array, node: int, token: int) -> int:
     low, high = int(trie[node].first_child), int(trie[node + 1].first_child)
     while low < high:
@@ -173,7 +174,7 @@ def child_for(trie: Array, node: int, token: int) -> int:
     return NONE
 
 
-@part
+@jit_helper
 def own_stop(trie: Array, node: int) -> int:
     """The position after those of the entries that end at a node."""
     if trie[node + 1].first_child > trie[node].first_child:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ... import limits
-from ...arrays import Bools
+from ...arrays import NONE, Bools
 from ...errors import InvalidRequest, nearest, quote
-from ...jit.compiled import NONE
 from ...plain import plain
 from ...tables.dates import DAY_OR_MONTH_FIRST, LIKE_A_DATE, is_time
 from ..entries.schema import KINDS, Kind

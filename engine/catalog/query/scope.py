@@ -7,9 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ... import limits
-from ...arrays import Ints
+from ...arrays import NONE, Ints
 from ...errors import InvalidEntry, InvalidRequest, quote
-from ...jit.compiled import NONE
 from ...results import End
 from ...tokenizer.output_start import Place
 from ...tokenizer.vocabulary import Prefix

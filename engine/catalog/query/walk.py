@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...arrays import Array, Bools, Ints
-from ...jit.compiled import count_below, part, view
+from ...jit.decorators import jit_helper
+from ...jit.pointers import view
+from ...jit.sorting import count_below
 from ...state import CatalogState, State
 from ..index.bitmap import WORD, count_members, members_before
 from ..index.trie import TRIE_NODE, Trie, own_stop
@@ -50,13 +52,13 @@ class TrieView:
         return listed < (count_members(passing, starts, stops) if len(passing) else stops - starts)
 
 
-@part
+@jit_helper
 def has_catalog(request: CatalogState) -> bool:
     """Whether the step walks one."""
     return len(view(request.trie, TRIE_NODE)) > 0 and not request.trie_begins_late
 
 
-@part
+@jit_helper
 def count_open(request: CatalogState, start: int, stop: int) -> int:
     """Of the entries at these positions."""
     listed, passing = view(request.listed, np.int32), view(request.passing, WORD)
@@ -68,7 +70,7 @@ def count_open(request: CatalogState, start: int, stop: int) -> int:
     return stop - start - count
 
 
-@part
+@jit_helper
 def is_open(request: CatalogState, number: int) -> bool:
     node = view(request.trie, TRIE_NODE)[number]
     size = node.stop_entry - node.first_entry
@@ -78,13 +80,13 @@ def is_open(request: CatalogState, number: int) -> bool:
     return count_open(request, node.first_entry, node.stop_entry) > 0
 
 
-@part
+@jit_helper
 def has_children(request: CatalogState, number: int) -> bool:
     trie = view(request.trie, TRIE_NODE)
     return bool(trie[number + 1].first_child > trie[number].first_child)
 
 
-@part
+@jit_helper
 def is_entry(request: CatalogState, number: int) -> bool:
     """Whether an open entry ends at a node."""
     trie = view(request.trie, TRIE_NODE)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...arrays import NONE
 from ...errors import InvalidEntry, InvalidRequest, quote
-from ...jit.compiled import NONE
 from ..build import Builder
 from ..catalog import Catalog
 from ..entries.delta import Delta

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from .jit import Operand, primitive
+from .primitives import Operand, primitive
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 

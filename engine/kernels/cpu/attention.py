@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...arrays import Array
-from .jit import ANY, LANES, int32s, part, view
+from ...jit.decorators import jit_inline
+from ...jit.pointers import array_at
+from .primitives import ANY, LANES, int32s
 from .records import Record
 from .simd import (
     Vector,
@@ -63,14 +65,14 @@ def _slab_bytes(group: int, dim: int) -> int:
     return (max(TILE_ROWS, group) + ROWS) * -(-dim // LANES) * LANES * 4
 
 
-_compiled_slab_bytes = part(_slab_bytes)
+_compiled_slab_bytes = jit_inline(_slab_bytes)
 
 
 def scratch_bytes(group: int, dim: int) -> int:
     return _SLABS * _slab_bytes(group, dim)
 
 
-@part
+@jit_inline
 def attend(
     op: Record, batch: Record, x: Array, cache: Array, task: int, tasks: int, memory: int
 ) -> None:
@@ -80,23 +82,23 @@ def attend(
     group, padded, per_word = heads // kv_heads, -(-dim // LANES) * LANES, 4 // cache.itemsize
     slab, kind = _compiled_slab_bytes(group, dim), cache.dtype
     tile = _Tile(
-        view(memory, (ANY, 5), np.int64),
-        view(memory + slab, (ANY, padded), np.float32),
-        view(memory + 2 * slab, (ANY, LANES), np.float32),
-        view(memory + 3 * slab, (ANY,), np.float32),
-        view(memory + 4 * slab, (ANY, padded), kind),
-        view(memory + 5 * slab, (_KEYS, padded), kind),
-        view(memory + 6 * slab, (padded // per_word, _KEYS * per_word), kind),
-        view(memory + 7 * slab, (_KEYS // per_word, padded * per_word), kind),
-        view(memory + 8 * slab, (ROWS, _KEYS), kind),
-        view(memory + 9 * slab, (ROWS, _KEYS), np.float32),
-        view(memory + 10 * slab, (ROWS,), np.float32),
-        view(memory + 11 * slab, (_KEYS,), np.int32),
+        array_at(memory, (ANY, 5), np.int64),
+        array_at(memory + slab, (ANY, padded), np.float32),
+        array_at(memory + 2 * slab, (ANY, LANES), np.float32),
+        array_at(memory + 3 * slab, (ANY,), np.float32),
+        array_at(memory + 4 * slab, (ANY, padded), kind),
+        array_at(memory + 5 * slab, (_KEYS, padded), kind),
+        array_at(memory + 6 * slab, (padded // per_word, _KEYS * per_word), kind),
+        array_at(memory + 7 * slab, (_KEYS // per_word, padded * per_word), kind),
+        array_at(memory + 8 * slab, (ROWS, _KEYS), kind),
+        array_at(memory + 9 * slab, (ROWS, _KEYS), np.float32),
+        array_at(memory + 10 * slab, (ROWS,), np.float32),
+        array_at(memory + 11 * slab, (_KEYS,), np.int32),
     )
     positions, visible = int32s(batch.positions), int32s(batch.visible)
     token_bounds, tile_bounds = int32s(batch.token_bounds), int32s(batch.tile_bounds)
     depth, private_start = int32s(batch.depth), int32s(batch.private_start)
-    partials = view(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
+    partials = array_at(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
 
     items, segment = batch.tiles * kv_heads * splits, 0
     for item in range(items * task // tasks, items * (task + 1) // tasks):
@@ -168,11 +170,11 @@ def attend(
                 partials[token, head, split, dim] = tile.peaks[row] + math.log(mass)
 
 
-@part
+@jit_inline
 def merge_splits(batch: Record, out: Array, dim: int, start: int, low: int, high: int) -> None:
     """Weights each split's result by its mass. `out` begins at token `start`."""
     heads, splits = out.shape[1] // dim, batch.splits
-    partials = view(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
+    partials = array_at(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
     for row in range(low, high):
         for head in range(heads):
             peak = np.float32(_FLOOR)
@@ -187,7 +189,7 @@ def merge_splits(batch: Record, out: Array, dim: int, start: int, low: int, high
                 store(out, (row, head * dim + at), sums / mass, dim - at)
 
 
-@part
+@jit_inline
 def _attend_dense(
     op: Record,
     tile: _Tile,
@@ -250,7 +252,7 @@ def _attend_dense(
                         store(tile.sums, place, old + load(tile.products, (row, at)))
 
 
-@part
+@jit_inline
 def _gather(tile: _Tile, cache: Array, head: int, slots: Array, first: int, size: int) -> None:
     """Copies a block of the cache into the multiplies' layout. An odd last slot is repeated."""
     dim, per_word = cache.shape[3], 4 // cache.itemsize
@@ -267,7 +269,7 @@ def _gather(tile: _Tile, cache: Array, head: int, slots: Array, first: int, size
             transpose(tile.gathered, (row, word * per_word), tile.keys, (word, row * per_word))
 
 
-@part
+@jit_inline
 def _walk(
     op: Record, tile: _Tile, row: int, x: Array, cache: Array, kv_head: int, key: int, size: int
 ) -> None:
@@ -288,7 +290,7 @@ def _walk(
         store(tile.sums, (row, at), sums)
 
 
-@part
+@jit_inline
 def _softmax(
     op: Record,
     tile: _Tile,
@@ -306,7 +308,7 @@ def _softmax(
     Returns the factor by which the row's earlier weights shrink.
     """
     scale, softcap, reach = np.float32(op.scale), np.float32(op.softcap), op.reach
-    bias = view(op.bias, (ANY, 2 * reach + 1), np.float32)
+    bias = array_at(op.bias, (ANY, 2 * reach + 1), np.float32)
     head, distance = tile.rows[row, _HEAD], key - tile.rows[row, _POSITION]
     peaks = before = full(tile.peaks[row])
     for at in range(0, size, LANES):
@@ -331,13 +333,13 @@ def _softmax(
     return lane(fade, 0)  # type: ignore[no-any-return]
 
 
-@part
+@jit_inline
 def _capped(scores: Vector, softcap: float) -> Vector:
     """softcap * tanh(scores / softcap)"""
     return 2 * softcap / (1 + exp(0 - maximum(-80, scores * (2 / softcap)))) - softcap
 
 
-@part
+@jit_inline
 def _prefetch(cache: Array, head: int, slots: Array, start: int, stop: int) -> None:
     for number in range(start, stop):
         for at in range(0, cache.shape[3], 64 // cache.itemsize):

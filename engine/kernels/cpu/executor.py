@@ -17,10 +17,12 @@ from numba import prange
 from torch import Tensor
 
 from ...arrays import Array
+from ...jit.decorators import jit_inline, kernel
+from ...jit.pointers import array_at
 from . import attention, multiply
 from .atomics import increment, wait_for
-from .jit import ANY, LANES, int32s, kernel, part, view
 from .memory import Workspace
+from .primitives import ANY, LANES, int32s
 from .records import (
     ATTEND,
     BUFFERS,
@@ -134,8 +136,8 @@ def _execute(
                     batch = metadata[op.is_cross]
                     source = _block_address(buffers, op.source, start, own)
                     target = _block_address(buffers, op.target, start, own)
-                    x = view(source, (count, op.source_width), np.float32)
-                    out = view(target, (count, op.target_width), np.float32)
+                    x = array_at(source, (count, op.source_width), np.float32)
+                    out = array_at(target, (count, op.target_width), np.float32)
                     if op.opcode == MULTIPLY:
                         if weights_like is not None:
                             multiply.multiply(
@@ -147,7 +149,7 @@ def _execute(
                         _gather_rows(buffers[op.source, 0], batch.keep, out, start, low, high)
                         continue
                     shape = 2, layers[op.layer, 1], layers[op.layer, 2], layers[op.layer, 3]
-                    cache = view(layers[op.layer, 0], shape, cache_like.dtype)
+                    cache = array_at(layers[op.layer, 0], shape, cache_like.dtype)
                     if op.opcode == STORE_KV:
                         rotate_and_store(op, batch, x, out, cache, start, low, high)
                     elif op.opcode == ATTEND:
@@ -160,7 +162,7 @@ def _execute(
             first = end
 
 
-@part
+@jit_inline
 def _plan_stage(
     instructions: Array, first: int, rows: int, layers: Array, metadata: Array, threads: int
 ) -> tuple[int, int, int]:
@@ -181,16 +183,16 @@ def _plan_stage(
     return first + 1, min(threads // shares, -(-rows // ROWS)), shares
 
 
-@part
+@jit_inline
 def _block_address(buffers: Array, buffer: int, start: int, own: int) -> int:
     """A block begins at row `start` of the pass, and at row `own` of PROJECTED."""
     return int(buffers[buffer, 0] + (own if buffer == PROJECTED else start) * buffers[buffer, 1])
 
 
-@part
+@jit_inline
 def _gather_rows(source: int, keep: int, out: Array, start: int, low: int, high: int) -> None:
     width = out.shape[1]
-    rows, kept = view(source, (ANY, width), np.float32), int32s(keep)
+    rows, kept = array_at(source, (ANY, width), np.float32), int32s(keep)
     for row in range(low, high):
         for at in range(0, width, LANES):
             store(out, (row, at), load(rows, (kept[start + row], at), width - at), width - at)

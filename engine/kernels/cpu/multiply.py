@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from ...arrays import Array
-from .jit import ANY, LANES, part, view
+from ...jit.decorators import jit_inline
+from ...jit.pointers import array_at
+from .primitives import ANY, LANES
 from .records import Record
 from .simd import exp, full, greatest, load, maximum, prefetch, store, total
 from .tile import HAS_AVX512, ROWS, tiler
@@ -22,7 +24,7 @@ def scratch_bytes(rows: int, depth: int) -> int:
     return _SUMS_BYTES + rows * (-(-depth // LANES) + 2) * LANES * 4
 
 
-@part
+@jit_inline
 def multiply(
     op: Record,
     x: Array,
@@ -36,16 +38,16 @@ def multiply(
     """Computes one of `shares` equal parts of `out`."""
     rows, depth, per_word = len(x), -(-x.shape[1] // LANES) * LANES, 4 // staged_like.itemsize
     words, activation, adds = depth // per_word, op.activation, op.adds
-    sums = view(memory, (ROWS, PANEL), np.float32)
-    units = view(memory + _SUMS_BYTES, (rows,), np.float32)
+    sums = array_at(memory, (ROWS, PANEL), np.float32)
+    units = array_at(memory + _SUMS_BYTES, (rows,), np.float32)
     # The rows are padded, or a depth such as 1,024 would put them all in the same cache sets.
-    staged = view(memory + _SUMS_BYTES + 64 * rows, (rows, depth + LANES), staged_like.dtype)
-    norm = view(op.norm, (depth if op.norm else 0,), np.float32)
+    staged = array_at(memory + _SUMS_BYTES + 64 * rows, (rows, depth + LANES), staged_like.dtype)
+    norm = array_at(op.norm, (depth if op.norm else 0,), np.float32)
     for row in range(rows):
         units[row] = _stage(x, row, norm, op.eps, weights_like.itemsize == 1, staged)
 
     # The work is one list of tiles: by panel, and then down the rows.
-    panels, tiles = view(op.panels, (ANY,), np.int64), -(-rows // ROWS)
+    panels, tiles = array_at(op.panels, (ANY,), np.int64), -(-rows // ROWS)
     count, panel_bytes = op.panel_count * tiles, depth * PANEL * weights_like.itemsize
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
     pace = -(-panel_bytes // (tiles * words * 4))
@@ -65,16 +67,16 @@ def multiply(
             for at in range(0, PANEL, LANES):
                 prefetch(out, (row, column + at))
         shape = words, PANEL * per_word
-        weights = view(op.weights + panel * panel_bytes, shape, weights_like.dtype)
+        weights = array_at(op.weights + panel * panel_bytes, shape, weights_like.dtype)
         _tile(height - 1, sums, staged, first, weights, 0, words, ahead, pace, stretch)
-        affine = view(op.affine + panel * 2 * PANEL * 4, (2, PANEL), np.float32)
+        affine = array_at(op.affine + panel * 2 * PANEL * 4, (2, PANEL), np.float32)
         for row in range(height):
             _finish(
                 sums, row, units[first + row], affine, activation, adds, out, first + row, column
             )
 
 
-@part
+@jit_inline
 def _stage(x: Array, row: int, norm: Array, eps: float, is_integer: bool, staged: Array) -> float:
     """Writes a row in the multiply's type, and returns what 1 there stands for."""
     depth, unit, scale = x.shape[1], 1.0, 1.0
@@ -101,7 +103,7 @@ def _stage(x: Array, row: int, norm: Array, eps: float, is_integer: bool, staged
     return unit
 
 
-@part
+@jit_inline
 def _finish(
     sums: Array,
     place: int,

@@ -11,8 +11,8 @@ from ...arrays import Ints
 from ..interface import Scoring, Sight
 from .attention import TILE_ROWS
 from .executor import Executable
-from .jit import LANES
 from .memory import Workspace
+from .primitives import LANES
 from .records import ATTEND, HEADS, MERGE_SPLITS, Fields
 
 _LEAST_KEYS = 128  # in a split

@@ -9,9 +9,9 @@ from ...arrays import Ints
 from .. import reference
 from ..interface import Weights
 from .executor import Executable
-from .jit import LANES
 from .memory import Workspace
 from .multiply import PANEL, PLAIN, RELU, SWIGLU
+from .primitives import LANES
 from .records import HEADS, HIDDEN, MULTIPLY, Fields
 
 # A multiply that runs by itself may use any two buffers.

@@ -1,7 +1,7 @@
 """What Python tells the executor, as NumPy records.
 
 numba compiles slowly for long lists of arrays, and for every new length again. So arrays travel as
-addresses in records of a fixed type, and `jit.view` makes arrays of them again.
+addresses in records of a fixed type, and `array_at` makes arrays of them again.
 """
 
 from typing import Any

@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from ...arrays import Array
-from .jit import ANY, LANES, int32s, part, view
+from ...jit.decorators import jit_inline
+from ...jit.pointers import array_at
+from .primitives import ANY, LANES, int32s
 from .records import Record
 from .simd import full, load, store, total
 
 
-@part
+@jit_inline
 def rotate_and_store(
     op: Record,
     batch: Record,
@@ -24,8 +26,8 @@ def rotate_and_store(
     kv_heads, dim = cache.shape[1], cache.shape[3]
     heads = qkv.shape[1] // dim - 2 * kv_heads
     positions, slots = int32s(batch.positions), int32s(batch.slots)
-    table = view(op.rotary, (ANY, dim), np.float32)
-    norms = view(op.head_norms, (2, dim + 1), np.float32)
+    table = array_at(op.rotary, (ANY, dim), np.float32)
+    norms = array_at(op.head_norms, (2, dim + 1), np.float32)
     for row in range(low, high):
         for head in range(heads + kv_heads):
             if op.head_norms:
@@ -43,7 +45,7 @@ def rotate_and_store(
                     store(cache, (kind, head, slot, at), values, dim - at)
 
 
-@part
+@jit_inline
 def _normalize(x: Array, row: int, column: int, norms: Array, kind: int) -> None:
     dim, squares = norms.shape[1] - 1, full(0)
     for at in range(0, dim, LANES):
@@ -55,7 +57,7 @@ def _normalize(x: Array, row: int, column: int, norms: Array, kind: int) -> None
         store(x, (row, column + at), values * load(norms, (kind, at), dim - at), dim - at)
 
 
-@part
+@jit_inline
 def _rotate(x: Array, row: int, column: int, table: Array, position: int) -> None:
     half = table.shape[1] // 2
     for at in range(0, half, LANES):

@@ -10,8 +10,9 @@ from numba import prange
 from torch import Tensor
 
 from ...arrays import Array, offsets
+from ...jit.decorators import jit_inline, kernel
 from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable
-from .jit import LANES, kernel, part
+from .primitives import LANES
 from .simd import at_least, exp, full, greatest, lane, load, maximum, total, where
 from .threads import thread_count
 
@@ -78,7 +79,7 @@ def _select(
             _replace_least(best[:size], key)
 
 
-@part
+@jit_inline
 def _measure_list(row: Array, tokens: Array, normalize: int) -> tuple[np.float32, np.float32]:
     peak, mass = np.float32(-np.inf), 0.0
     for token in tokens:
@@ -90,7 +91,7 @@ def _measure_list(row: Array, tokens: Array, normalize: int) -> tuple[np.float32
     return peak, np.float32(peak + math.log(mass))
 
 
-@part
+@jit_inline
 def _scan_list(
     row: Array, tokens: Array, shift: float, before: float, first: int, heap: Array
 ) -> None:
@@ -102,21 +103,21 @@ def _scan_list(
             threshold = _threshold(heap)
 
 
-@part
+@jit_inline
 def _offer(heap: Array, value: float, index: int) -> None:
     key = _flip(np.int64(np.float32(value).view(np.int32))) << 32 | (~index & 0xFFFFFFFF)
     if key > heap[0]:
         _replace_least(heap, key)
 
 
-@part
+@jit_inline
 def _legal(mask: Array, vocab: int, at: int) -> int:
     """Of the lanes from token `at` on. An empty mask allows all."""
     lanes = _ALL_LANES if at + LANES <= vocab else (1 << vocab - at) - 1
     return lanes & mask[at >> 4] if len(mask) else lanes
 
 
-@part
+@jit_inline
 def _measure(row: Array, mask: Array, normalize: int) -> tuple[np.float32, np.float32]:
     """The greatest of the legal values, and what normalising takes off each."""
     vocab, peaks = len(row), full(-np.inf)
@@ -138,7 +139,7 @@ def _measure(row: Array, mask: Array, normalize: int) -> tuple[np.float32, np.fl
     return peak, np.float32(peak + math.log(mass))
 
 
-@part
+@jit_inline
 def _scan(row: Array, mask: Array, shift: float, before: float, first: int, heap: Array) -> None:
     vocab, threshold = len(row), _threshold(heap)
     for at in range(0, vocab, LANES):
@@ -153,19 +154,19 @@ def _scan(row: Array, mask: Array, shift: float, before: float, first: int, heap
                 threshold = _threshold(heap)
 
 
-@part
+@jit_inline
 def _flip(bits: np.int64) -> np.int64:
     """Between a float's bits and an integer that sorts as the float does."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-@part
+@jit_inline
 def _threshold(heap: Array) -> np.float32:
     """What a sum must reach to matter. It is finite, so that -inf never does."""
     return max(np.int32(_flip(heap[0] >> 32)).view(np.float32), np.float32(_LEAST))
 
 
-@part
+@jit_inline
 def _replace_least(heap: Array, key: int) -> None:
     at = 0
     while 2 * at + 1 < len(heap):

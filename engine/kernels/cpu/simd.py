@@ -11,7 +11,18 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from .jit import FLOATS, LANES, VECTOR, WORDS, Operand, call, constant, fetch, primitive, splat
+from .primitives import (
+    FLOATS,
+    LANES,
+    VECTOR,
+    WORDS,
+    Operand,
+    call,
+    constant,
+    fetch,
+    primitive,
+    splat,
+)
 
 Vector = Any
 _LANE_SET = ir.VectorType(ir.IntType(1), LANES)

@@ -13,7 +13,18 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 
-from .jit import FLOATS, LANES, WORDS, Operand, call, constant, fetch, primitive, shuffle, splat
+from .primitives import (
+    FLOATS,
+    LANES,
+    WORDS,
+    Operand,
+    call,
+    constant,
+    fetch,
+    primitive,
+    shuffle,
+    splat,
+)
 
 _BYTE, _WORD, _INDEX = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 

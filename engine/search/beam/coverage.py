@@ -11,8 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ...arrays import Array, Ints
-from ...jit.compiled import NONE
+from ...arrays import NONE, Array, Ints
 from ...state import GOES_ON
 from ...tokenizer.pieces import Pieces
 

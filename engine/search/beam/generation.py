@@ -8,8 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ... import limits
-from ...arrays import Array, Ints
-from ...jit.compiled import NONE
+from ...arrays import NONE, Array, Ints
 from ...params import Params
 from ...processors.chain import Chain
 from ...processors.mask import Mask

@@ -4,25 +4,26 @@ Sums only fall, so a prefix does best if it loses nothing more, at the best leng
 it: the longest under a positive length penalty, else the shortest.
 """
 
-from ...arrays import Array
+from ...arrays import NONE, Array
 from ...catalog.index.trie import TRIE_NODE
 from ...catalog.query.walk import has_catalog
-from ...jit.compiled import NONE, part, view
+from ...jit.decorators import jit_helper
+from ...jit.pointers import view
 from ...state import BEAM, CUT_OFF, END_TOKEN, GOES_ON, Forest, RequestState
 
 
-@part
+@jit_helper
 def score_of(request: RequestState, total: float, length: int) -> float:
     return float(total / float(max(length, 1)) ** request.length_penalty)
 
 
-@part
+@jit_helper
 def length_of(request: RequestState, ending: int) -> int:
     """Of an output that ends at this step. A boundary is no token."""
     return request.length + 1 - (request.ends_at_boundary and ending == END_TOKEN)
 
 
-@part
+@jit_helper
 def discard(request: RequestState, candidates: Array) -> None:
     """Takes note of one step's candidates that were neither continued nor kept."""
     for candidate in candidates:
@@ -34,14 +35,14 @@ def discard(request: RequestState, candidates: Array) -> None:
             request.bound = max(request.bound, score)
 
 
-@part
+@jit_helper
 def discard_unseen(forest: Forest, request: RequestState, total: float) -> None:
     """Takes note of candidates whose sums are at most `total`, and which may follow any beam."""
     for beam in view(request.beams, BEAM)[: request.beam_count]:
         _discard_prefix(request, total, request.length + 1, forest.nodes[beam.node].trie_node)
 
 
-@part
+@jit_helper
 def _discard_prefix(request: RequestState, total: float, least: int, trie_node: int) -> None:
     """`least` is the fewest steps that an output with this prefix can take."""
     longest = int(request.longest)

@@ -5,8 +5,7 @@ import secrets
 
 import numpy as np
 
-from ...arrays import Ints
-from ...jit.compiled import NONE
+from ...arrays import NONE, Ints
 from ...params import Params
 from ...processors.chain import Chain
 from ...state import (

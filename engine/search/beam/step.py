@@ -7,9 +7,11 @@ Stochastic beam search (Kool, van Hoof and Welling, 2019) ranks by perturbed val
 
 import numpy as np
 
-from ...arrays import Array, Floats, Ints
+from ...arrays import NONE, Array, Floats, Ints
 from ...cache.tree import add_node, add_tip, cut_drafts, find_child, let_go, settle
-from ...jit.compiled import NONE, compiled, part, sort_indices, view
+from ...jit.decorators import compiled, jit_helper
+from ...jit.pointers import view
+from ...jit.sorting import sort_indices
 from ...state import (
     BEAM,
     CUT_OFF,
@@ -88,7 +90,7 @@ def cut_short(forest: Forest, seat: int, endings: Ints, texts: Ints) -> None:
     request.beam_count, request.has_rows = 0, False
 
 
-@part
+@jit_helper
 def _prepare(request: RequestState, candidates: Array, times_chosen: Ints) -> None:
     """Clears the decisions, and at `max_tokens` ends whatever would go on."""
     for candidate in candidates:
@@ -103,7 +105,7 @@ def _prepare(request: RequestState, candidates: Array, times_chosen: Ints) -> No
             candidate.goes_on = False
 
 
-@part
+@jit_helper
 def _order(
     request: RequestState, rivals: Array, order: Ints, times_chosen: Ints, keys: Floats, spare: Ints
 ) -> None:
@@ -119,7 +121,7 @@ def _order(
         sort_indices(order, keys, spare)
 
 
-@part
+@jit_helper
 def _count_tokens(request: RequestState, rivals: Array, order: Ints, times_chosen: Ints) -> None:
     at_limit = 0
     for place in order[: len(order) if request.diversity_penalty else 0]:
@@ -130,7 +132,7 @@ def _count_tokens(request: RequestState, rivals: Array, order: Ints, times_chose
         times_chosen[candidate.token] += candidate.is_chosen
 
 
-@part
+@jit_helper
 def _choose(request: RequestState, rivals: Array, order: Ints, keys: Floats, orders: Ints) -> None:
     """Marks the candidates that go on, and those that finish."""
     width = step_width(request)
@@ -153,7 +155,7 @@ def _choose(request: RequestState, rivals: Array, order: Ints, keys: Floats, ord
             return
 
 
-@part
+@jit_helper
 def _allocate(
     rivals: Array, order: Ints, width: int, keys: Floats, going: Ints, spare: Ints
 ) -> None:
@@ -176,7 +178,7 @@ def _allocate(
         rivals[place].is_chosen = True
 
 
-@part
+@jit_helper
 def _finish(forest: Forest, request: RequestState, candidate: Candidate) -> None:
     score = _rank(request, candidate.sum, candidate.perturbed, length_of(request, candidate.ending))
     place = _make_place(request, candidate.group, score, candidate.ending, candidate.text)
@@ -186,7 +188,7 @@ def _finish(forest: Forest, request: RequestState, candidate: Candidate) -> None
         view(request.finished, HYPOTHESIS)[place].node = number
 
 
-@part
+@jit_helper
 def _make_place(request: RequestState, group: int, score: float, ending: int, text: int) -> int:
     """Enters an output among its group's best, all but its node; returns where, or NONE.
 
@@ -220,7 +222,7 @@ def _make_place(request: RequestState, group: int, score: float, ending: int, te
     return int(place)
 
 
-@part
+@jit_helper
 def _is_done(request: RequestState, group: int, rivals: Array) -> bool:
     """Whether the group has its outputs, and `early_stopping` lets it stop."""
     finished = view(request.finished, HYPOTHESIS)
@@ -238,13 +240,13 @@ def _is_done(request: RequestState, group: int, rivals: Array) -> bool:
     return bool(_rank(request, best, perturbed, length) <= finished[(group + 1) * size - 1].score)
 
 
-@part
+@jit_helper
 def _rank(request: RequestState, total: float, perturbed: float, length: int) -> float:
     """What finished outputs compete by."""
     return perturbed if request.is_stochastic else score_of(request, total, length)
 
 
-@part
+@jit_helper
 def _fork(
     forest: Forest, request: RequestState, candidates: Array, count: int, children: Ints
 ) -> None:
@@ -280,7 +282,7 @@ def _fork(
         settle(forest, request)
 
 
-@part
+@jit_helper
 def _take_over(forest: Forest, number: int, candidate: Candidate) -> None:
     node = forest.nodes[number]
     node.beam, node.sum, node.logprob = candidate.beam, candidate.sum, candidate.logprob

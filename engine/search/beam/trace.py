@@ -6,8 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ...arrays import Array, Bools, Floats, Ints
-from ...jit.compiled import NONE
+from ...arrays import NONE, Array, Bools, Floats, Ints
 from ...results import TraceEnd, TraceNode, TraceStep
 from ...state import GOES_ON
 from ...tokenizer.vocabulary import Vocabulary

@@ -8,11 +8,14 @@ import math
 
 import numpy as np
 
-from ...arrays import Array, Floats, Ints
+from ...arrays import NONE, Array, Floats, Ints
 from ...cache.tree import add_early_tip, let_go
 from ...catalog.index.trie import TRIE_NODE, child_for, own_stop
 from ...catalog.query.walk import count_open, is_entry, is_open
-from ...jit.compiled import F64, I8, I32, NONE, Flag, Record, compiled, contains, part, view
+from ...jit.decorators import compiled, jit_helper
+from ...jit.pointers import view
+from ...jit.records import F64, I8, I32, Flag, Record
+from ...jit.sorting import contains
 from ...state import BEAM, Forest, RequestState
 
 STAYS, IS_DROPPED, IS_CONTINUED = range(3)
@@ -36,7 +39,7 @@ class Cell(Record):
 CELL = Cell.dtype
 
 
-@part
+@jit_helper
 def log_add(first: float, second: float) -> float:
     high, low = max(first, second), min(first, second)
     return high if low == -np.inf else high + math.log1p(math.exp(low - high))
@@ -67,7 +70,7 @@ def read_pass(
     return found[:count]
 
 
-@part
+@jit_helper
 def _read_tip(
     forest: Forest,
     request: RequestState,
@@ -113,7 +116,7 @@ def _read_tip(
     return count
 
 
-@part
+@jit_helper
 def _fill(cell: Cell, trie_node: int, start: int, stop: int, depth: int, total: float) -> None:
     cell.trie_node, cell.first_entry, cell.stop_entry = trie_node, start, stop
     cell.depth, cell.sum = depth, total
@@ -121,7 +124,7 @@ def _fill(cell: Cell, trie_node: int, start: int, stop: int, depth: int, total: 
     cell.is_new = cell.adds_mass = True
 
 
-@part
+@jit_helper
 def _passes_an_entry(forest: Forest, request: RequestState, number: int) -> bool:
     while forest.nodes[number].depth:
         if is_entry(request, forest.nodes[number].trie_node):
@@ -130,7 +133,7 @@ def _passes_an_entry(forest: Forest, request: RequestState, number: int) -> bool
     return False
 
 
-@part
+@jit_helper
 def needs_row(request: RequestState, trie_node: int) -> bool:
     """Whether some open entry's score depends on the logits after this node."""
     if request.scores_end:
@@ -164,7 +167,7 @@ def move_on(
         _descend(forest, request, number, most_tips, whole)
 
 
-@part
+@jit_helper
 def _descend(forest: Forest, request: RequestState, top: int, most_tips: int, whole: bool) -> None:
     """Adds tips below `top` depth first, so that a small cache is never full of beginnings."""
     trie, number = view(request.trie, TRIE_NODE), top
@@ -184,13 +187,13 @@ def _descend(forest: Forest, request: RequestState, top: int, most_tips: int, wh
             return
 
 
-@part
+@jit_helper
 def _open_below(request: RequestState, trie_node: int) -> int:
     node = view(request.trie, TRIE_NODE)[trie_node]
     return count_open(request, node.first_entry, node.stop_entry)
 
 
-@part
+@jit_helper
 def _add_tip(forest: Forest, request: RequestState, parent: int, trie_node: int) -> int:
     number = add_early_tip(forest, request, parent, view(request.trie, TRIE_NODE)[trie_node].token)
     # It gets its sum from its parent's row, unless that row rules it out.

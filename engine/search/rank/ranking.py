@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints
+from ...arrays import NONE, Array, Bools, Ints
 from ...cache.nodes import History
 from ...cache.slots import Slots
 from ...catalog.index.aliases import NO_ALIASES, Aliases
@@ -20,7 +20,6 @@ from ...catalog.index.peaks import NO_BOOSTS
 from ...catalog.index.trie import Trie
 from ...catalog.query.boosts import Boosting
 from ...catalog.query.walk import TrieView
-from ...jit.compiled import NONE
 from ...state import BEAM, NODE, REQUEST, Forest, State
 from ..base import Search
 from ..selection import Findings, Probes

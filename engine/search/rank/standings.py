@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from ...arrays import Array, Bools
+from ...arrays import NONE, Array, Bools
 from ...catalog.index.aliases import Aliases
 from ...catalog.index.bitmap import WORD
 from ...catalog.index.peaks import Boosts, boost_of, greatest_boost
 from ...catalog.index.trie import TRIE_NODE
 from ...catalog.query.walk import count_open
-from ...jit.compiled import F64, I32, NONE, Record, compiled, part, view
+from ...jit.decorators import compiled, jit_helper
+from ...jit.pointers import view
+from ...jit.records import F64, I32, Record
 from ...state import Forest, RequestState
 from ..beam.proof import score_of
 from .frontier import STAYS, Cell, log_add
@@ -50,7 +52,7 @@ def appraise(forest: Forest, seat: int, cells: Array, aliases: Aliases, boosts: 
     return standings[:count]
 
 
-@part
+@jit_helper
 def _hope(request: RequestState, cell: Cell, aliases: Aliases) -> float:
     """Without its boost. An id with `a` entries is at most `a` times as likely as its best one."""
     if cell.parent == NONE:
@@ -60,7 +62,7 @@ def _hope(request: RequestState, cell: Cell, aliases: Aliases) -> float:
     return _scores(request, total, node.shortest, node.longest)[1]
 
 
-@part
+@jit_helper
 def _stand(
     request: RequestState,
     cell: Cell,
@@ -91,7 +93,7 @@ def _stand(
     return count
 
 
-@part
+@jit_helper
 def _add_up(
     request: RequestState, members: Array, cells: Array, boosts: Boosts, standing: Standing
 ) -> None:
@@ -128,7 +130,7 @@ def _add_up(
             cells[at].hope = max(cells[at].hope, standing.most)
 
 
-@part
+@jit_helper
 def _cell_of(request: RequestState, cells: Array, position: int) -> int:
     """NONE if the request rules the entry out, or the model does."""
     low, high = 0, len(cells)
@@ -142,7 +144,7 @@ def _cell_of(request: RequestState, cells: Array, position: int) -> int:
     return low if is_found and count_open(request, position, position + 1) else NONE
 
 
-@part
+@jit_helper
 def _scores(
     request: RequestState, total: float, shortest: int, longest: int
 ) -> tuple[float, float]:
@@ -152,6 +154,6 @@ def _scores(
     return min(short, long), max(short, long)
 
 
-@part
+@jit_helper
 def _length(request: RequestState, tokens: int) -> int:
     return tokens + request.tokens_around

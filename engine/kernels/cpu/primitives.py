@@ -1,26 +1,19 @@
-"""numba, typed, and a way to add single operations to it as LLVM code."""
+"""A vector type for numba, and a way to add single operations to it as LLVM code."""
 
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
 
-from ...jit.compiled import cached
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+from ...jit.pointers import emit_array
 
 LANES = 16  # LLVM splits a vector into as many registers as the CPU needs for it.
 ANY = 1 << 30  # the length of an array whose indices are known to be in range
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
-_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 class _Vector(types.Type):  # type: ignore[misc]
@@ -29,24 +22,6 @@ class _Vector(types.Type):  # type: ignore[misc]
 
 VECTOR = _Vector("hornbeam_vector")
 register_model(_Vector)(lambda known, kind: models.PrimitiveModel(known, kind, FLOATS))
-
-
-def kernel(function: F) -> F:
-    """Compiled at first use and cached on disk. Its `prange` loops run on all threads."""
-    only_loops = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem"], False)
-    only_loops |= {"numpy": False, "stencil": False, "fusion": False, "prange": True}
-    # numba notices a change only to a kernel's own file, and names the cache after the function.
-    function.__qualname__ += f"_{_CHECKSUM:08x}"
-    options = {"parallel": only_loops, "nogil": True, "error_model": "numpy"}
-    return cast(F, cached(numba.njit(function, **options)))
-
-
-def part(function: Callable[..., T]) -> Callable[..., T]:
-    """A piece of a kernel. It cannot allocate, and so needs no reference counts."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(
-        Callable[..., T], numba.njit(function, error_model="numpy", forceinline=True, **options)
-    )
 
 
 @dataclass(frozen=True)
@@ -115,36 +90,12 @@ def primitive(
     return define
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def view(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
-    """The contiguous array at an address. Its length may be given as `ANY`."""
-    kind = types.Array(dtype.dtype, len(shape), "C")
-
-    def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        pairs = zip(shape, cgutils.unpack_tuple(builder, values[1]), strict=True)
-        sizes = [Operand(context, builder, *pair).integer() for pair in pairs]
-        return _array_at(Operand(context, builder, address, values[0]), kind, sizes)
-
-    return kind(address, shape, dtype), lower
-
-
 @primitive(types.int32[::1])
 def int32s(builder: Any, address: Operand) -> Any:
-    """Short for `view(address, (ANY,), np.int32)`."""
-    return _array_at(address, types.int32[::1], [ir.IntType(64)(ANY)])
-
-
-def _array_at(address: Operand, kind: Any, sizes: list[Any]) -> Any:
-    context, builder = address.context, address.builder
-    strides = [context.get_constant(types.intp, kind.dtype.bitwidth // 8)]
-    for size in sizes[:0:-1]:
-        strides.insert(0, builder.mul(strides[0], size))
-    array = context.make_array(kind)(context, builder)
-    data = builder.inttoptr(address.value, array.data.type)
-    context.populate_array(
-        array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
+    """Short for `array_at(address, (ANY,), np.int32)`."""
+    return emit_array(
+        address.context, builder, types.int32[::1], address.value, [ir.IntType(64)(ANY)]
     )
-    return array._getvalue()
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
