@@ -16,7 +16,7 @@ from ..engine.frontend.blocking import for_each
 from ..engine.params import Params, Prompt, nth_seed
 from ..engine.results import RankResult, Result
 from ..engine.tables.files import TABLE_SUFFIXES
-from .batch_files import Answer, Output, Tally
+from .batch_files import Answer, AnswerFile, Tally
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
@@ -36,7 +36,7 @@ _OTHER_SUFFIXES = (".xlsx", ".xls", ".arrow", ".feather", ".npy", ".pkl", ".gz",
 _OPENS_AN_OBJECT = re.compile(r'\{\s*"')
 
 
-class Batch:
+class BatchRun:
     """All that can fail early does so before the model loads, and before OUT is emptied."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Batch:
     def run(self, concurrency: int, resume: bool) -> Tally:
         # A table is written at the end. Until then, its responses gather beside it.
         name = self._target.name + ".hornbeam-responses" * self._writes_table
-        output = Output(self._target.with_name(name), self._digests())
+        output = AnswerFile(self._target.with_name(name), self._digests())
         try:
             for path in self._target, output.path:
                 path.open("ab").close()
@@ -130,7 +130,7 @@ class Batch:
             blake2b(prefix + text.encode(), digest_size=8).hexdigest() for _, text in self._lines
         ]
 
-    async def _answer_all(self, engine: "Engine", output: Output, concurrency: int) -> None:
+    async def _answer_all(self, engine: "Engine", output: AnswerFile, concurrency: int) -> None:
         async def answer(index: int) -> None:
             output.add(index, await self._answer(engine, index))
             bar.advance(task)

@@ -47,7 +47,7 @@ class Tally:
 _RECORD = TypeAdapter(tuple[int, str, Answer])
 
 
-class Output:
+class AnswerFile:
     """Takes answers in any order. Changes no file before `writing`."""
 
     def __init__(self, path: Path, digests: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
-from ..engine.frontend.budget import Budget, Lease
+from ..engine.frontend.budget import ByteBudget, Lease
 
 if TYPE_CHECKING:
     from ..engine.frontend.admission import Admission
@@ -48,8 +48,8 @@ class BodyMemory:
     """Bodies of different kinds have a budget each, so that none waits behind far larger ones."""
 
     def __init__(self) -> None:
-        self._medium, self._large = Budget(256 << 20), Budget(384 << 20)
-        self._uploads = Budget(384 << 20)
+        self._medium, self._large = ByteBudget(256 << 20), ByteBudget(384 << 20)
+        self._uploads = ByteBudget(384 << 20)
 
     async def reserve(self, size: int, is_upload: bool) -> Lease:
         """Waits for room for whatever a body of this size may turn out to hold."""

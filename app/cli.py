@@ -15,7 +15,7 @@ from rich.console import Console
 from ..engine import limits
 from ..engine.errors import HornbeamError
 from ..engine.frontend.blocking import CONCURRENCY
-from .batch import Batch, generate_one
+from .batch import BatchRun, generate_one
 from .defaults import Defaults, prompt_fields
 from .evaluation.cases import check_for_beams, read_cases
 from .evaluation.plot import check_plot, draw
@@ -140,7 +140,7 @@ def batch(
     fields = request_fields(GenerateRequest, flags) | request_fields(RankRequest, flags)
     defaults = Defaults(fields | _ranking(rank), template, chat)
     settings = read_settings(EngineSettings, model=model, **flags)
-    tally = Batch(settings, source, target, defaults).run(concurrency, resume)
+    tally = BatchRun(settings, source, target, defaults).run(concurrency, resume)
     if tally.failed and (strict or not tally.answered):
         raise typer.Exit(1)
 

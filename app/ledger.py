@@ -10,43 +10,43 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from ..engine.catalog.storage.base import NOTHING, Head, Outdated
+from ..engine.catalog.storage.base import NOTHING, LogHead, Outdated
 from ..engine.errors import Unavailable
 
 _TIMEOUT = 60  # seconds
 
 
 @dataclass(frozen=True)
-class Record:
+class LedgerEntry:
     """What is stored under a name, or the part of it that somebody lacks."""
 
-    head: Head = NOTHING
+    head: LogHead = NOTHING
     snapshot: bytearray | None = field(default=None, repr=False)
     patches: tuple[bytes, ...] = field(default=(), repr=False)  # up to the head's version
 
-    def since(self, known: Head) -> "Record":
+    def since(self, known: LogHead) -> "LedgerEntry":
         lacking = self.head.version + 1 - self.head.first_patch_after(known)
         snapshot = None if self.head.continues(known) else self.snapshot
-        return Record(self.head, snapshot, self.patches[len(self.patches) - lacking :])
+        return LedgerEntry(self.head, snapshot, self.patches[len(self.patches) - lacking :])
 
-    def updated(self, news: "Record") -> "Record":
+    def updated(self, news: "LedgerEntry") -> "LedgerEntry":
         head, patches = news.head, self.patches + news.patches
         snapshot = self.snapshot if head.snapshot == self.head.snapshot else news.snapshot
-        return Record(head, snapshot, patches[len(patches) - (head.version - head.base) :])
+        return LedgerEntry(head, snapshot, patches[len(patches) - (head.version - head.base) :])
 
 
 class Ledger:
     def __init__(self) -> None:
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, LedgerEntry] = {}
 
-    async def heads(self) -> dict[str, Head]:
+    async def heads(self) -> dict[str, LogHead]:
         return {name: record.head for name, record in self._records.items()}
 
-    async def read(self, name: str, known: Head) -> Record:
-        return self._records.get(name, Record()).since(known)
+    async def read(self, name: str, known: LogHead) -> LedgerEntry:
+        return self._records.get(name, LedgerEntry()).since(known)
 
-    async def commit(self, name: str, old: Head, news: Record) -> bool:
-        record = self._records.get(name, Record())
+    async def commit(self, name: str, old: LogHead, news: LedgerEntry) -> bool:
+        record = self._records.get(name, LedgerEntry())
         if record.head == old:
             self._records[name] = record.updated(news)
         return record.head == old
@@ -57,7 +57,7 @@ class LedgerStorage:
 
     def __init__(self, ledger: Any) -> None:
         self._ledger = ledger
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, LedgerEntry] = {}
         self._written: dict[str, bytearray] = {}  # snapshots that no head names yet
         self._lock = threading.Lock()
 
@@ -68,8 +68,8 @@ class LedgerStorage:
     def where(self, name: str) -> str:
         return "the ledger"
 
-    def read_log(self, name: str, known: Head) -> tuple[Head, list[bytes]]:
-        news = self._records.get(name, Record()).since(known)
+    def read_log(self, name: str, known: LogHead) -> tuple[LogHead, list[bytes]]:
+        news = self._records.get(name, LedgerEntry()).since(known)
         return news.head, list(news.patches)
 
     def read_snapshot(self, name: str, snapshot: str) -> memoryview:
@@ -82,10 +82,12 @@ class LedgerStorage:
         write(file := io.BytesIO())
         self._written[snapshot] = bytearray(file.getbuffer())
 
-    def commit(self, name: str, old: Head, new: Head, patch: bytes | None) -> None:
-        news = Record(new, self._written.get(new.snapshot or ""), () if patch is None else (patch,))
+    def commit(self, name: str, old: LogHead, new: LogHead, patch: bytes | None) -> None:
+        news = LedgerEntry(
+            new, self._written.get(new.snapshot or ""), () if patch is None else (patch,)
+        )
         with self._lock:
-            record = self._records.get(name, Record())
+            record = self._records.get(name, LedgerEntry())
             if record.head == old and self._ask("commit", name, old, news):
                 self._records[name] = record.updated(news)
                 return
@@ -101,13 +103,13 @@ class LedgerStorage:
     def _synchronize(self) -> None:
         """Copies each record to whichever side has the older one."""
         with self._lock:
-            heads: dict[str, Head] = self._ask("heads")
+            heads: dict[str, LogHead] = self._ask("heads")
             for name in {*heads, *self._records}:
-                own, theirs = self._records.get(name, Record()), heads.get(name, NOTHING)
+                own, theirs = self._records.get(name, LedgerEntry()), heads.get(name, NOTHING)
                 if _age(own.head) > _age(theirs):
                     self._ask("commit", name, theirs, own.since(theirs))
                 elif own.head != theirs:
-                    news: Record = self._ask("read", name, own.head)
+                    news: LedgerEntry = self._ask("read", name, own.head)
                     if _age(news.head) >= _age(own.head):  # Else the ledger has just restarted.
                         self._records[name] = own.updated(news)
 
@@ -119,6 +121,6 @@ class LedgerStorage:
             raise Unavailable(f"The ledger of catalogs is out of reach ({cause}).") from error
 
 
-def _age(head: Head) -> tuple[int, int]:
+def _age(head: LogHead) -> tuple[int, int]:
     """A merge raises the base and keeps the version."""
     return head.version, head.base

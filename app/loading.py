@@ -57,7 +57,7 @@ def _check_default_base(model: str, adapter: str) -> None:
 
 
 def _load_catalog(catalogs: "Catalogs", name: str, file: CatalogFile, may_skip: bool) -> None:
-    if catalogs.keeper.has_stored(name):
+    if catalogs.versions.has_stored(name):
         message = "Catalog %s: %s is not read, since --catalog-dir has a later change or deletion"
         log.warning(message, name, file.path)
         return

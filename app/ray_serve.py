@@ -73,9 +73,9 @@ class ReplicatedService(Service):
     def load(self) -> None:
         super().load()
         if self._folder:
-            self.engine.catalogs.keeper.open_folder(self._folder, "partner")
+            self.engine.catalogs.versions.open_folder(self._folder, "partner")
         elif self._ledger:
-            self.engine.catalogs.keeper.open(LedgerStorage(self._ledger), "partner")
+            self.engine.catalogs.versions.open(LedgerStorage(self._ledger), "partner")
 
     def put_catalog(self, *args: Any, **kwargs: Any) -> "CatalogInfo":
         with self._everywhere():
@@ -93,7 +93,7 @@ class ReplicatedService(Service):
     def _everywhere(self) -> Iterator[None]:
         if self._ledger:  # One that has just restarted first needs what the replicas hold.
             self._refresh_all("Nothing has changed: a replica cannot reach the ledger.")
-        self.engine.catalogs.keeper.refresh()
+        self.engine.catalogs.versions.refresh()
         yield
         self._refresh_all("The change has not reached every replica.")
 
@@ -134,7 +134,7 @@ class Replica:
             raise Unavailable(failure)
 
     async def refresh(self) -> None:
-        await asyncio.to_thread(self._service.engine.catalogs.keeper.refresh)
+        await asyncio.to_thread(self._service.engine.catalogs.versions.refresh)
 
     async def collect(self) -> list[Metric]:
         metrics = list(self._service.metrics.registry.collect())

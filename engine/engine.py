@@ -29,7 +29,7 @@ from .outputs.report import Report
 from .params import Params, Prompt, RankParams
 from .processors.registry import Registry
 from .results import Progress, RankResult, Result, Stats
-from .search.base import Snapshot
+from .search.base import BeamSnapshot
 
 log = logging.getLogger(__name__)
 
@@ -239,7 +239,7 @@ class Engine:
         if self.on_step and core.last_rows:
             self.on_step(core.last_rows)
         for request, update in updates:
-            look_up = self._jobs.get if isinstance(update, Snapshot) else self._jobs.pop
+            look_up = self._jobs.get if isinstance(update, BeamSnapshot) else self._jobs.pop
             if job := look_up(request, None):
                 job.post(update)
 

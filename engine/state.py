@@ -182,7 +182,7 @@ PYTHON_FLAGS = (
 class Forest(NamedTuple):
     """The trees and searches of all running requests, as compiled code takes them."""
 
-    requests: Array  # of `RequestState`; a request's place in it is its *seat*
+    requests: Array  # of `RequestState`; a request's place in it is its *request index*
     nodes: Array  # of `Node`
     free_nodes: Ints  # stacks, as in `cache/stack.py`
     free_slots: Ints
@@ -217,9 +217,9 @@ class State:
         """The one behind a `Ref` field."""
         return self._referenced[name]
 
-    def move_to(self, requests: Array, seat: int) -> None:
-        requests[seat] = self.record
-        self.record = requests[seat]
+    def move_to(self, requests: Array, request_index: int) -> None:
+        requests[request_index] = self.record
+        self.record = requests[request_index]
 
     def move_home(self) -> None:
         self.move_to(self._home, 0)

@@ -26,7 +26,7 @@ def _gain(ranks: Sequence[int]) -> float:
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchMetrics:
     """docs/evaluation.md defines these."""
 
     width: int | None  # None is the exact search
@@ -49,7 +49,7 @@ class Problem:
 class Evaluation:
     """What --json prints."""
 
-    searches: list[Search]
+    searches: list[SearchMetrics]
     k: int
     cases: int
     problems: list[Problem]

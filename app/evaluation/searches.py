@@ -18,7 +18,7 @@ from ...engine.params import Params, Prompt, RankParams
 from ...engine.results import End, Entry, Output
 from ..terminal import progress_bar
 from .cases import Case, Key, key_of
-from .metrics import Evaluation, Problem, Search, quality
+from .metrics import Evaluation, Problem, SearchMetrics, quality
 
 if TYPE_CHECKING:
     from ...engine.engine import Engine
@@ -73,7 +73,7 @@ class _Evaluator:
         self._ranked = [case for case in cases if case.request]  # that the exact search takes
         self._exact: Lists = {}
 
-    async def measure(self, width: int | None) -> Search:
+    async def measure(self, width: int | None) -> SearchMetrics:
         """The exact search comes first: the others are compared with it, and score its `end`."""
         name = "exact" if width is None else f"width {width}"
         find: Find = self._rank if width is None else partial(self._beam_search, width)
@@ -155,7 +155,7 @@ class _Evaluator:
             return None
         return f"expected {quote(entry)} is no id; it spells the entry {quote(result.entry)}."
 
-    def _means(self, width: int | None, lists: Lists, rows: int, seconds: float) -> Search:
+    def _means(self, width: int | None, lists: Lists, rows: int, seconds: float) -> SearchMetrics:
         """Quality is over all cases; the rest is over those for which there is an exact list."""
         nothing = Found([], 0, "none")
         qualities = (
@@ -169,7 +169,7 @@ class _Evaluator:
             agreement += len(set(found.keys).intersection(exact.keys)) / size
             proven += min(1, found.proven / size)
         count = max(1, len(self._exact))
-        return Search(
+        return SearchMetrics(
             width, recall, ndcg, mrr, agreement / count, proven / count, rows / count, seconds
         )
 

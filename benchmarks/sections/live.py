@@ -90,7 +90,7 @@ def live(run: Run) -> Iterator[Table]:
                 seconds = _time_changes(engine, shop, run.rounds)
                 seconds |= _time_first_requests(engine, run.rounds)
                 repeats += [{"Entries": shop.size} | row for row in _repeated_filter(engine)]
-                paces += [{"Entries": shop.size} | row for row in _pace(engine, shop)]
+                paces += [{"Entries": shop.size} | row for row in _limits(engine, shop)]
                 seconds |= _time_restarts(engine, shop, run.rounds)
         costs += [_cost(shop.size, name, seconds[name], seconds["Build"]) for name in seconds]
 
@@ -178,7 +178,7 @@ def _repeated_filter(engine: Engine) -> Iterator[Row]:
         }
 
 
-def _pace(engine: Engine, shop: _Shop) -> Iterator[Row]:
+def _limits(engine: Engine, shop: _Shop) -> Iterator[Row]:
     def request() -> float:
         return _search(engine, "Beams", _prompt())[0]
 
@@ -186,7 +186,7 @@ def _pace(engine: Engine, shop: _Shop) -> Iterator[Row]:
         middle, high = 1000 * np.percentile(seconds, [50, 99])
         return {"Requests": name, "Count": len(seconds), "Median, ms": middle, "p99, ms": high}
 
-    merge = partial(_timed, partial(engine.catalogs.keeper.merge, "items"))
+    merge = partial(_timed, partial(engine.catalogs.versions.merge, "items"))
     engine.catalogs.patch("items", **shop.new_entries())
     yield {"Requests": "None", "Merge, s": merge()}
     engine.catalogs.patch("items", **shop.new_entries())

@@ -43,15 +43,15 @@ _Key = tuple[Namespace, bytes]  # and a run's first block
 
 
 @dataclass(eq=False)
-class Prefix:
+class PrefixNode:
     """A run of whole blocks after its parent's. Using it means using all its ancestors too."""
 
-    parent: Prefix | None
+    parent: PrefixNode | None
     namespace: Namespace
     tokens: Ints
     slots: Ints
     users: int = 0
-    children: dict[_Key, Prefix] = field(default_factory=dict)
+    children: dict[_Key, PrefixNode] = field(default_factory=dict)
 
     @property
     def key(self) -> _Key:
@@ -60,13 +60,13 @@ class Prefix:
 
 class Prefixes:
     def __init__(self) -> None:
-        self.root = Prefix(None, Namespace.of("", None), *np.empty((2, 0), np.int32))
+        self.root = PrefixNode(None, Namespace.of("", None), *np.empty((2, 0), np.int32))
         self.idle_slots = 0
         # Least recently used first. A parent is never released before its children,
         # so the first is always a leaf.
-        self._idle: dict[Prefix, None] = {}
+        self._idle: dict[PrefixNode, None] = {}
 
-    def follow(self, node: Prefix, tokens: Ints, namespace: Namespace) -> Prefix | None:
+    def follow(self, node: PrefixNode, tokens: Ints, namespace: Namespace) -> PrefixNode | None:
         """Starts using the child that holds the next of `tokens`, if there is one."""
         child = node.children.get(namespace.key(tokens))
         if child is None:
@@ -82,13 +82,13 @@ class Prefixes:
         child.users += 1
         return child
 
-    def add(self, node: Prefix, tokens: Ints, slots: Ints, namespace: Namespace) -> Prefix:
+    def add(self, node: PrefixNode, tokens: Ints, slots: Ints, namespace: Namespace) -> PrefixNode:
         """Takes over `slots`, for tokens that `follow` did not find."""
-        child = Prefix(node, namespace, tokens.copy(), slots, users=1)
+        child = PrefixNode(node, namespace, tokens.copy(), slots, users=1)
         node.children[child.key] = child
         return child
 
-    def release(self, node: Prefix) -> None:
+    def release(self, node: PrefixNode) -> None:
         while node.parent is not None:
             node.users -= 1
             if node.users == 0:
@@ -108,9 +108,9 @@ class Prefixes:
         return freed
 
     @staticmethod
-    def _split(parent: Prefix, child: Prefix, length: int) -> Prefix:
+    def _split(parent: PrefixNode, child: PrefixNode, length: int) -> PrefixNode:
         tokens, slots = child.tokens[:length], child.slots[:length]
-        head = Prefix(parent, child.namespace, tokens, slots, child.users)
+        head = PrefixNode(parent, child.namespace, tokens, slots, child.users)
         child.parent, child.tokens, child.slots = head, child.tokens[length:], child.slots[length:]
         parent.children[head.key] = head
         head.children[child.key] = child

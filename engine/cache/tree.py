@@ -22,7 +22,7 @@ from .stack import pop, push
 class Segment(Record):
     """What one request adds to one pass: a chunk of its trunk, and then nodes."""
 
-    seat: I32
+    request_index: I32
     budget: I32  # tokens that the scheduler has granted, less those that are taken
     encodes: Flag  # whether its encoder runs in this pass
     chunk: I32  # the last so many computed tokens of the trunk
@@ -140,7 +140,7 @@ def take_pending(forest: Forest, segments: Array, now: float) -> tuple[Ints, int
     """
     total = 0
     for segment in segments:
-        request = forest.requests[segment.seat]
+        request = forest.requests[segment.request_index]
         inner = request.pending - request.beam_count - request.draft_count
         request.has_rows = segment.budget >= inner + request.beam_count
         request.started = request.started or now
@@ -150,7 +150,7 @@ def take_pending(forest: Forest, segments: Array, now: float) -> tuple[Ints, int
 
     taken, count, kept, has_drafts = np.empty(total, np.int32), 0, 0, False
     for segment in segments:
-        request, stop = forest.requests[segment.seat], count + segment.nodes
+        request, stop = forest.requests[segment.request_index], count + segment.nodes
         number = request.cursor
         while count < stop:
             node = forest.nodes[number]
@@ -175,9 +175,9 @@ def give_slots(forest: Forest, nodes: Ints) -> None:
 
 
 @compiled
-def release_branches(forest: Forest, seat: int) -> None:
+def release_branches(forest: Forest, request_index: int) -> None:
     """Frees the slots of a request's nodes. The tree keeps its shape, to be computed again."""
-    request = forest.requests[seat]
+    request = forest.requests[request_index]
     number = request.cursor = request.first_node
     while number != NONE:
         node = forest.nodes[number]

@@ -20,7 +20,7 @@ from .entries.forms import Entries
 from .entries.schema import Kind
 from .patch import Patch, names_of
 from .storage.base import Role
-from .storage.version_store import Keeper
+from .storage.version_store import VersionStore
 
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 _CURSOR = re.compile(r"[0-9]{1,18}")
@@ -55,7 +55,7 @@ class Catalogs:
         self._vocabulary, self._max_bytes = vocabulary, max_bytes
         self._builder = Builder(vocabulary, threading.Event())
         self._uploading = threading.Lock()  # One build at a time bounds the memory.
-        self.keeper = Keeper(self._builder)
+        self.versions = VersionStore(self._builder)
 
     @classmethod
     def open(cls, vocabulary: Vocabulary, options: Options) -> Self:
@@ -63,18 +63,18 @@ class Catalogs:
         catalogs = cls(vocabulary, options.max_catalog_bytes)
         if options.catalog_dir is not None:
             role: Role = "follower" if options.catalog_dir_read_only else "owner"
-            catalogs.keeper.open_folder(options.catalog_dir, role)
+            catalogs.versions.open_folder(options.catalog_dir, role)
         return catalogs
 
     def close(self) -> None:
         """Ends the builds that are under way, refuses further changes, and frees the folder."""
-        self.keeper.close()
+        self.versions.close()
 
     # Reading
 
     def get(self, name: str) -> Catalog:
-        if (catalog := self.keeper.get(name)) is None:
-            known = self.keeper.catalogs()
+        if (catalog := self.versions.get(name)) is None:
+            known = self.versions.catalogs()
             raise UnknownCatalog(f"There is no catalog {quote(name)}. {nearest(name, known)}")
         return catalog
 
@@ -125,7 +125,7 @@ class Catalogs:
         """Creates or replaces. The old catalog serves until the new one is built."""
         self._check_writable()
         with self._built(name, entries, prefixes, skip_unspellable) as catalog:
-            self.keeper.replace(name, catalog)
+            self.versions.replace(name, catalog)
         return _describe(name, catalog)
 
     def preload(
@@ -133,7 +133,7 @@ class Catalogs:
     ) -> CatalogInfo:
         """A catalog that every start gives again, which is stored only once it is patched."""
         with self._built(name, entries, None, skip_unspellable) as catalog:
-            self.keeper.preload(name, catalog)
+            self.versions.preload(name, catalog)
         return _describe(name, catalog)
 
     def patch(
@@ -156,11 +156,11 @@ class Catalogs:
                 raise InvalidRequest(TOO_LARGE, "upsert")
             return new, delta
 
-        return _describe(name, self.keeper.patch(name, apply))
+        return _describe(name, self.versions.patch(name, apply))
 
     def delete(self, name: str) -> None:
         self._check_writable()
-        self.keeper.delete(name, check=lambda: self.get(name))
+        self.versions.delete(name, check=lambda: self.get(name))
 
     @contextmanager
     def _built(
@@ -180,18 +180,18 @@ class Catalogs:
         give_back_memory()
 
     def _room(self, name: str) -> int:
-        others = (catalog for key, catalog in self.keeper.catalogs().items() if key != name)
+        others = (catalog for key, catalog in self.versions.catalogs().items() if key != name)
         return self._max_bytes - sum(catalog.nbytes for catalog in others)
 
     def _check_writable(self) -> None:
-        if self.keeper.is_read_only:
+        if self.versions.is_read_only:
             raise ReadOnly(
                 "This server only follows its catalogs (--catalog-dir-read-only). Send the change "
                 "to the one that writes the folder."
             )
 
     def list(self) -> list[CatalogInfo]:
-        return [_describe(*item) for item in sorted(self.keeper.catalogs().items())]
+        return [_describe(*item) for item in sorted(self.versions.catalogs().items())]
 
 
 def _describe(name: str, catalog: Catalog) -> CatalogInfo:

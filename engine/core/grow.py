@@ -24,7 +24,7 @@ def grow(running: Running, schedule: Schedule) -> Growth:
     forest = running.forest(room.forced * len(segments))
     if room.forced:
         draft_catalog_runs(forest, segments, room.forced)
-        for _, request in running.bringing(segments["seat"], "proposes_drafts"):
+        for _, request in running.with_flag(segments["request_index"], "proposes_drafts"):
             request.propose(forest, room)
     nodes, count, has_drafts = take_pending(forest, segments, time.monotonic())
     running.slots.make_free(len(nodes))
@@ -33,13 +33,13 @@ def grow(running: Running, schedule: Schedule) -> Growth:
 
 
 def _grow_trunks(running: Running, segments: Array) -> None:
-    for at, seat in enumerate(segments["seat"].tolist()):
-        if seat in running.in_context:
-            request, segment = running.in_context[seat], segments[at]
+    for at, request_index in enumerate(segments["request_index"].tolist()):
+        if request_index in running.in_context:
+            request, segment = running.in_context[request_index], segments[at]
             request.reuse()  # The requests before it may just have added its prompt's beginning.
             budget = int(segment["budget"])
             source, chunk = request.trunk.grow(budget)
             segment["encodes"], segment["chunk"] = source > 0, chunk
             segment["budget"] = budget - source - chunk
             if not request.trunk.backlog:
-                del running.in_context[seat]
+                del running.in_context[request_index]

@@ -14,34 +14,36 @@ from ..arrays import Array, Ints
 from ..cache.tree import Segment
 from ..jit.decorators import compiled, jit_helper
 from ..jit.pointers import view
-from ..kernels.interface import Sight
-from ..model.batch import Batch, Source
+from ..kernels.interface import AttentionMetadata
+from ..model.batch import Batch, EncoderBatch
 from ..state import Forest, RequestState
 
 
 @dataclass(frozen=True)
 class Pass:
     batch: Batch
-    seats: Ints
-    # [seats + 1]. A request's rows are those that score its prompt, then its beams', then drafts'.
+    request_indices: Ints
+    # [requests + 1]. A request's rows are its prompt's (if scored), its beams', then its drafts'.
     row_bounds: Ints
-    beam_rows: Ints  # [seats] where its beams' rows begin
+    beam_rows: Ints  # [requests] where its beams' rows begin
 
 
 def pack(forest: Forest, segments: Array, nodes: Ints, has_encoder: bool) -> Pass:
     """`nodes` are the segments' own, end to end."""
     columns, bounds, keep, shared, private = _pack(forest, segments, nodes)
     tokens, slots, positions, visible, depth, private_start = columns
-    token_bounds, shared_bounds, row_bounds, seats, beam_rows = bounds
-    sight = Sight(
+    token_bounds, shared_bounds, row_bounds, request_indices, beam_rows = bounds
+    metadata = AttentionMetadata(
         positions, visible, depth, private_start, token_bounds, shared_bounds, shared, private
     )
     source = None
     if has_encoder:
         source_slots, source_bounds, source_tokens = _pack_sources(forest, segments)
-        source = Source(source_slots, source_bounds, segments["encodes"].copy(), source_tokens)
-    batch = Batch(tokens, slots, keep, sight, source)
-    return Pass(batch, seats[:-1], row_bounds, beam_rows[:-1])
+        source = EncoderBatch(
+            source_slots, source_bounds, segments["encodes"].copy(), source_tokens
+        )
+    batch = Batch(tokens, slots, keep, metadata, source)
+    return Pass(batch, request_indices[:-1], row_bounds, beam_rows[:-1])
 
 
 _TOKEN, _SLOT, _POSITION, _VISIBLE, _DEPTH, _PRIVATE_START = range(6)  # the rows of `columns`
@@ -51,14 +53,17 @@ _TOKEN, _SLOT, _POSITION, _VISIBLE, _DEPTH, _PRIVATE_START = range(6)  # the row
 def _pack(forest: Forest, segments: Array, nodes: Ints) -> tuple[Ints, Ints, Ints, Ints, Ints]:
     bounds = np.empty((5, len(segments) + 1), np.int32)
     token_bounds, shared_bounds, row_bounds = bounds[0], bounds[1], bounds[2]
-    seats, beam_rows = bounds[3], bounds[4]
+    request_indices, beam_rows = bounds[3], bounds[4]
     token_bounds[0] = shared_bounds[0] = row_bounds[0] = private_size = first = 0
     for at in range(len(segments)):
-        segment, request = segments[at], forest.requests[segments[at].seat]
+        segment, request = segments[at], forest.requests[segments[at].request_index]
         token_bounds[at + 1] = token_bounds[at] + segment.chunk + segment.nodes
         shared_bounds[at + 1] = shared_bounds[at] + request.trunk_computed
         row_bounds[at + 1] = row_bounds[at] + _scored(request, segment) + segment.rows
-        seats[at], beam_rows[at] = segment.seat, row_bounds[at + 1] - segment.rows
+        request_indices[at], beam_rows[at] = (
+            segment.request_index,
+            row_bounds[at + 1] - segment.rows,
+        )
         for number in nodes[first : first + segment.nodes]:
             private_size += forest.nodes[number].depth + 1 - request.settled
         first += segment.nodes
@@ -70,7 +75,7 @@ def _pack(forest: Forest, segments: Array, nodes: Ints) -> tuple[Ints, Ints, Int
     )
     private, written, first = np.empty(private_size, np.int32), 0, 0
     for at in range(len(segments)):
-        segment, request = segments[at], forest.requests[segments[at].seat]
+        segment, request = segments[at], forest.requests[segments[at].request_index]
         start, stop = token_bounds[at], token_bounds[at + 1]
         _copy(
             view(request.trunk_slots, np.int32), shared[shared_bounds[at] : shared_bounds[at + 1]]
@@ -131,12 +136,12 @@ def _pack_sources(forest: Forest, segments: Array) -> tuple[Ints, Ints, Ints]:
     bounds, new = np.empty(len(segments) + 1, np.int32), 0
     bounds[0] = 0
     for at in range(len(segments)):
-        length = len(view(forest.requests[segments[at].seat].source_slots, np.int32))
+        length = len(view(forest.requests[segments[at].request_index].source_slots, np.int32))
         bounds[at + 1] = bounds[at] + length
         new += length * segments[at].encodes
     slots, tokens, written = np.empty(int(bounds[-1]), np.int32), np.empty(new, np.int32), 0
     for at in range(len(segments)):
-        request = forest.requests[segments[at].seat]
+        request = forest.requests[segments[at].request_index]
         _copy(view(request.source_slots, np.int32), slots[bounds[at] : bounds[at + 1]])
         if segments[at].encodes:
             source = view(request.source_tokens, np.int32)

@@ -17,7 +17,7 @@ from ..drafts.speculation import Room, Speculation
 from ..errors import HornbeamError, Unavailable
 from ..model.logits import Logits
 from ..results import Timing
-from ..search.base import Search, Snapshot
+from ..search.base import BeamSnapshot, Search
 from ..search.prompt_scores import PromptScores
 from ..state import PYTHON_FLAGS, Forest
 
@@ -29,7 +29,7 @@ class Done:
     """The engine has let go of the request."""
 
 
-Update = Snapshot | Done | HornbeamError
+Update = BeamSnapshot | Done | HornbeamError
 
 
 class Request:
@@ -49,8 +49,8 @@ class Request:
                 draft_depth=speculation.most_depth, proposes_drafts=speculation.is_active
             )
         self.state.set(reads_rows=bool(prompt_scores or (speculation and speculation.drafter)))
-        self.brings_python = any(map(self.state.record.__getitem__, PYTHON_FLAGS))
-        self.seat: int | None = None  # while it runs
+        self.has_python_hooks = any(map(self.state.record.__getitem__, PYTHON_FLAGS))
+        self.request_index: int | None = None  # while it runs
         self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
         self.warning: str | None = None
@@ -77,7 +77,7 @@ class Request:
         return Timing(*(moment - self.submitted for moment in moments))
 
     def begin(self, forest: Forest, history: History) -> None:
-        self.search.begin(forest, self._seat, history)
+        self.search.begin(forest, self._request_index, history)
         self.has_begun = True
 
     def reuse(self) -> None:
@@ -91,7 +91,7 @@ class Request:
             drafts = self.speculation.propose(room)
             if len(drafts):
                 parents, tokens = np.array([drafts.parents, drafts.tokens], np.int64)
-                add_drafts(forest, self._seat, parents, tokens)
+                add_drafts(forest, self._request_index, parents, tokens)
 
     def read(self, forest: Forest, logits: Logits, first_row: int, beam_row: int) -> None:
         """Looks at the rows that are not for the search. Its beams' rows begin at `beam_row`."""
@@ -99,7 +99,7 @@ class Request:
             self.prompt_scores.read(logits, np.arange(first_row, beam_row))
         state = self.state.record
         if state["max_tokens"] == 0 and state["has_rows"]:
-            self.search.cut_short(forest, self._seat)
+            self.search.cut_short(forest, self._request_index)
         if self.speculation and state["draft_count"]:
             self.speculation.observe(lambda rows: logits.rows(beam_row + rows))
 
@@ -111,7 +111,7 @@ class Request:
         )
         self.warning = f"{self.warning} {warning}" if self.warning else warning
         with self.guard():
-            self.search.cut_short(forest, self._seat)
+            self.search.cut_short(forest, self._request_index)
 
     def release(self) -> None:
         """Frees the slots of its prompt, and forgets what it will have to compute again."""
@@ -151,9 +151,9 @@ class Request:
             self.error = HornbeamError("The engine failed; the server's log has the cause.")
 
     @property
-    def _seat(self) -> int:
-        assert self.seat is not None
-        return self.seat
+    def _request_index(self) -> int:
+        assert self.request_index is not None
+        return self.request_index
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,4 +1,4 @@
-"""The requests that are running, each in a seat of the arrays that a step works on."""
+"""The requests that are running, each at an index of the arrays that a step works on."""
 
 import numpy as np
 
@@ -13,26 +13,26 @@ from .request import Request
 class Running:
     def __init__(self, slots: Slots, capacity: int) -> None:
         self.slots, self.nodes = slots, Nodes()
-        self.states: Array = np.zeros(capacity, REQUEST)  # by seat
-        self.requests: Array = np.empty(capacity, object)  # by seat
-        # Those that run, oldest first, and their seats.
+        self.states: Array = np.zeros(capacity, REQUEST)  # by request index
+        self.requests: Array = np.empty(capacity, object)  # by request index
+        # Those that run, oldest first, and their indices.
         self.in_order: list[Request] = []
         self._taken = np.empty(capacity, np.int32)
-        self.seats: Ints = self._taken[:0]
+        self.request_indices: Ints = self._taken[:0]
         # Of those, the ones that a step has to call: for their prompt, or for Python they bring.
-        self.in_context: dict[int, Request] = {}  # by seat
+        self.in_context: dict[int, Request] = {}  # by request index
         self._with_python = 0
         # Those in a pass that is launched and not committed. They can neither leave nor be
         # scheduled again.
-        self.in_flight: Bools = np.zeros(capacity, np.bool_)  # by seat
-        self._free_seats = list(reversed(range(capacity)))
+        self.in_flight: Bools = np.zeros(capacity, np.bool_)  # by request index
+        self._free_indices = list(reversed(range(capacity)))
 
     def __len__(self) -> int:
-        return len(self.seats)
+        return len(self.request_indices)
 
     @property
     def is_full(self) -> bool:
-        return not self._free_seats
+        return not self._free_indices
 
     def forest(self, new_nodes: int = 0) -> Forest:
         """With room for so many more nodes. It is valid until the next call."""
@@ -40,47 +40,49 @@ class Running:
             self.nodes.reserve(new_nodes)
         return Forest(self.states, self.nodes.array, self.nodes.free, self.slots.stack)
 
-    def bringing(self, seats: Ints, flag: str) -> list[tuple[int, Request]]:
-        """The requests whose record has one of `PYTHON_FLAGS`, each after its index in `seats`."""
+    def with_flag(self, request_indices: Ints, flag: str) -> list[tuple[int, Request]]:
+        """Returns (place in `request_indices`, request) for each request that has this flag set."""
         if not self._with_python:
             return []
-        places = self.states[flag][seats].nonzero()[0]
-        return list(zip(places.tolist(), self.requests[seats[places]], strict=True))
+        places = self.states[flag][request_indices].nonzero()[0]
+        return list(zip(places.tolist(), self.requests[request_indices[places]], strict=True))
 
     def over(self) -> list[Request]:
-        stays = (self.states["beam_count"][self.seats] | self.in_flight[self.seats]).tolist()
+        stays = (
+            self.states["beam_count"][self.request_indices] | self.in_flight[self.request_indices]
+        ).tolist()
         return [request for request, each in zip(self.in_order, stays, strict=True) if not each]
 
     def enter(self, request: Request) -> None:
-        seat = request.seat = self._free_seats.pop()
-        self.requests[seat] = request
+        request_index = request.request_index = self._free_indices.pop()
+        self.requests[request_index] = request
         self.in_order.append(request)
-        self._taken[len(self.seats)] = seat
-        self.seats = self._taken[: len(self.in_order)]
-        self._with_python += request.brings_python
+        self._taken[len(self.request_indices)] = request_index
+        self.request_indices = self._taken[: len(self.in_order)]
+        self._with_python += request.has_python_hooks
         if request.trunk.backlog:
-            self.in_context[seat] = request
-        request.state.move_to(self.states, seat)
+            self.in_context[request_index] = request
+        request.state.move_to(self.states, request_index)
         if not request.has_begun:
             history = self.nodes.plant(request.trunk.root_token)
             request.begin(self.forest(request.search.most_new_nodes), history)
 
     def leave(self, request: Request) -> None:
-        """Frees its seat and its slots. Its beams and processors stay, so it can run again."""
-        seat = request.seat
-        assert seat is not None
+        """Frees its index and its slots. Its beams and processors stay, so it can run again."""
+        request_index = request.request_index
+        assert request_index is not None
         self.release(request)
         request.state.move_home()
         at = self.in_order.index(request)
         del self.in_order[at]
-        self.seats[at:-1] = self.seats[at + 1 :]
-        self.seats = self.seats[:-1]
-        self.requests[seat] = request.seat = None
-        self._with_python -= request.brings_python
-        self.in_context.pop(seat, None)
-        self._free_seats.append(seat)
+        self.request_indices[at:-1] = self.request_indices[at + 1 :]
+        self.request_indices = self.request_indices[:-1]
+        self.requests[request_index] = request.request_index = None
+        self._with_python -= request.has_python_hooks
+        self.in_context.pop(request_index, None)
+        self._free_indices.append(request_index)
 
     def release(self, request: Request) -> None:
-        assert request.seat is not None
-        release_branches(self.forest(), request.seat)
+        assert request.request_index is not None
+        release_branches(self.forest(), request.request_index)
         request.release()

@@ -43,10 +43,10 @@ class Scheduler:
         self._waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        if request.seat is not None and self.running.in_flight[request.seat]:
+        if request.request_index is not None and self.running.in_flight[request.request_index]:
             request.fail(Unavailable("The request was cancelled."))  # It retires after its pass.
             return
-        if request.seat is not None:
+        if request.request_index is not None:
             self.running.leave(request)
         elif request in self._waiting:
             self._waiting.remove(request)
@@ -63,20 +63,20 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         """The next pass, when none is in flight and no request is left to retire."""
-        self._fill_seats()
+        self._admit_waiting()
         self._make_room()
-        return self._grant(self.running.seats)
+        return self._grant(self.running.request_indices)
 
     def schedule_ahead(self, least_tokens: int) -> Schedule | None:
         """A pass of the requests that are not in flight, if they have so many tokens to compute.
 
         It preempts nobody: the slots that are missing may be about to come free.
         """
-        self._fill_seats()
+        self._admit_waiting()
         running = self.running
-        seats = running.seats[~running.in_flight[running.seats]]
-        if least_tokens <= demand(running.states, seats, 0)[0] <= self._slots.available:
-            return self._grant(seats)
+        request_indices = running.request_indices[~running.in_flight[running.request_indices]]
+        if least_tokens <= demand(running.states, request_indices, 0)[0] <= self._slots.available:
+            return self._grant(request_indices)
         return None
 
     def retire(self) -> list[tuple[Request, Update]]:
@@ -101,16 +101,16 @@ class Scheduler:
                 self._preempt(request)
         self._slots.forget_prefixes()
 
-    def _fill_seats(self) -> None:
+    def _admit_waiting(self) -> None:
         for request in self.running.in_context.values():
             request.reuse()
         if self._waiting:
             self._admit()
 
-    def _grant(self, seats: Ints) -> Schedule:
+    def _grant(self, request_indices: Ints) -> Schedule:
         self._measure()
         number = self.stats.forward_passes + 1
-        segments, total = grant(self.running.states, seats, self._budget, number)
+        segments, total = grant(self.running.states, request_indices, self._budget, number)
         room = Room()
         if len(segments) and (spare := min(self._budget, self._slots.available) - total) > 0:
             cheap = max(0, min(spare, self._cheap_rows - total))
@@ -118,7 +118,9 @@ class Scheduler:
         return Schedule(segments, room)
 
     def _admit(self) -> None:
-        _, load, promised = demand(self.running.states, self.running.seats, self._most_load)
+        _, load, promised = demand(
+            self.running.states, self.running.request_indices, self._most_load
+        )
         while self._waiting and load < _LOAD * self._most_load and not self.running.is_full:
             request = self._waiting[0]
             request.reuse()
@@ -134,7 +136,7 @@ class Scheduler:
 
     def _make_room(self) -> None:
         running = self.running
-        while demand(running.states, running.seats, 0)[0] > self._slots.available:
+        while demand(running.states, running.request_indices, 0)[0] > self._slots.available:
             newest = running.in_order[-1]
             if len(running) == 1:
                 newest.outgrow(running.forest(), self._slots.capacity)

@@ -10,7 +10,7 @@ import torch
 from ..arrays import Ints
 from ..cache.slots import Slots
 from ..drafts.draft_model import DraftModel
-from ..kernels.devices import choose_pace, device_error, select_kernel
+from ..kernels.devices import choose_batch_limits, device_error, select_kernel
 from ..model.loaded import Model
 from ..model.loading import load_model
 from ..model.logits import Logits
@@ -19,7 +19,7 @@ from ..search.selection import Selection
 from .grow import grow
 from .pack import Pass, pack
 from .request import Request, Update
-from .sampler import Chooser
+from .sampler import Sampler
 from .scheduler import Schedule, Scheduler
 from .warm_up import warm_up
 
@@ -39,14 +39,14 @@ class _Flight:
 
 class Core:
     def __init__(self, model: Model, options: Options, draft: Model | None = None) -> None:
-        self._pace = pace = choose_pace(model.device, options)
+        self._limits = batch_limits = choose_batch_limits(model.device, options)
         self.model, self.slots = model, Slots(model.cache_tokens)
-        self.draft_model = DraftModel(draft, model, pace.batch_tokens) if draft else None
-        self.scheduler = Scheduler(self.slots, pace.batch_tokens, pace.cheap_tokens)
+        self.draft_model = DraftModel(draft, model, batch_limits.batch_tokens) if draft else None
+        self.scheduler = Scheduler(self.slots, batch_limits.batch_tokens, batch_limits.cheap_tokens)
         self.last_rows = 0
         self.failure: str | None = None  # why the device can never run a pass again
         self._running, select = self.scheduler.running, select_kernel(model.device, options)
-        self._chooser = Chooser(self._running, select, model.vocabulary.size)
+        self._sampler = Sampler(self._running, select, model.vocabulary.size)
         self._flights: deque[_Flight] = deque()
         warm_up()
 
@@ -77,10 +77,10 @@ class Core:
         return updates
 
     def _launch_ahead(self) -> None:
-        while len(self._flights) < self._pace.passes_ahead:
+        while len(self._flights) < self._limits.passes_ahead:
             # A small second pass would cost a whole reading of the weights. It waits, and joins
             # the requests of the first.
-            least = self._pace.cheap_tokens if self._flights else 1
+            least = self._limits.cheap_tokens if self._flights else 1
             schedule = self.scheduler.schedule_ahead(least)
             if not (schedule and self._launch(schedule)):
                 return
@@ -98,11 +98,11 @@ class Core:
             logits = Logits(self.model, self.model.forward(packed.batch), growth.has_drafts)
             self.scheduler.count_pass()
             self._read_other_rows(packed, logits)
-            self._flights.append(_Flight(packed, logits, self._chooser.launch(packed, logits)))
+            self._flights.append(_Flight(packed, logits, self._sampler.launch(packed, logits)))
         except Exception as error:
-            self._abandon(schedule.segments["seat"], error)
+            self._abandon(schedule.segments["request_index"], error)
             return False
-        running.in_flight[packed.seats] = True
+        running.in_flight[packed.request_indices] = True
         if len(self._flights) > 1:
             for flight in self._flights:
                 flight.logits.evict()
@@ -110,18 +110,18 @@ class Core:
 
     def _commit(self) -> None:
         flight = self._flights.popleft()
-        self._running.in_flight[flight.packed.seats] = False
+        self._running.in_flight[flight.packed.request_indices] = False
         selection, self.last_rows = flight.selection, len(flight.logits)
         try:
             # Once, and again for as long as some request's beams all land on drafts.
-            while selection and self._chooser.commit(selection):
-                selection = self._chooser.launch(flight.packed, flight.logits)
+            while selection and self._sampler.commit(selection):
+                selection = self._sampler.launch(flight.packed, flight.logits)
         except Exception as error:
-            self._abandon(flight.packed.seats, error)
+            self._abandon(flight.packed.request_indices, error)
 
-    def _abandon(self, seats: Ints, error: Exception) -> None:
+    def _abandon(self, request_indices: Ints, error: Exception) -> None:
         """Fails a whole pass, when no one request is to blame, as when memory runs out."""
-        for request in self._running.requests[seats]:
+        for request in self._running.requests[request_indices]:
             request.fail(error)
         while self._flights:
             self._flights[0].logits.evict()
@@ -135,6 +135,6 @@ class Core:
 
     def _read_other_rows(self, packed: Pass, logits: Logits) -> None:
         """Those that score a prompt, and those that a drafter learns from."""
-        for at, request in self._running.bringing(packed.seats, "reads_rows"):
+        for at, request in self._running.with_flag(packed.request_indices, "reads_rows"):
             rows = int(packed.row_bounds[at]), int(packed.beam_rows[at])
             request.read(self._running.forest(), logits, *rows)

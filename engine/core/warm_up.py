@@ -22,19 +22,21 @@ from .pack import pack
 
 def warm_up() -> None:
     none, zero = np.empty(0, np.int64), np.zeros(1, np.int64)
-    seats, nodes = np.empty(0, np.int32), Nodes()
-    nodes.plant(0).paths(seats)
+    request_indices, nodes = np.empty(0, np.int32), Nodes()
+    nodes.plant(0).paths(request_indices)
     nodes.reserve(1)
     forest = Forest(np.zeros(1, REQUEST), nodes.array, nodes.free, Slots(1).stack)
     forest.requests["first_node"] = NONE
 
-    demand(forest.requests, seats, 0)
-    segments, _ = grant(forest.requests, seats, 0, 0)
+    demand(forest.requests, request_indices, 0)
+    segments, _ = grant(forest.requests, request_indices, 0, 0)
     draft_catalog_runs(forest, segments, 0)
     add_drafts(forest, 0, none, none)
     give_slots(forest, take_pending(forest, segments, 0.0)[0])
-    pack(forest, segments, seats, has_encoder=True)
-    table = build_table(forest, find_ready(forest.requests, seats, seats), Mask(0, 1).words)
+    pack(forest, segments, request_indices, has_encoder=True)
+    table = build_table(
+        forest, find_ready(forest.requests, request_indices, request_indices), Mask(0, 1).words
+    )
     cut_into_pieces(forest.requests, table.row_bounds, table.rows, table.groups, 1)
     candidates = read_candidates(table.groups, zero, none, none, np.empty(0, np.float32), 1)
     judge(forest, table.rows, table.groups, candidates)

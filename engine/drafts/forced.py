@@ -20,7 +20,7 @@ def draft_catalog_runs(forest: Forest, segments: Array, room: int) -> None:
     Each request gets at most `room` drafts, for which nodes must be free.
     """
     for segment in segments:
-        request = forest.requests[segment.seat]
+        request = forest.requests[segment.request_index]
         waits = request.length == 0 and request.forced_first != NONE
         if waits or not has_catalog(request):
             continue
@@ -62,9 +62,9 @@ def _only_child(request: RequestState, node: int) -> int:
 
 
 @compiled
-def add_drafts(forest: Forest, seat: int, parents: Ints, tokens: Ints) -> None:
+def add_drafts(forest: Forest, request_index: int, parents: Ints, tokens: Ints) -> None:
     """`parents` are rows, as in `Drafts`. A node must be free for each draft."""
-    request = forest.requests[seat]
+    request = forest.requests[request_index]
     nodes = np.empty(request.beam_count + len(tokens), np.int64)
     for beam in range(request.beam_count):
         nodes[beam] = view(request.beams, BEAM)[beam].node

@@ -20,7 +20,7 @@ class Lookup(Drafter):
         return line(np.resize(history[places[-1] :], length))
 
 
-class Prediction(Drafter):
+class PredictionDrafter(Drafter):
     """Follows the expected text, and after a mismatch looks for its place again."""
 
     def __init__(self, expected: Ints, prompt_length: int) -> None:

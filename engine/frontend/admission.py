@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from .. import limits
 from ..errors import QueueFull, Unavailable
-from .budget import Budget, Lease
+from .budget import ByteBudget, Lease
 from .cost import MOST_LIGHT, Cost
 from .lanes import Lane, Lanes
 
@@ -28,7 +28,7 @@ class Admission:
         self._unprepared, self._lock = 0, threading.Lock()
         self._lanes = Lanes("prepare", MOST_LIGHT)
         self._compiling = Lane("compile", limits.GRAMMAR_COMPILERS)
-        self._tables = Budget(limits.TABLE_BYTES)
+        self._tables = ByteBudget(limits.TABLE_BYTES)
 
     @property
     def waiting(self) -> int:

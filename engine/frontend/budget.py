@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import Future
 
 
-class Budget:
+class ByteBudget:
     """First come, first served. It belongs to no event loop, and any thread may give back."""
 
     def __init__(self, total: int) -> None:
@@ -46,7 +46,7 @@ class Budget:
 
 
 class Lease:
-    def __init__(self, budget: Budget, amount: int) -> None:
+    def __init__(self, budget: ByteBudget, amount: int) -> None:
         self._budget, self.amount = budget, amount
         self.granted: Future[None] = Future()
 

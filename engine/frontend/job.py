@@ -10,10 +10,10 @@ from ..core.request import Request, Update
 from ..errors import HornbeamError
 from ..outputs.lazy import LazyReport
 from ..outputs.report import Report
-from ..outputs.streaming import Settler
+from ..outputs.streaming import StreamDetokenizer
 from ..params import Params
 from ..results import Progress, Result
-from ..search.base import Snapshot
+from ..search.base import BeamSnapshot
 from .lanes import Lanes
 
 R = TypeVar("R", covariant=True)
@@ -48,7 +48,7 @@ class Job(Generic[R]):
         self._loop = asyncio.get_running_loop()
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
         # Each snapshot replaces the last, so a slow reader skips some and nothing piles up.
-        self._snapshot: Snapshot | None = None
+        self._snapshot: BeamSnapshot | None = None
         self._end: Update | None = None  # Kept apart: another thread may end a job in mid-step.
 
     @property
@@ -58,7 +58,7 @@ class Job(Generic[R]):
     async def result(self) -> R:
         """Waits for the end. Cancelling the wait cancels the request."""
         try:
-            while isinstance(await self._next(), Snapshot):
+            while isinstance(await self._next(), BeamSnapshot):
                 pass
             if self._report.is_small:
                 return self._report.result()
@@ -72,7 +72,7 @@ class Job(Generic[R]):
 
     def post(self, update: Update) -> None:
         """Callable from any thread."""
-        if isinstance(update, Snapshot):
+        if isinstance(update, BeamSnapshot):
             self._snapshot = update
             if self._changed.is_set():  # The reader has yet to look, and will find this one.
                 return
@@ -126,21 +126,23 @@ class GenerationJob(Job[Result]):
         self, interval: Callable[[], float]
     ) -> AsyncIterator[list[Progress] | Result]:
         """The same, with the progress of several samples together."""
-        settler, params = Settler(self._report), self.params
+        detokenizer, params = StreamDetokenizer(self._report), self.params
         # Each sample is settled by itself, which takes about as long as 256 values do.
         overhead = 0 if params.uses_beams else 256 * params.output_count
         self._request.streams = True
         try:
-            while isinstance(update := await self._next(), Snapshot):
-                size = overhead + self._size(settler.unsettled, with_prompt=not settler.has_begun)
-                async for batch in self._in_batches(settler.advance(update), size):
+            while isinstance(update := await self._next(), BeamSnapshot):
+                size = overhead + self._size(
+                    detokenizer.unsettled, with_prompt=not detokenizer.has_begun
+                )
+                async for batch in self._in_batches(detokenizer.advance(update), size):
                     yield batch
                 with suppress(TimeoutError):
                     async with asyncio.timeout(interval()):
                         await self._ended.wait()
             result = await self.result()
-            size = overhead + self._size(0, with_prompt=not settler.has_begun)
-            async for batch in self._in_batches(settler.finish(result), size):
+            size = overhead + self._size(0, with_prompt=not detokenizer.has_begun)
+            async for batch in self._in_batches(detokenizer.finish(result), size):
                 yield batch
             yield result
         finally:

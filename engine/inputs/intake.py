@@ -17,7 +17,7 @@ from ..core.request import Request
 from ..drafts.base import Drafter
 from ..drafts.draft_model import DraftModel, ModelDrafter
 from ..drafts.lookahead import Lookahead
-from ..drafts.lookup import Lookup, Prediction
+from ..drafts.lookup import Lookup, PredictionDrafter
 from ..drafts.speculation import DEPTH, Speculation
 from ..errors import InvalidRequest
 from ..model.batch import EMPTY
@@ -32,9 +32,9 @@ from ..processors.require import check_all_phrases
 from ..search.beam.endings import Endings
 from ..search.beam.generation import Generation
 from ..search.prompt_scores import PromptScores
-from ..tokenizer.output_start import Place
+from ..tokenizer.output_start import OutputStart
 from .opening import Opening, build_opening
-from .prompts import PromptReader, Start
+from .prompts import DecoderStart, PromptReader
 from .shared_parts import SharedParts
 from .sizes import ResponseSize, check_search_size, most_steps
 from .thought import Thought, refuse_constraining_a_thought, specs_before_marker
@@ -132,15 +132,15 @@ class Intake:
         setting = self._setting(params, tokens, start)
         opening = build_opening(prompt, specs_before_marker(params), setting, shared.processor)
         tokens = self._prompts.read_at(
-            opening.place, prompt, tokens, params, step, _expected_output(params)
+            opening.output_start, prompt, tokens, params, step, _expected_output(params)
         )
         source, history = (tokens, setting.history) if info.is_encoder_decoder else (EMPTY, tokens)
 
-        setting = replace(setting, history=history, place=opening.place)
+        setting = replace(setting, history=history, output_start=opening.output_start)
         chain = self._chain(prompt, shared, setting, opening, start)
         check_search_size(params, chain.bounds.max_tokens, len(tokens))
         response.add(chain, len(tokens))
-        search = self._search(shared, chain, opening.place, history, seed)
+        search = self._search(shared, chain, opening.output_start, history, seed)
 
         scores = None
         if params.prompt_logprobs is not None:
@@ -161,16 +161,21 @@ class Intake:
         request.warning = " ".join(filter(None, warnings)) or None
         return request
 
-    def _setting(self, params: Params, tokens: Ints, start: Start) -> Setting:
+    def _setting(self, params: Params, tokens: Ints, start: DecoderStart) -> Setting:
         info, vocabulary = self._info, self._vocabulary
         own_ends = () if params.ignore_eos else info.end_tokens
         ends = np.array(sorted({*own_ends, *params.stop_token_ids}), np.int64)
         history = tokens if start.token is None else np.array([start.token])
-        place = Place(lead=vocabulary.lead)
-        return Setting(next(self._numbers), vocabulary, history, ends, place, self._catalogs)
+        output_start = OutputStart(lead=vocabulary.lead)
+        return Setting(next(self._numbers), vocabulary, history, ends, output_start, self._catalogs)
 
     def _chain(
-        self, prompt: Prompt, shared: SharedParts, setting: Setting, opening: Opening, start: Start
+        self,
+        prompt: Prompt,
+        shared: SharedParts,
+        setting: Setting,
+        opening: Opening,
+        start: DecoderStart,
     ) -> Chain:
         info, params, ends = self._info, shared.params, setting.end_tokens
         marker = params.constrain_after
@@ -234,7 +239,12 @@ class Intake:
             raise InvalidRequest(message, "min_tokens")
 
     def _search(
-        self, shared: SharedParts, chain: Chain, place: Place, history: Ints, seed: int | None
+        self,
+        shared: SharedParts,
+        chain: Chain,
+        output_start: OutputStart,
+        history: Ints,
+        seed: int | None,
     ) -> Generation:
         params = shared.params
         if params.uses_beams and chain.bounds.max_tokens == 0:
@@ -247,7 +257,7 @@ class Intake:
                 f"{most_rows}. Lower beam_width or n.",
                 "beam_width" if params.uses_beams else "n",
             )
-        endings = Endings(chain, shared.text_rules(chain, place), params)
+        endings = Endings(chain, shared.text_rules(chain, output_start), params)
         search = Generation(params, chain, endings, history, seed)
         shared.share_bias(search.state)
         if params.uses_beams and search.most_candidates > limits.CANDIDATES:
@@ -266,7 +276,7 @@ class Intake:
         known = np.concatenate([source, history]) if self._vocabulary.shares_ids else history
         if params.prediction is not None:
             expected = shared.prediction(params.prediction, search.chain.bounds.max_tokens)
-            drafter = Prediction(expected, len(known))
+            drafter = PredictionDrafter(expected, len(known))
         elif params.max_rows > 1:
             pass
         elif self._draft_model:

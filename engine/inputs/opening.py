@@ -7,7 +7,7 @@ from ..params import Prompt
 from ..processors.base import Constraint, Processor, Setting
 from ..processors.registry import is_constraint
 from ..processors.specs import Spec, name_of
-from ..tokenizer.output_start import Place, find_place
+from ..tokenizer.output_start import OutputStart, find_output_start
 
 # None of them reads the prompt's tokens, so they can be built before those are settled.
 _OPENERS = ("catalog", "force_prefix", "grammar", "json_schema", "regex")
@@ -15,7 +15,7 @@ _OPENERS = ("catalog", "force_prefix", "grammar", "json_schema", "regex")
 
 @dataclass(frozen=True)
 class Opening:
-    place: Place
+    output_start: OutputStart
     constraints: dict[int, Processor]  # by their index in `logits_processors`
 
 
@@ -32,19 +32,21 @@ def build_opening(
     """
     openers = [at for at, spec in enumerate(specs) if name_of(spec) in _OPENERS]
     if not openers:
-        return Opening(setting.place, {})
+        return Opening(setting.output_start, {})
 
-    def build_for(place: Place, indices: list[int]) -> dict[int, Processor]:
-        return {at: build(at, replace(setting, place=place)) for at in indices}
+    def build_for(output_start: OutputStart, indices: list[int]) -> dict[int, Processor]:
+        return {at: build(at, replace(setting, output_start=output_start)) for at in indices}
 
-    built = build_for(place := find_place(prompt, setting.vocabulary, marker), openers)
-    fitting = [at for at, it in built.items() if isinstance(it, Constraint) and it.fits_place]
-    if len(fitting) < len(built) and place.fallback:
-        built |= build_for(place := place.as_given, fitting)
+    built = build_for(
+        output_start := find_output_start(prompt, setting.vocabulary, marker), openers
+    )
+    fitting = [at for at, it in built.items() if isinstance(it, Constraint) and it.fits_start]
+    if len(fitting) < len(built) and output_start.fallback:
+        built |= build_for(output_start := output_start.as_given, fitting)
     # Another constraint would take the prompt's end for output. A marker's tokens are the model's.
     if marker is None and sum(map(is_constraint, specs)) == 1:
         [only] = built.values()
         assert isinstance(only, Constraint)
-        if (place := place.before(only.beginnings, setting.vocabulary)).is_healed:
-            built = build_for(place, openers)
-    return Opening(place, built)
+        if (output_start := output_start.before(only.beginnings, setting.vocabulary)).is_healed:
+            built = build_for(output_start, openers)
+    return Opening(output_start, built)

@@ -8,7 +8,7 @@ from ..arrays import Ints
 from ..errors import InvalidRequest
 from ..model.loaded import Model
 from ..params import Chat, Prompt, PromptParams
-from ..tokenizer.output_start import Place
+from ..tokenizer.output_start import OutputStart
 from .padding import refuse_padded_prompt
 
 _SLICE = 1 << 16  # characters
@@ -16,7 +16,7 @@ _TOKENS_FROM_A_CUT = 64  # that may differ from those of the whole text
 
 
 @dataclass(frozen=True)
-class Start:
+class DecoderStart:
     """How one request's decoder begins. Both tokens are None for a model without an encoder."""
 
     token: int | None
@@ -28,7 +28,7 @@ class PromptReader:
     def __init__(self, model: Model, cache_tokens: int) -> None:
         self._info, self._vocabulary = model.info, model.vocabulary
         self._languages, self._cache_tokens = model.info.languages, cache_tokens
-        self._own_start = Start(self._info.decoder_start, self._info.forced_first)
+        self._own_start = DecoderStart(self._info.decoder_start, self._info.forced_first)
 
     def read(self, prompt: Prompt, params: PromptParams, step: int, output: int) -> Ints:
         """`step` is how many slots the search's first step takes, and `output` how many tokens of
@@ -48,7 +48,7 @@ class PromptReader:
 
     def read_at(
         self,
-        place: Place,
+        output_start: OutputStart,
         prompt: Prompt,
         tokens: Ints,
         params: PromptParams,
@@ -56,13 +56,16 @@ class PromptReader:
         output: int,
     ) -> Ints:
         """The prompt's `tokens`, unless its last ones change before an output at this place."""
-        if place.changes_prompt:
-            tokens, (old, new) = self._read(place.text, prompt, params, step, output), place.ending
+        if output_start.changes_prompt:
+            tokens, (old, new) = (
+                self._read(output_start.text, prompt, params, step, output),
+                output_start.ending,
+            )
             if old and tokens[-len(old) :].tolist() == old:
                 tokens = np.append(tokens[: -len(old)], new)
         return tokens if self._info.is_encoder_decoder else tokens[-self._kept(params, output) :]
 
-    def start(self, prompt: Prompt, params: PromptParams) -> Start:
+    def start(self, prompt: Prompt, params: PromptParams) -> DecoderStart:
         languages, own = self._languages, self._own_start
         if params.target_language is None and not languages.tokens:
             return own
@@ -81,7 +84,7 @@ class PromptReader:
         if isinstance(prompt, str) and not (params.source_language or languages.names_source):
             marked = languages.default_source
             warning = f"Without source_language, the prompt was marked as {marked}."
-        return Start(token, first, warning)
+        return DecoderStart(token, first, warning)
 
     def _read(
         self, text: Prompt, prompt: Prompt, params: PromptParams, step: int, output: int

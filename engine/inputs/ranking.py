@@ -12,7 +12,7 @@ from ..catalog.query.scope import Query, Scope
 from ..catalog.store import Catalogs
 from ..core.request import Request
 from ..errors import InvalidEntry, InvalidRequest, NoLegalOutput
-from ..kernels.devices import choose_pace
+from ..kernels.devices import choose_batch_limits
 from ..model.batch import EMPTY
 from ..model.loaded import Model
 from ..options import Options
@@ -21,7 +21,7 @@ from ..params import Chat, Prompt, RankParams
 from ..processors.text import TextRules
 from ..results import End
 from ..search.rank.ranking import Budget, Ranking, warm_up
-from ..tokenizer.output_start import Place, find_place
+from ..tokenizer.output_start import OutputStart, find_output_start
 from .prompts import PromptReader
 from .thought import refuse_ranking_a_thought
 
@@ -30,7 +30,7 @@ class RankIntake:
     def __init__(self, model: Model, slots: Slots, catalogs: Catalogs, options: Options) -> None:
         self._info, self._vocabulary = model.info, model.vocabulary
         self._slots, self._catalogs, self._options = slots, catalogs, options
-        self._rows_in_a_pass = max(1, choose_pace(model.device, options).batch_tokens // 2)
+        self._rows_in_a_pass = max(1, choose_batch_limits(model.device, options).batch_tokens // 2)
         self._prompts = PromptReader(model, slots.capacity)
 
     def is_ready_for(self, params: RankParams) -> bool:
@@ -47,14 +47,19 @@ class RankIntake:
         info, vocabulary = self._info, self._vocabulary
         tokens = self._prompts.read(prompt, params, step=1, output=0)
         refuse_ranking_a_thought(prompt, tokens, vocabulary)
-        start, place = self._prompts.start(prompt, params), find_place(prompt, vocabulary)
-        scope = self._scope(params, place)
-        place = place if scope.fits_place else place.as_given
-        if (healed := place.before(scope.beginnings(place), vocabulary)).is_healed:
-            place, scope = healed, self._scope(params, healed)
-        end = self._end(params, place, scope)
+        start, output_start = (
+            self._prompts.start(prompt, params),
+            find_output_start(prompt, vocabulary),
+        )
+        scope = self._scope(params, output_start)
+        output_start = output_start if scope.fits_start else output_start.as_given
+        if (healed := output_start.before(scope.beginnings(output_start), vocabulary)).is_healed:
+            output_start, scope = healed, self._scope(params, healed)
+        end = self._end(params, output_start, scope)
         path = scope.trie.longest + (end != "none")  # the rows of the longest entry
-        tokens = self._prompts.read_at(place, prompt, tokens, params, step=1, output=path - 1)
+        tokens = self._prompts.read_at(
+            output_start, prompt, tokens, params, step=1, output=path - 1
+        )
 
         # A forced first token costs an entry nothing, so it counts as part of the decoder's prompt.
         forced = [] if start.forced_first is None else [start.forced_first]
@@ -79,7 +84,7 @@ class RankIntake:
         ends = np.unique(np.array(() if end == "none" else info.end_tokens, np.int32))
         ranking.state.refer(end_tokens=ends)
         if end == "boundary":
-            ranking.state.refer(closers=vocabulary.closers(place.closers))
+            ranking.state.refer(closers=vocabulary.closers(output_start.closers))
         ranking.state.set(
             length_penalty=params.length_penalty,
             tokens_around=len(forced) + (end == "eos"),
@@ -95,10 +100,12 @@ class RankIntake:
         trunk = Trunk(ranking.state, self._slots, history, 0, source=source, namespace=namespace)
         request = Request(tokens, trunk, ranking)
         request.warning = " ".join(filter(None, [start.warning, scope.warning])) or None
-        text = TextRules(vocabulary.showing(vocabulary.special_markers), place.lead.encode(), ())
+        text = TextRules(
+            vocabulary.showing(vocabulary.special_markers), output_start.lead.encode(), ()
+        )
         return request, RankReport(request, ranking, scope.catalog, scope.trie, end, text, forced)
 
-    def _scope(self, params: RankParams, place: Place) -> Scope:
+    def _scope(self, params: RankParams, output_start: OutputStart) -> Scope:
         query = Query(
             name=params.catalog,
             entries=params.candidates,
@@ -108,7 +115,7 @@ class RankIntake:
             filter=params.filter,
         )
         try:
-            return Scope(query, self._catalogs, place)
+            return Scope(query, self._catalogs, output_start)
         except InvalidEntry as error:
             message = error.message.replace("entries", "candidates", 1)
             raise InvalidRequest(
@@ -119,8 +126,8 @@ class RankIntake:
             message = error.message[0].upper() + error.message[1:] if param else error.message
             raise InvalidRequest(message, param or error.param) from error
 
-    def _end(self, params: RankParams, place: Place, scope: Scope) -> End:
-        end = scope.end(params.end, place)
+    def _end(self, params: RankParams, output_start: OutputStart, scope: Scope) -> End:
+        end = scope.end(params.end, output_start)
         if end != "none" and not self._info.end_tokens:
             raise InvalidRequest(f'end "{end}" needs an end token, and this model has none.', "end")
         if end == "boundary":

@@ -19,7 +19,7 @@ from ..processors.registry import Registry
 from ..processors.specs import arguments_of, name_of
 from ..processors.text import TextRules
 from ..state import State
-from ..tokenizer.output_start import Place
+from ..tokenizer.output_start import OutputStart
 from ..tokenizer.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class SharedParts:
 
     def processor(self, at: int, setting: Setting) -> Processor:
         """For this index into `logits_processors`."""
-        key = at, setting.place
+        key = at, setting.output_start
         first: Processor | None = self._built.get(key)
         if len(self.params.logits_processors) > 1 and at in self._implied_ngrams:
             setting = replace(setting, history=setting.history[:0])
@@ -67,9 +67,11 @@ class SharedParts:
         self._built[key] = bans
         return bans
 
-    def text_rules(self, chain: Chain, place: Place) -> TextRules:
-        key = "text", place.lead
-        return self._once(key, lambda: TextRules.of(self.params, chain, place, self._vocabulary))
+    def text_rules(self, chain: Chain, output_start: OutputStart) -> TextRules:
+        key = "text", output_start.lead
+        return self._once(
+            key, lambda: TextRules.of(self.params, chain, output_start, self._vocabulary)
+        )
 
     def prediction(self, text: str, max_tokens: int) -> Ints:
         """No more of it is read than the output could possibly reach."""

@@ -41,14 +41,14 @@ class Thought:
         specs = [s if name_of(s) in _DEFERRED else "" for s in self._params.logits_processors]
         setting = replace(setting, shown=vocabulary.special_markers)
         opening = build_opening(prompt, specs, setting, shared.processor, marker=text)
-        setting = replace(setting, place=opening.place)
+        setting = replace(setting, output_start=opening.output_start)
         # By their index in `logits_processors`.
         self.constraints = {
             at: opening.constraints.get(at) or shared.processor(at, setting)
             for at, spec in enumerate(specs)
             if spec
         }
-        if opening.constraints and opening.place.lead:  # They write the marker's last space.
+        if opening.constraints and opening.output_start.lead:  # They write the marker's last space.
             text = text.removesuffix(" ") or text
         self._marker = Marker(text, vocabulary, setting.end_tokens)
 

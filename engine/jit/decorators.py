@@ -14,6 +14,7 @@ from numba.core import types
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (.*)", re.MULTILINE)
@@ -56,9 +57,10 @@ def jit_helper(function: F) -> F:
     return cast(F, dispatcher)
 
 
-def jit_inline(function: F) -> F:
+def jit_inline(function: Callable[..., T]) -> Callable[..., T]:
     """Compiles a helper into each kernel that calls it, so that its values stay in registers."""
-    return cast(F, numba.njit(function, error_model="numpy", forceinline=True, **_HELPER))
+    dispatcher = numba.njit(function, error_model="numpy", forceinline=True, **_HELPER)
+    return cast(Callable[..., T], dispatcher)
 
 
 def _cached(function: F, **options: Any) -> F:

@@ -11,13 +11,13 @@ from ..arrays import offsets
 from ..errors import LoadError
 from . import reference
 from .interface import (
+    AttentionMetadata,
     Kernels,
     Norm,
     Rotary,
     Scoring,
     Select,
     SelectionTable,
-    Sight,
     Weights,
     decode_keys,
 )
@@ -56,15 +56,21 @@ def _results(
     depth = np.repeat([0, _DEPTH], [_CHUNK, _BEAMS])
     arrays = [visible + depth - 1, visible, depth, offsets(depth)[:-1], offsets([_CHUNK, _BEAMS])]
     arrays += [offsets([_TRUNK] * 2), *np.split(slots, [2 * _TRUNK])]
-    host = Sight(*(array.astype(np.int32) for array in arrays))
-    sight, cache = Sight(*upload(astuple(host), device)), draw(2, kv_heads, capacity, dim)
-    attend, query = kernels.attention(host, sight), draw(tokens, heads, dim)
+    host = AttentionMetadata(*(array.astype(np.int32) for array in arrays))
+    metadata, cache = (
+        AttentionMetadata(*upload(astuple(host), device)),
+        draw(2, kv_heads, capacity, dim),
+    )
+    attend, query = kernels.attention(host, metadata), draw(tokens, heads, dim)
     yield "attention", attend(query, cache, Scoring(dim**-0.5))
 
     norms = Norm(draw(dim), 1e-6), Norm(draw(dim), 1e-6)
     rotary = None if dim % 2 else Rotary(draw(_TRUNK + _DEPTH, dim).float(), *norms)
-    qkv, written = draw(tokens, heads + 2 * kv_heads, dim), sight.shared[:tokens]
-    yield "rotary embedding", kernels.rotate_and_store(qkv, sight.positions, written, cache, rotary)
+    qkv, written = draw(tokens, heads + 2 * kv_heads, dim), metadata.shared[:tokens]
+    yield (
+        "rotary embedding",
+        kernels.rotate_and_store(qkv, metadata.positions, written, cache, rotary),
+    )
     yield "cache write", cache
 
     x, norm, weight = draw(tokens, 96), Norm(draw(96), 1e-6), draw(192, 96, scale=0.1)

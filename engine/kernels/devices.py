@@ -14,7 +14,7 @@ from .interface import Kernels, Select
 
 
 @dataclass(frozen=True)
-class Pace:
+class BatchLimits:
     """How a device is best fed."""
 
     batch_tokens: int  # the most in a pass
@@ -22,12 +22,12 @@ class Pace:
     passes_ahead: int  # that are launched while the host is busy with other work
 
 
-_CPU_PACE, _GPU_PACE = Pace(2048, 32, 0), Pace(8192, 256, 2)
+_CPU_LIMITS, _GPU_LIMITS = BatchLimits(2048, 32, 0), BatchLimits(8192, 256, 2)
 
 
-def choose_pace(device: torch.device, options: Options) -> Pace:
-    pace = _CPU_PACE if device.type == "cpu" else _GPU_PACE
-    return replace(pace, batch_tokens=options.max_batch_tokens or pace.batch_tokens)
+def choose_batch_limits(device: torch.device, options: Options) -> BatchLimits:
+    batch_limits = _CPU_LIMITS if device.type == "cpu" else _GPU_LIMITS
+    return replace(batch_limits, batch_tokens=options.max_batch_tokens or batch_limits.batch_tokens)
 
 
 def choose_device(name: str) -> torch.device:

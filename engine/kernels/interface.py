@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Sight(Generic[T]):
+class AttentionMetadata(Generic[T]):
     """Which cache slots each token of a pass attends to, as int32 arrays or tensors.
 
     A segment is one request's run of tokens. Token `t` of segment `s` sees the first
@@ -171,7 +171,7 @@ class Kernels(Protocol):
 
     def head(self, weights: Weights) -> Head: ...
 
-    def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
+    def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         """Plans one pass's attention, once for all layers."""
 
     def rotate_and_store(

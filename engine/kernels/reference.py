@@ -16,6 +16,7 @@ from .eager import run_eagerly
 from .interface import (
     NO_CANDIDATE,
     Attend,
+    AttentionMetadata,
     Head,
     Norm,
     Normalize,
@@ -26,7 +27,6 @@ from .interface import (
     Scoring,
     Selected,
     SelectionTable,
-    Sight,
     Weights,
 )
 from .transfer import upload
@@ -46,7 +46,7 @@ class ReferenceKernels:
     def head(self, weights: Weights) -> Head:
         return partial(_head, weights)
 
-    def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
+    def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         return partial(_attend, host, device)
 
     def rotate_and_store(
@@ -111,32 +111,36 @@ class _Keys:
 
 
 def _attend(
-    host: Sight[Ints], sight: Sight[Tensor], query: Tensor, cache: Tensor, scoring: Scoring
+    host: AttentionMetadata[Ints],
+    metadata: AttentionMetadata[Tensor],
+    query: Tensor,
+    cache: Tensor,
+    scoring: Scoring,
 ) -> Tensor:
     out = query.new_empty(query.shape)
     _, heads, dim = query.shape
     for segment, (first, last) in enumerate(pairwise(host.token_bounds.tolist())):
         start = int(host.shared_bounds[segment])
-        shared = sight.shared[start : start + int(host.visible[first:last].max(initial=0))]
+        shared = metadata.shared[start : start + int(host.visible[first:last].max(initial=0))]
         depth = int(host.depth[first:last].max(initial=0))
         stride = max(1, _PIECE // (heads * (len(shared) + depth * dim) + 1))
         for piece in range(first, last, stride):
             tokens = slice(piece, min(piece + stride, last))
-            keys = _keys(sight, tokens, shared, depth)
+            keys = _keys(metadata, tokens, shared, depth)
             out[tokens] = _attend_piece(query[tokens], cache, keys, scoring)
     return out.flatten(1)
 
 
-def _keys(sight: Sight[Tensor], tokens: slice, shared: Tensor, depth: int) -> _Keys:
-    visible, depths = sight.visible[tokens, None], sight.depth[tokens, None]
+def _keys(metadata: AttentionMetadata[Tensor], tokens: slice, shared: Tensor, depth: int) -> _Keys:
+    visible, depths = metadata.visible[tokens, None], metadata.depth[tokens, None]
     along = torch.arange(len(shared), device=shared.device).expand(len(visible), -1)
     down = torch.arange(depth, device=shared.device)
     # Padding repeats a slot that has been written: 0 times a stale NaN would be NaN.
-    index = sight.private_start[tokens, None] + torch.minimum(down, depths - 1)
-    private = sight.private[index.clamp(min=0)]
+    index = metadata.private_start[tokens, None] + torch.minimum(down, depths - 1)
+    private = metadata.private[index.clamp(min=0)]
     if len(shared):
         private = private.where(depths > 0, shared[0])
-    distance = torch.cat([along, visible + down], dim=1) - sight.positions[tokens, None]
+    distance = torch.cat([along, visible + down], dim=1) - metadata.positions[tokens, None]
     return _Keys(shared, private, distance, torch.cat([along < visible, down < depths], dim=1))
 
 

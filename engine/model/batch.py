@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from ..arrays import Bools, Ints
-from ..kernels.interface import Inputs, Kernels, Sight
+from ..kernels.interface import AttentionMetadata, Inputs, Kernels
 from ..kernels.transfer import upload
 
 EMPTY: Ints = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
-class Source:
-    """The encoder's side of a batch. A segment is one request's run of tokens, as in `Sight`."""
+class EncoderBatch:
+    """The encoder's side of a batch. A segment is one request's run of tokens."""
 
     slots: Ints  # where the encoder's output is cached, for every segment, end to end
     bounds: Ints  # [segments + 1] into `slots`
@@ -30,12 +30,12 @@ class Batch:
     tokens: Ints
     slots: Ints  # where each token's keys and values go
     keep: Ints  # the tokens that need logits, in the order of the logit rows
-    sight: Sight[Ints]
-    source: Source | None = None  # for an encoder-decoder
+    metadata: AttentionMetadata[Ints]
+    source: EncoderBatch | None = None  # for an encoder-decoder
 
     def arrays(self) -> list[Ints]:
-        sight = [getattr(self.sight, field.name) for field in fields(Sight)]
-        return [self.tokens, self.slots, self.keep, *sight]
+        metadata = [getattr(self.metadata, field.name) for field in fields(AttentionMetadata)]
+        return [self.tokens, self.slots, self.keep, *metadata]
 
 
 def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) -> list[Inputs]:
@@ -45,7 +45,7 @@ def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) 
     inputs = []
     for number, batch in enumerate(batches):
         tokens, slots, keep, *rest = tensors[number * stride : (number + 1) * stride]
-        sight = Sight(*rest)
-        attend = kernels.attention(batch.sight, sight)
-        inputs.append(Inputs(tokens, slots, keep, sight.positions, attend))
+        metadata = AttentionMetadata(*rest)
+        attend = kernels.attention(batch.metadata, metadata)
+        inputs.append(Inputs(tokens, slots, keep, metadata.positions, attend))
     return inputs

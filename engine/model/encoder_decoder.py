@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints, offsets
-from ..kernels.interface import Head, Inputs, Kernels, Project, Projection, Sight, StoreKV
-from .batch import EMPTY, Batch, Source, to_device
+from ..kernels.interface import (
+    AttentionMetadata,
+    Head,
+    Inputs,
+    Kernels,
+    Project,
+    Projection,
+    StoreKV,
+)
+from .batch import EMPTY, Batch, EncoderBatch, to_device
 from .layers import TransformerLayer, decoder_ops
 from .runner import CacheShape, Stage
 
@@ -54,8 +62,8 @@ class EncoderDecoder:
     def stages(self, batch: Batch) -> list[Stage]:
         source = batch.source
         assert source, "An encoder-decoder's batch needs a source."
-        sight = all_visible(batch.sight.token_bounds, source.slots, source.bounds)
-        decoder = Stage(self._decode, [batch, Batch(EMPTY, EMPTY, EMPTY, sight)])
+        metadata = all_visible(batch.metadata.token_bounds, source.slots, source.bounds)
+        decoder = Stage(self._decode, [batch, Batch(EMPTY, EMPTY, EMPTY, metadata)])
         if not len(source.tokens):
             return [decoder]
         return [Stage(self._encode, [_encoder_batch(source)]), decoder]
@@ -78,7 +86,7 @@ class EncoderDecoder:
         return self._run_decoder(x, cache, inputs, cross)
 
 
-def _encoder_batch(source: Source) -> Batch:
+def _encoder_batch(source: EncoderBatch) -> Batch:
     """A token's number is its slot in the encoder's own scratch cache."""
     lengths = np.diff(source.bounds)
     bounds = offsets(lengths[source.is_new]).astype(np.int32)
@@ -87,10 +95,10 @@ def _encoder_batch(source: Source) -> Batch:
     return Batch(source.tokens, slots, EMPTY, all_visible(bounds, numbers, bounds))
 
 
-def all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> Sight[Ints]:
+def all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> AttentionMetadata[Ints]:
     """Each token sees all of its segment's shared slots, and no others."""
     sizes, none = np.diff(token_bounds), np.zeros(token_bounds[-1], np.int32)
-    return Sight(
+    return AttentionMetadata(
         positions=np.arange(len(none), dtype=np.int32) - token_bounds[:-1].repeat(sizes),
         visible=np.diff(shared_bounds).repeat(sizes),
         depth=none,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints
-from ..kernels.interface import Inputs, Kernels, Sight
+from ..kernels.interface import AttentionMetadata, Inputs, Kernels
 from ..kernels.transfer import ALIGNMENT, upload_into
 from .batch import Batch, to_device
 from .runner import Stage, StagedRunner
@@ -66,8 +66,8 @@ class Graphed:
     def _replay(self, stage: Stage) -> Tensor:
         """A stage that no graph can hold runs unpadded."""
         batches = stage.batches
-        size = bucket(max(len(batches[0].tokens), len(batches[0].sight.token_bounds) - 1))
-        slots = sum(len(batch.sight.shared) + len(batch.sight.private) for batch in batches)
+        size = bucket(max(len(batches[0].tokens), len(batches[0].metadata.token_bounds) - 1))
+        slots = sum(len(batch.metadata.shared) + len(batch.metadata.private) for batch in batches)
         graph = self._graphs.get((stage.run, size))
         if graph is None or len(batches) * _COLUMNS * _stride(size) + slots > _BUFFER:
             return stage.run(self._cache, *to_device(batches, self._kernels, self._buffer.device))
@@ -86,7 +86,7 @@ class Graphed:
                 row[: len(column)] = column
             _, slots, _, _, _, _, private_start, token_bounds, shared_bounds = table
             slots[len(batch.slots) :] = self._spare_slot
-            token_bounds[len(batch.sight.token_bounds) :] = len(batch.sight.positions)
+            token_bounds[len(batch.metadata.token_bounds) :] = len(batch.metadata.positions)
             shared_bounds += start
             private_start += start + len(shared)
             lists += [shared, private]
@@ -98,9 +98,12 @@ class Graphed:
         inputs = []
         for number in range(batches):
             tokens, slots, keep, *rest = _views(self._buffer, number, batches, size)
-            host, sight = Sight(*_views(self._host, number, batches, size)[3:]), Sight(*rest)
-            attend = self._kernels.attention(host, sight)
-            inputs.append(Inputs(tokens, slots, keep, sight.positions, attend))
+            host, metadata = (
+                AttentionMetadata(*_views(self._host, number, batches, size)[3:]),
+                AttentionMetadata(*rest),
+            )
+            attend = self._kernels.attention(host, metadata)
+            inputs.append(Inputs(tokens, slots, keep, metadata.positions, attend))
         return run(self._cache, *inputs)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..errors import LoadError
-from ..kernels.devices import choose_pace
+from ..kernels.devices import choose_batch_limits
 from ..kernels.host import free_memory
 from ..options import Options
 from .loaded import ModelInfo, allocate_cache
@@ -32,8 +32,8 @@ def piece_rows(info: ModelInfo, options: Options) -> int:
 
 def most_tokens(info: ModelInfo, options: Options) -> int:
     """In one pass. A request's beams are never split, however many they are."""
-    pace = choose_pace(torch.device(info.device), options)
-    return max(pace.batch_tokens, options.max_beam_width)
+    batch_limits = choose_batch_limits(torch.device(info.device), options)
+    return max(batch_limits.batch_tokens, options.max_beam_width)
 
 
 def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> int:

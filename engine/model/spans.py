@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..arrays import Ints, offsets
-from ..kernels.interface import Sight
-from .batch import EMPTY, Batch, Source
+from ..kernels.interface import AttentionMetadata
+from .batch import EMPTY, Batch, EncoderBatch
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def batch_of(spans: Sequence[Span]) -> Batch:
         depths += [[0] * len(span.chunk), list(map(len, span.branches))]
     seen, depth = _join(visible), _join(depths)
     bounds = _bounds([len(span.chunk) + len(span.tips) for span in spans])
-    sight = Sight(
+    metadata = AttentionMetadata(
         positions=seen + depth - 1,
         visible=seen,
         depth=depth,
@@ -44,7 +44,7 @@ def batch_of(spans: Sequence[Span]) -> Batch:
         shared=_join([span.trunk for span in spans]),
         private=_join([branch for span in spans for branch in span.branches]),
     )
-    source = Source(
+    source = EncoderBatch(
         _join([span.source_slots for span in spans]),
         _bounds([len(span.source_slots) for span in spans]),
         np.array([len(span.source_tokens) > 0 for span in spans], np.bool_),
@@ -53,7 +53,7 @@ def batch_of(spans: Sequence[Span]) -> Batch:
     tokens = _join([part for span in spans for part in (span.chunk, span.tips)])
     ends = zip(spans, bounds[1:], strict=True)
     keep = _join([list(range(end - span.rows, end)) for span, end in ends])
-    return Batch(tokens, _join(slots), keep, sight, source if len(source.slots) else None)
+    return Batch(tokens, _join(slots), keep, metadata, source if len(source.slots) else None)
 
 
 def _join(parts: Sequence[Ints | list[int]]) -> Ints:

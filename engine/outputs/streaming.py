@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Ints
 from ..processors.text import decode
 from ..results import LiveBeam, Progress, Result
-from ..search.base import Snapshot
+from ..search.base import BeamSnapshot
 from ..state import GOES_ON
 from .report import Report
 
@@ -29,7 +29,7 @@ class _Stream:
     is_whole: bool = False
 
 
-class Settler:
+class StreamDetokenizer:
     def __init__(self, report: Report) -> None:
         self._report, self._search = report, report.search
         self._streams: dict[int, _Stream] = defaultdict(_Stream)
@@ -42,7 +42,7 @@ class Settler:
         settled = self._streams[0].depth if self._search.params.uses_beams else self._last_update
         return self._search.length - settled
 
-    def advance(self, snapshot: Snapshot) -> Iterator[Progress]:
+    def advance(self, snapshot: BeamSnapshot) -> Iterator[Progress]:
         if self._search.length - self._last_update < self.unsettled // _TOKENS_PER_STEP:
             return
         self._last_update = self._search.length

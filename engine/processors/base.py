@@ -17,7 +17,7 @@ from ..catalog.store import Catalogs
 from ..errors import InvalidRequest
 from ..params import Params
 from ..results import Attributes, Entry
-from ..tokenizer.output_start import Place
+from ..tokenizer.output_start import OutputStart
 from ..tokenizer.vocabulary import Vocabulary
 from .mask import Mask
 
@@ -30,7 +30,7 @@ class Setting:
     vocabulary: Vocabulary
     history: Ints  # what comes before the output: the prompt, or the decoder's start token
     end_tokens: Ints
-    place: Place
+    output_start: OutputStart
     catalogs: Catalogs
     shown: frozenset[int] = frozenset()  # special tokens that the text keeps, whatever it asks for
 
@@ -110,8 +110,8 @@ class Constraint(Restriction):
     longest: int | None = None  # the most tokens that an output can have
     most_entries = 0  # that `entries_of` may give for one output
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
-    # Whether it spelled its beginning for `Setting.place`. If not, it did for `place.as_given`.
-    fits_place = False
+    # True if it is spelled for `Setting.output_start`, and False if for the prompt as given.
+    fits_start = False
     beginnings: Sequence[str] = ()  # of all its outputs, if it can be spelled for a healed place
     trie: TrieView | None = None  # its outputs, if it has them in a form that the step can walk
     begins_late = False  # Each beam enters it at a step of its own, so the step cannot walk `trie`.

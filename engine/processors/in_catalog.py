@@ -46,18 +46,18 @@ class InCatalog(Constraint):
             filter=filter,
             skip_unspellable=skip_unspellable,
         )
-        scope = Scope(query, setting.catalogs, setting.place)
-        end = scope.end(end, setting.place)
+        scope = Scope(query, setting.catalogs, setting.output_start)
+        end = scope.end(end, setting.output_start)
         self._scores_end, self._end_tokens = end != "none", setting.end_tokens
         if self._scores_end:
             setting.require_end_token()
         if end == "boundary":
             setting.vocabulary.require_tokenizer('end "boundary"')
-            self.closers = setting.vocabulary.closers(setting.place.closers)
+            self.closers = setting.vocabulary.closers(setting.output_start.closers)
         self._catalog, self._trie = scope.catalog, scope.trie
         self._view = self.trie = scope.view(self._scores_end)
-        self.fits_place, self.warning = scope.fits_place, scope.warning
-        self.beginnings = scope.beginnings(setting.place)
+        self.fits_start, self.warning = scope.fits_start, scope.warning
+        self.beginnings = scope.beginnings(setting.output_start)
         self.longest = scope.trie.longest + self._scores_end
         self.most_entries = scope.trie.most_shared
         self.ends_without_token = not self._scores_end

@@ -108,15 +108,15 @@ class ForcePrefix(Constraint):
         return [token for token in found if len(self._pieces[token]) > len(end)]
 
     def _spell(self, text: str, setting: Setting) -> list[int]:
-        vocabulary, place = self._vocabulary, setting.place
+        vocabulary, output_start = self._vocabulary, setting.output_start
         vocabulary.require_tokenizer("text")
         if not 0 < len(text.encode()) <= limits.FORCED_BYTES:
             raise InvalidRequest(f"text must not be empty, nor over {limits.FORCED_BYTES} bytes.")
         is_marked = vocabulary.markers.begins(text)
-        self.fits_place = not (text[0].isspace() or (is_marked and place.changes_prompt))
+        self.fits_start = not (text[0].isspace() or (is_marked and output_start.changes_prompt))
         self.beginnings = [text]
-        prefix = place.prefix if place.lead and self.fits_place else Prefix("")
-        text = place.lead + text if place.is_healed else text
+        prefix = output_start.prefix if output_start.lead and self.fits_start else Prefix("")
+        text = output_start.lead + text if output_start.is_healed else text
 
         # Spaces at either end are meant, even where the tokenizer would drop them.
         words = text.strip(" ")

@@ -31,7 +31,7 @@ class Require(Goal):
         if sum(len(text.encode()) for text in texts) > limits.PHRASE_BYTES:
             raise InvalidRequest(f"phrases must fit in {limits.PHRASE_BYTES} bytes together.")
         vocabulary, self._end_tokens = setting.vocabulary, setting.end_tokens
-        self._lead = setting.place.lead.encode()
+        self._lead = setting.output_start.lead.encode()
         forms = {text: vocabulary.forms(text, "phrases") for text in texts}
         self._groups = [[form for text in group for form in forms[text]] for group in groups]
         self.shows = vocabulary.special_within(texts) & vocabulary.special_markers

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Self
 
 from ..params import Params
-from ..tokenizer.output_start import Place
+from ..tokenizer.output_start import OutputStart
 from ..tokenizer.pieces import Pieces
 from ..tokenizer.vocabulary import Vocabulary
 from .automaton import Automaton
@@ -38,7 +38,9 @@ class TextRules:
     automaton: Automaton | None = None  # finds them
 
     @classmethod
-    def of(cls, params: Params, chain: Chain, place: Place, vocabulary: Vocabulary) -> Self:
+    def of(
+        cls, params: Params, chain: Chain, output_start: OutputStart, vocabulary: Vocabulary
+    ) -> Self:
         """The text keeps the special tokens that a stop string or a constraint asks for, but
         never an end token or the one that the checkpoint forces first.
         """
@@ -52,4 +54,4 @@ class TextRules:
         hidden = [*chain.bounds.end_tokens.tolist(), chain.bounds.forced_first]
         pieces = vocabulary.showing(shown, hidden)
         automaton = Automaton([stops], pieces) if stops else None
-        return cls(pieces, place.lead.encode(), stops, automaton)
+        return cls(pieces, output_start.lead.encode(), stops, automaton)

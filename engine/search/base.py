@@ -10,11 +10,11 @@ from ..cache.nodes import History
 from ..processors.mask import Mask
 from ..state import Forest, State
 from .selection import Findings, Probes
-from .table import Table
+from .table import RowTable
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class BeamSnapshot:
     """The search after some step, for a reader on another thread."""
 
     live: Array  # of `Beam`
@@ -42,7 +42,7 @@ class Search(ABC):
         """That `begin` or `follow` may add."""
         return 0
 
-    def begin(self, forest: Forest, seat: int, history: History) -> None:
+    def begin(self, forest: Forest, request_index: int, history: History) -> None:
         self.history = history
         self._beams[0]["node"] = root = history.root
         self.state.set(first_node=root, last_node=root, cursor=root)
@@ -56,7 +56,7 @@ class Search(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def probes(self, table: Table, at: int) -> Probes:
+    def probes(self, table: RowTable, at: int) -> Probes:
         """If it `has_probes`: the tokens whose values it wants, whatever their rank."""
 
     def review(self, candidates: Array) -> None:
@@ -67,10 +67,10 @@ class Search(ABC):
     def follow(self, forest: Forest, findings: Findings, at: int, candidates: Array) -> None:
         """If it `follows_steps`: catches up with the step that has just been committed."""
 
-    def cut_short(self, forest: Forest, seat: int) -> None:
+    def cut_short(self, forest: Forest, request_index: int) -> None:
         """Ends where it stands, if its next step can come to outgrow the whole cache."""
         raise NotImplementedError
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> BeamSnapshot:
         """If it streams."""
         raise NotImplementedError

@@ -43,19 +43,19 @@ def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, B
     """The rows that stand after an entry, which columns are their end tokens, and which end it."""
     found, count = np.empty(len(rows), np.int64), 0
     for at in range(len(rows)):
-        request = forest.requests[rows[at].seat]
+        request = forest.requests[rows[at].request_index]
         if request.sums_ends and is_entry(request, forest.nodes[rows[at].node].trie_node):
             found[count] = at
             count += 1
     ends = np.empty((count, len(columns)), np.bool_)
     closes = np.empty((count, len(columns)), np.bool_)
     is_end, is_closer = np.empty(len(columns), np.bool_), np.empty(len(columns), np.bool_)
-    seat = NONE
+    request_index = NONE
     for at in range(count):
         row = rows[found[at]]
-        request, node = forest.requests[row.seat], forest.nodes[row.node].trie_node
-        if row.seat != seat:  # A request's rows stand together, and share these.
-            seat = row.seat
+        request, node = forest.requests[row.request_index], forest.nodes[row.node].trie_node
+        if row.request_index != request_index:  # A request's rows stand together, and share these.
+            request_index = row.request_index
             for column, token in enumerate(columns):
                 is_end[column] = contains(view(request.end_tokens, np.int32), token)
                 is_closer[column] = request.ends_at_boundary and contains(

@@ -89,7 +89,7 @@ def judge(forest: Forest, rows: Array, groups: Array, candidates: Array) -> None
     for group in groups:
         for row in range(group.first_row, group.stop_row):
             has_ended[row] = False
-        _judge(forest, forest.requests[group.seat], group, rows, candidates, has_ended)
+        _judge(forest, forest.requests[group.request_index], group, rows, candidates, has_ended)
 
 
 @jit_helper

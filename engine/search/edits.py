@@ -25,7 +25,7 @@ from .noise import add_noise, condition_on_parents
 
 _MOST_PAIRS = 1 << 20  # of a row and a token, that are listed at once
 
-# Runs the plugins of the request in this seat, on the scores of these beams.
+# Runs the plugins of the request at this index, on the scores of these beams.
 RunPlugins = Callable[[int, Tensor, slice], Tensor]
 
 
@@ -34,7 +34,7 @@ class Edits:
 
     def __init__(self, forest: Forest, rows: Array, scores: Tensor) -> None:
         self._forest, self._rows, self._scores = forest, rows, scores
-        self._requests = forest.requests.take(rows["seat"])
+        self._requests = forest.requests.take(rows["request_index"])
 
     def process(self, table: SelectionTable, run_plugins: RunPlugins) -> None:
         """All that comes before the narrowing. `table` gives the rows' legal tokens."""
@@ -138,13 +138,15 @@ class Edits:
         self._add(rows, tokens, -(presence[rows] + frequency[rows] * counts).astype(np.float32))
 
     def _run_plugins(self, run_plugins: RunPlugins) -> None:
-        seats, beams = self._rows["seat"], self._rows["beam"]
-        for seat in np.unique(seats[self._requests["has_plugins"]]).tolist():
-            first, last = np.flatnonzero(seats == seat)[[0, -1]]
+        request_indices, beams = self._rows["request_index"], self._rows["beam"]
+        for request_index in np.unique(request_indices[self._requests["has_plugins"]]).tolist():
+            first, last = np.flatnonzero(request_indices == request_index)[[0, -1]]
             own = self._scores[first : last + 1]
             # At the first step all the rows are the prompt's, which a plugin sees once.
             shown = own[:1].clone() if beams[first] == beams[last] else own
-            own[:] = run_plugins(seat, shown, slice(int(beams[first]), int(beams[last]) + 1))
+            own[:] = run_plugins(
+                request_index, shown, slice(int(beams[first]), int(beams[last]) + 1)
+            )
 
     def _generated(self, where: Bools) -> tuple[Ints, Ints]:
         """(row, token) for every token that these rows' beams have generated."""

@@ -22,9 +22,9 @@ def cut_into_pieces(
     run_counts, run_bounds = np.empty(len(rows), np.int64), np.empty(len(groups) + 1, np.int64)
     start = count = runs = at = 0
     while start < len(rows):
-        stop, is_sparse = start, requests[rows[start].seat].treatment == SPARSE
+        stop, is_sparse = start, requests[rows[start].request_index].treatment == SPARSE
         while stop < len(rows):
-            request, end = requests[rows[stop].seat], row_bounds[at + 1]
+            request, end = requests[rows[stop].request_index], row_bounds[at + 1]
             # Sparse rows go apart from the others, so that the head can skip most of their logits.
             if stop > start and (end - start > most or (request.treatment == SPARSE) != is_sparse):
                 break

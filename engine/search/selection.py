@@ -19,7 +19,7 @@ from .boundary import Boundaries
 from .candidates import read_candidates
 from .edits import Edits, RunPlugins
 from .pieces import cut_into_pieces
-from .table import Table
+from .table import RowTable
 
 BEST = -1  # in place of a probe's token: whichever is the row's best
 
@@ -52,7 +52,7 @@ class Top:
 
 @dataclass(frozen=True)
 class Findings:
-    table: Table
+    table: RowTable
     candidates: Array  # The table's groups say where their own are.
     probed: Probed
     reported: slice  # the rows that `top` covers
@@ -119,7 +119,12 @@ class Selection:
     """One table's selection, in flight. Its rows go in pieces if not all their logits fit."""
 
     def __init__(
-        self, forest: Forest, table: Table, probes: Probes, vocab: int, ending_tokens: Ints | None
+        self,
+        forest: Forest,
+        table: RowTable,
+        probes: Probes,
+        vocab: int,
+        ending_tokens: Ints | None,
     ) -> None:
         """`ending_tokens` are those of the requests that sum their ends, if any does."""
         self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
@@ -129,7 +134,7 @@ class Selection:
         self._reported = slice(starts[LOGPROBS], starts[EDITS])
         self._edited = slice(starts[LOGPROBS_AND_EDITS], starts[SPARSE])
         self._has_stochastic_beams = self._edited.start < self._edited.stop and bool(
-            forest.requests["is_stochastic"][table.seats].any()
+            forest.requests["is_stochastic"][table.request_indices].any()
         )
         self._readings = _Readings()
 
@@ -218,7 +223,7 @@ class Selection:
             )
 
     def _read_top(self, own: Tensor) -> None:
-        most = int(self._forest.requests["top_logprobs"][self._table.seats].max())
+        most = int(self._forest.requests["top_logprobs"][self._table.request_indices].max())
         top = own.topk(min(max(most, 0), self._vocab))
         self._readings.top_tokens.append(top.indices)
         self._readings.top_logprobs.append(top.values)

@@ -18,7 +18,7 @@ _NOTHING, _ALL, _LEGAL = int(Normalize.NOTHING), int(Normalize.ALL), int(Normali
 
 
 class Row(Record):
-    seat: I32
+    request_index: I32
     beam: I32
     node: I32
     group: I32  # in the table's groups
@@ -34,7 +34,7 @@ class Row(Record):
 class Group(Record):
     """A run of rows whose candidates compete with each other."""
 
-    seat: I32
+    request_index: I32
     number: I32  # within its request
     first_row: I32
     stop_row: I32
@@ -46,14 +46,14 @@ class Group(Record):
 
 
 ROW, GROUP = Row.dtype, Group.dtype
-SEAT, _BEAM_ROW, FIRST_MASK = range(3)  # the rows of what `find_ready` returns
+REQUEST_INDEX, _BEAM_ROW, FIRST_MASK = range(3)  # the rows of what `find_ready` returns
 
 
 @dataclass(frozen=True)
-class Table:
-    seats: Ints
-    row_bounds: Ints  # [seats + 1]
-    group_bounds: Ints  # [seats + 1]
+class RowTable:
+    request_indices: Ints
+    row_bounds: Ints  # [requests + 1]
+    group_bounds: Ints  # [requests + 1]
     treatment_rows: list[int]  # where the rows of each treatment begin
     rows: Array
     groups: Array
@@ -61,39 +61,44 @@ class Table:
     lists: Ints
 
 
-def build_table(forest: Forest, ready: Ints, masks: Array) -> Table:
+def build_table(forest: Forest, ready: Ints, masks: Array) -> RowTable:
     """Of the requests that `find_ready` has found.
 
     `masks` hold what their Python processors allow, and here lose the end tokens that
     `min_tokens` rules out.
     """
-    seats = ready[SEAT, :-1]
+    request_indices = ready[REQUEST_INDEX, :-1]
     bounds, rows, groups, lists, starts = _build(
-        forest, seats, ready[_BEAM_ROW], masks, ready[FIRST_MASK]
+        forest, request_indices, ready[_BEAM_ROW], masks, ready[FIRST_MASK]
     )
-    return Table(seats, bounds[0], bounds[1], starts.tolist(), rows, groups, masks, lists)
+    return RowTable(
+        request_indices, bounds[0], bounds[1], starts.tolist(), rows, groups, masks, lists
+    )
 
 
 @compiled
-def find_ready(requests: Array, seats: Ints, beam_rows: Ints) -> Ints:
+def find_ready(requests: Array, request_indices: Ints, beam_rows: Ints) -> Ints:
     """[3, ready + 1]: the requests that have logits for their next step, sorted by treatment.
 
-    For each: its seat, where its rows begin among the logits, and where its masks begin. It has
+    For each: its index, where its rows begin among the logits, and where its masks begin. It has
     no mask, one for all its beams, or one for each. The last column only ends the masks.
     """
     count = 0
-    for seat in seats:
-        count += requests[seat].has_rows and requests[seat].beam_count > 0
+    for request_index in request_indices:
+        count += requests[request_index].has_rows and requests[request_index].beam_count > 0
     ready = np.empty((3, count + 1), np.int64)
     count = ready[FIRST_MASK, 0] = 0
     for treatment in range(SPARSE + 1):
-        for at in range(len(seats)):
-            request = requests[seats[at]]
+        for at in range(len(request_indices)):
+            request = requests[request_indices[at]]
             if request.treatment == treatment and request.has_rows and request.beam_count:
                 # Under a catalog, the lists of legal tokens take care of `min_tokens`.
                 bans_ends = request.length < request.min_tokens and not has_catalog(request)
                 masks = request.beam_count if request.has_masks else int(bans_ends)
-                ready[SEAT, count], ready[_BEAM_ROW, count] = seats[at], beam_rows[at]
+                ready[REQUEST_INDEX, count], ready[_BEAM_ROW, count] = (
+                    request_indices[at],
+                    beam_rows[at],
+                )
                 ready[FIRST_MASK, count + 1] = ready[FIRST_MASK, count] + masks
                 count += 1
     return ready
@@ -116,14 +121,14 @@ def step_width(request: RequestState) -> int:
 
 @compiled
 def _build(
-    forest: Forest, seats: Ints, beam_rows: Ints, masks: Array, mask_bounds: Ints
+    forest: Forest, request_indices: Ints, beam_rows: Ints, masks: Array, mask_bounds: Ints
 ) -> tuple[Ints, Array, Array, Ints, Ints]:
     row_count = group_count = token_count = 0
     treatment_rows = np.empty(SPARSE + 1, np.int64)
     for treatment in range(SPARSE + 1):
         treatment_rows[treatment] = 0
-    for seat in seats:
-        request = forest.requests[seat]
+    for request_index in request_indices:
+        request = forest.requests[request_index]
         size = request.beam_count * _repeats(request)
         row_count += size
         for later in range(request.treatment + 1, SPARSE + 1):
@@ -131,14 +136,17 @@ def _build(
         group_count += min(size, request.group_count)
         token_count += _most_listed(forest, request)
     rows, groups = np.empty(row_count, ROW), np.empty(group_count, GROUP)
-    bounds, lists = np.empty((2, len(seats) + 1), np.int64), np.empty(token_count, np.int32)
+    bounds, lists = (
+        np.empty((2, len(request_indices) + 1), np.int64),
+        np.empty(token_count, np.int32),
+    )
 
     bounds[0, 0] = bounds[1, 0] = listed = 0
-    for at in range(len(seats)):
-        request, first = forest.requests[seats[at]], bounds[0, at]
+    for at in range(len(request_indices)):
+        request, first = forest.requests[request_indices[at]], bounds[0, at]
         own = rows[first : first + request.beam_count * _repeats(request)]
         bounds[0, at + 1] = first + len(own)
-        _fill_rows(forest, seats[at], beam_rows[at], own)
+        _fill_rows(forest, request_indices[at], beam_rows[at], own)
         bounds[1, at + 1] = _fill_groups(request, own, first, groups, bounds[1, at])
         own_masks = masks[mask_bounds[at] : mask_bounds[at + 1]]
         listed = _fill_legal(forest, request, own, own_masks, mask_bounds[at], lists, listed)
@@ -162,8 +170,8 @@ def _most_listed(forest: Forest, request: RequestState) -> int:
 
 
 @jit_helper
-def _fill_rows(forest: Forest, seat: int, first_logits: int, rows: Array) -> None:
-    request = forest.requests[seat]
+def _fill_rows(forest: Forest, request_index: int, first_logits: int, rows: Array) -> None:
+    request = forest.requests[request_index]
     is_forced = forced_token(request) != NONE
     if request.treatment == EDITS or request.treatment == LOGPROBS_AND_EDITS:
         normalize = _NOTHING
@@ -175,7 +183,7 @@ def _fill_rows(forest: Forest, seat: int, first_logits: int, rows: Array) -> Non
         row = rows[at]
         row.beam, repeat = divmod(at, _repeats(request))
         beam = view(request.beams, BEAM)[row.beam]
-        row.seat, row.node, row.group = seat, beam.node, beam.group + repeat
+        row.request_index, row.node, row.group = request_index, beam.node, beam.group + repeat
         row.logits = first_logits + forest.nodes[beam.node].row
         row.sum = 0 if request.is_sampling else forest.nodes[beam.node].sum
         if request.is_stochastic:
@@ -195,7 +203,11 @@ def _fill_groups(request: RequestState, rows: Array, first: int, groups: Array, 
     for at in range(len(rows)):
         if at == 0 or rows[at].group != groups[count - 1].number:
             group = groups[count]
-            group.seat, group.number, group.first_row = rows[at].seat, rows[at].group, first + at
+            group.request_index, group.number, group.first_row = (
+                rows[at].request_index,
+                rows[at].group,
+                first + at,
+            )
             group.count, group.contenders, group.unseen = wanted + extra, wanted, -np.inf
             count += 1
         groups[count - 1].stop_row = first + at + 1

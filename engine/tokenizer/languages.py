@@ -26,7 +26,7 @@ def language_tokens(tokenizer: Any | None) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Frame:
+class SourceTokens:
     """The special tokens around an encoder's input."""
 
     before: tuple[int, ...]
@@ -43,11 +43,13 @@ class Languages:
         self.starts_decoder = isinstance(tokenizer, MBartTokenizer)
         self.default_source: str | None = None
         self.names_source = False  # whether that default is the checkpoint's own choice
-        self._frame = Frame((), ())
+        self._frame = SourceTokens((), ())
         if tokenizer is not None and self.tokens:
             self.default_source = tokenizer.src_lang
             self.names_source = tokenizer.init_kwargs.get("src_lang") is not None
-            self._frame = Frame(tuple(tokenizer.prefix_tokens), tuple(tokenizer.suffix_tokens))
+            self._frame = SourceTokens(
+                tuple(tokenizer.prefix_tokens), tuple(tokenizer.suffix_tokens)
+            )
             self._default_token = self.tokens.get(tokenizer.src_lang, tokenizer.unk_token_id)
 
     def token(self, code: str, param: str) -> int:
@@ -62,14 +64,14 @@ class Languages:
             raise InvalidRequest(message, param)
         return self.tokens[code]
 
-    def frame(self, code: str) -> Frame:
+    def frame(self, code: str) -> SourceTokens:
         """What the tokenizer would put around a text, were its source language `code`."""
         token = self.token(code, "source_language")
 
         def with_code(tokens: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(token if own == self._default_token else own for own in tokens)
 
-        return Frame(with_code(self._frame.before), with_code(self._frame.after))
+        return SourceTokens(with_code(self._frame.before), with_code(self._frame.after))
 
     def _nearest(self, code: str) -> str:
         """Codes are matched by how they begin, so that "de" and "de-DE" lead to deu_Latn."""

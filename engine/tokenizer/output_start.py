@@ -15,7 +15,7 @@ _SPACE_BEFORE_WORDS = Prefix(" ", before_all=False)
 
 
 @dataclass(frozen=True)
-class Place:
+class OutputStart:
     """Two are equal if constraints are spelled alike for them, whatever their prompts."""
 
     prefix: Prefix = _NO_PREFIX  # the default before a catalog's text entries
@@ -28,17 +28,17 @@ class Place:
     closers: tuple[str, ...] = ()  # what a token begins with that closes a phrase here
     ends_in_token: bool = True  # whether a model would end its answer here, and not go on writing
     # The place with the prompt as it was sent and no lead, for a request that writes its own space.
-    fallback: "Place | None" = None
+    fallback: "OutputStart | None" = None
 
     text: str = field(default="", compare=False)  # the prompt's, as the output's tokens follow it
     # The last tokens of `text` alone, and those that it has instead before a word.
     ending: tuple[list[int], list[int]] = field(default=([], []), compare=False)
 
     @property
-    def as_given(self) -> "Place":
+    def as_given(self) -> "OutputStart":
         return self.fallback or self
 
-    def before(self, texts: Sequence[str], vocabulary: Vocabulary) -> "Place":
+    def before(self, texts: Sequence[str], vocabulary: Vocabulary) -> "OutputStart":
         """Token healing: if a token would span the join with one of `texts`, as "Paris" does for
         "Par" and "is", the prompt's share of it moves to the output.
         """
@@ -56,18 +56,20 @@ class Place:
         return replace(moved, prefix=_NO_PREFIX, lead=end + self.lead, is_healed=True)
 
 
-def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None) -> Place:
+def find_output_start(
+    prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None
+) -> OutputStart:
     """After `prompt`, or after a `marker` that the output is to hold."""
     is_chat = isinstance(prompt, Chat)
     before = prompt if marker is None else marker
     if vocabulary.has_encoder or not isinstance(before, str | Chat):
         ends_in_token = vocabulary.has_encoder or vocabulary.tokenizer is None
         closers = join.phrase_ends("")
-        return Place(lead=vocabulary.lead, closers=closers, ends_in_token=ends_in_token)
+        return OutputStart(lead=vocabulary.lead, closers=closers, ends_in_token=ends_in_token)
     text = before if isinstance(before, str) else vocabulary.render(before)
     is_answer = isinstance(before, Chat) and not before.continue_final_message
     awaited = None if is_answer else join.awaited_closer(text)
-    given = Place(
+    given = OutputStart(
         closers=(*join.phrase_ends(text), *filter(None, [awaited])),
         ends_in_token=is_chat and not awaited,
         after_space=text[-1:].isspace(),
@@ -83,7 +85,7 @@ def find_place(prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None
     kept = spaced.removesuffix(" ") or spaced
     gap, before_all = vocabulary.speller.gap_after(kept[-_TAIL:], spaced[len(kept) :])
     if gap == " ":
-        place = replace(given, prefix=Prefix(" ", before_all), lead=" ", text=kept)
+        start = replace(given, prefix=Prefix(" ", before_all), lead=" ", text=kept)
     else:
-        place = replace(given, text=spaced, ending=vocabulary.speller.ending(spaced[-_TAIL:]))
-    return replace(place, changes_prompt=place.text != text or any(place.ending), fallback=given)
+        start = replace(given, text=spaced, ending=vocabulary.speller.ending(spaced[-_TAIL:]))
+    return replace(start, changes_prompt=start.text != text or any(start.ending), fallback=given)

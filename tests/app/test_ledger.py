@@ -40,14 +40,14 @@ def replica(handle):
 
         def replica():
             catalogs = stack.enter_context(closing(Catalogs(Vocabulary(None, 9, False), 1 << 20)))
-            catalogs.keeper.open(LedgerStorage(handle), "owner")  # so it looks only when asked
+            catalogs.versions.open(LedgerStorage(handle), "owner")  # so it looks only when asked
             return catalogs
 
         yield replica
 
 
 def state(catalogs):
-    catalogs.keeper.refresh()
+    catalogs.versions.refresh()
     page = catalogs.entries("items")
     return page.version, [entry["id"] for entry in page.entries]
 
@@ -57,7 +57,7 @@ def test_a_replica_that_is_behind_makes_its_change_on_top(replica):
     first.put("items", {"a": [1]})
     assert state(second) == (1, ["a"])
     first.patch("items", {"b": [2]})
-    first.keeper.merge("items")
+    first.versions.merge("items")
     first.patch("items", {"c": [3]})
     second.patch("items", {"d": [4]}, ["a"])
     assert state(first) == state(second) == state(replica()) == (4, ["b", "c", "d"])

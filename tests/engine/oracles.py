@@ -118,8 +118,8 @@ def slow_search(
             pool[:] = sorted(pool, key=lambda found: -found.score)[: widths[-1]]
             if beams and len(pool) == widths[-1]:
                 horizon = max_tokens if early_stopping == "never" and length_penalty > 0 else length
-                hope = max(total for _, total in beams) / horizon**length_penalty
-                if early_stopping is True or hope <= pool[-1].score:
+                upper_bound = max(total for _, total in beams) / horizon**length_penalty
+                if early_stopping is True or upper_bound <= pool[-1].score:
                     beams.clear()
     distinct = {tuple(found.token_ids): found for pool in finished for found in pool}
     return sorted(distinct.values(), key=lambda found: -found.score)

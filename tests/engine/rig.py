@@ -13,9 +13,9 @@ from hornbeam.engine.model.loaded import Model
 from hornbeam.engine.model.loading import load_model
 from hornbeam.engine.model.memory import piece_rows
 from hornbeam.engine.outputs.report import Report
-from hornbeam.engine.outputs.streaming import Settler
+from hornbeam.engine.outputs.streaming import StreamDetokenizer
 from hornbeam.engine.processors.registry import Registry
-from hornbeam.engine.search.base import Snapshot
+from hornbeam.engine.search.base import BeamSnapshot
 
 _MOST_STEPS = 5000  # turns a hang into a failure
 _LOADING = ("device", "dtype", "quantize", "enable_model_kernels", "enable_generation_config")
@@ -73,13 +73,17 @@ class Rig:
         `reads` says, over and over, which snapshots the reader finds time for.
         """
         request, reads = self.add(prompt, **params), cycle(reads)
-        request.streams, settler, early = True, Settler(Report(request, self.vocabulary)), []
+        request.streams, detokenizer, early = (
+            True,
+            StreamDetokenizer(Report(request, self.vocabulary)),
+            [],
+        )
         while not request.is_over:
             for owner, update in self.step():
-                if owner is request and isinstance(update, Snapshot) and next(reads):
-                    early += settler.advance(update)
+                if owner is request and isinstance(update, BeamSnapshot) and next(reads):
+                    early += detokenizer.advance(update)
         result = self.result(request)
-        return early, list(settler.finish(result)), result
+        return early, list(detokenizer.finish(result)), result
 
     def add(self, prompt, **params):
         request = self.intake.prepare(prompt, Params(**params))

@@ -21,7 +21,9 @@ def backend(library, monkeypatch):
 
     monkeypatch.setattr(loading, "choose_device", choose_device)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 28, 1 << 28))
-    monkeypatch.setattr(devices, "_GPU_PACE", devices.Pace(8192, cheap_tokens=1, passes_ahead=2))
+    monkeypatch.setattr(
+        devices, "_GPU_LIMITS", devices.BatchLimits(8192, cheap_tokens=1, passes_ahead=2)
+    )
     second.backend.is_lost = False
     return second.backend
 

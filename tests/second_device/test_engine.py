@@ -92,7 +92,9 @@ def test_a_request_among_others_equals_itself_alone_on_the_cpu(
 
 @pytest.mark.parametrize("drafter", ["lookup", "lookahead", "draft"])
 def test_drafts_change_no_answer(start, tiny, monkeypatch, drafter):
-    monkeypatch.setattr(devices, "_GPU_PACE", devices.Pace(8192, cheap_tokens=8, passes_ahead=2))
+    monkeypatch.setattr(
+        devices, "_GPU_LIMITS", devices.BatchLimits(8192, cheap_tokens=8, passes_ahead=2)
+    )
     draft_model = tiny(rms_norm_eps=0.02) if drafter == "draft" else None
     rig = start(speculate=drafter, draft_model=draft_model)
     batch = [REPEATING, ([5], SHORT | {"beam_width": 12}), BEAMS]
@@ -166,7 +168,7 @@ def test_the_next_pass_is_on_its_way_when_a_step_returns(start):
 def test_a_fault_with_two_passes_in_flight_harms_one_of_them(start, tiny, monkeypatch, fault):
     rig, (prompt, params) = start(), BEAMS
     good, doomed = add_in_turn(rig, [BEAMS, ([*STEM, 6], params)])
-    if rig.core._flights[0].packed.seats.tolist() != [doomed.seat]:
+    if rig.core._flights[0].packed.request_indices.tolist() != [doomed.request_index]:
         rig.step()
 
     def fail_once(*_):

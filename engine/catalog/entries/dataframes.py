@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _UNNAMED_INDEX = "__index_level_"  # as pandas writes it to Parquet
 
 
-class Frame:
+class EntryFrame:
     def __init__(self, table: Any, needs_content: bool = True) -> None:
         is_pandas = hasattr(table, "iloc")
         if is_pandas and table.index.name is not None and table.index.name not in table.columns:

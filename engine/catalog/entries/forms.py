@@ -107,9 +107,9 @@ def read_id(name: Any, number: int) -> Id:
 def as_objects(entries: Entries) -> list[Any]:
     """The entries in a list, each of which carries its own id and attributes."""
     if _is_table(entries):
-        from .dataframes import Frame
+        from .dataframes import EntryFrame
 
-        return list(Frame(entries, needs_content=False).objects())
+        return list(EntryFrame(entries, needs_content=False).objects())
     objects: list[Any] = []
     for ids, items, _ in _slices(entries):
         if ids is not None:
@@ -127,9 +127,9 @@ def _is_table(entries: Entries) -> bool:
 def _slices(entries: Entries) -> Iterator[tuple[list[Any] | None, list[Any], "Columns | None"]]:
     """Some entries at a time, with the ids and attributes that were given beside them."""
     if _is_table(entries):
-        from .dataframes import Frame
+        from .dataframes import EntryFrame
 
-        yield from ((None, items, columns) for items, columns in Frame(entries).slices(_CHUNK))
+        yield from ((None, items, columns) for items, columns in EntryFrame(entries).slices(_CHUNK))
         return
     if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
         raise InvalidRequest(f"entries is {quote(entries)}; give a list or a mapping.", "entries")

@@ -10,7 +10,7 @@ from ... import limits
 from ...arrays import NONE, Ints
 from ...errors import InvalidEntry, InvalidRequest, quote
 from ...results import End
-from ...tokenizer.output_start import Place
+from ...tokenizer.output_start import OutputStart
 from ...tokenizer.vocabulary import Prefix
 from ..catalog import Catalog
 from ..entries.forms import Entries
@@ -39,20 +39,20 @@ class Query:
 class Scope:
     """The answer to a `Query`. It keeps its catalog, whatever becomes of that name."""
 
-    def __init__(self, query: Query, catalogs: Catalogs, place: Place) -> None:
+    def __init__(self, query: Query, catalogs: Catalogs, start: OutputStart) -> None:
         for field in "entries", "include", "exclude":
             items, most = getattr(query, field), limits.INLINE_ENTRIES
             if items is not None and len(items) > most:
                 message = f"a request may list {most} entries; upload a larger catalog."
                 raise InvalidRequest(message, field)
-        self.prefix = place.prefix if query.prefix is None else Prefix(query.prefix)
-        if place.is_healed:
-            self.prefix = Prefix(place.lead + self.prefix.text)
-        self.catalog = _find(query, catalogs, self.prefix, place.is_healed)
-        # Whether the entries are spelled for `place`. If not, they are for `place.as_given`.
-        self.fits_place = place.is_healed or (query.prefix is None and _fits(self.catalog, place))
-        if query.prefix is None and not self.fits_place:
-            self.prefix = place.as_given.prefix
+        self.prefix = start.prefix if query.prefix is None else Prefix(query.prefix)
+        if start.is_healed:
+            self.prefix = Prefix(start.lead + self.prefix.text)
+        self.catalog = _find(query, catalogs, self.prefix, start.is_healed)
+        # Whether the entries are spelled for `start`. If not, they are for `start.as_given`.
+        self.fits_start = start.is_healed or (query.prefix is None and _fits(self.catalog, start))
+        if query.prefix is None and not self.fits_start:
+            self.prefix = start.as_given.prefix
             if query.name is None and not self.catalog.serves(self.prefix):
                 self.catalog = _find(query, catalogs, self.prefix)
         self.trie = self.catalog.trie(self.prefix)
@@ -75,22 +75,22 @@ class Scope:
             listed = listed[count_members(self._passing, listed, listed + 1) > 0]
         self._listed = listed
 
-    def beginnings(self, place: Place) -> list[str]:
-        """Its outputs' texts, for `Place.before`. There are none if only some take a space, or if
-        the request has asked for the prompt's white space to stay where it is.
+    def beginnings(self, start: OutputStart) -> list[str]:
+        """Returns the entries' texts, for token healing. There are none if only some take a space,
+        or if the request has asked for the prompt's white space to stay where it is.
         """
-        if (place.after_space and not self.fits_place) or not self.prefix.before_all:
+        if (start.after_space and not self.fits_start) or not self.prefix.before_all:
             return []
-        prefix = "" if self.fits_place else self.prefix.text  # A place's own is its lead.
+        prefix = "" if self.fits_start else self.prefix.text  # A place's own is its lead.
         return [prefix + text for text in self.catalog.healable_texts]
 
-    def end(self, asked: End | Literal["auto"], place: Place) -> End:
+    def end(self, asked: End | Literal["auto"], start: OutputStart) -> End:
         """What is scored after an entry."""
         if asked != "auto":
             return asked
         if self.catalog.holds_only_ids and not self.trie.is_nested:
             return "none"
-        return "eos" if place.ends_in_token else "boundary"
+        return "eos" if start.ends_in_token else "boundary"
 
     def view(self, scores_end: bool) -> TrieView:
         return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)
@@ -126,11 +126,11 @@ def _find(query: Query, catalogs: Catalogs, prefix: Prefix, respell: bool = Fals
     return respelled
 
 
-def _fits(catalog: Catalog, place: Place) -> bool:
+def _fits(catalog: Catalog, start: OutputStart) -> bool:
     """Only words change a prompt's last tokens. Tokens and markers follow it as it stands."""
     takes_space = catalog.has_words and not catalog.has_tokens
     return (
         catalog.has_text
-        and catalog.serves(place.prefix)
-        and (takes_space or not place.changes_prompt)
+        and catalog.serves(start.prefix)
+        and (takes_space or not start.changes_prompt)
     )

@@ -14,7 +14,7 @@ from ...errors import InvalidEntry, InvalidRequest, quote
 from ..build import Builder
 from ..catalog import Catalog
 from ..entries.delta import Delta
-from .base import NOTHING, Damaged, Head, Outdated, Storage, unreadable
+from .base import NOTHING, Damaged, LogHead, Outdated, Storage, unreadable
 from .encoding import (
     Snapshot,
     Tokenizer,
@@ -23,7 +23,7 @@ from .encoding import (
     read_snapshot,
     write_snapshot,
 )
-from .version import Held
+from .version import CatalogVersion
 
 log = logging.getLogger(__name__)
 
@@ -39,45 +39,47 @@ class Archive:
         write = partial(write_snapshot, catalog, self._tokenizer)
         self.storage.write_snapshot(name, snapshot, write)
 
-    def commit(self, name: str, old: Head, new: Head, delta: Delta | None) -> None:
+    def commit(self, name: str, old: LogHead, new: LogHead, delta: Delta | None) -> None:
         self.storage.commit(name, old, new, encode_patch(delta) if delta else None)
         if old.snapshot not in (None, new.snapshot):
             self.storage.discard(name, old.snapshot)
 
-    def catch_up(self, name: str, held: Held) -> Held:
+    def catch_up(self, name: str, current: CatalogVersion) -> CatalogVersion:
         """With what is stored under a name. Raises `LoadError`."""
         while True:
             try:
                 with suppress(Outdated):
-                    return self._read(name, held)
+                    return self._read(name, current)
             except (Damaged, OSError) as error:
                 raise unreadable(name, self.storage.where(name), error) from error
 
-    def _read(self, name: str, held: Held) -> Held:
-        head, patches = self.storage.read_log(name, held.head)
-        if head == held.head:
-            return held
+    def _read(self, name: str, current: CatalogVersion) -> CatalogVersion:
+        head, patches = self.storage.read_log(name, current.head)
+        if head == current.head:
+            return current
         if head.snapshot is None:
-            return Held(None, head)
-        if head.continues(held.head) and not held.is_stored:
-            return self._read(name, Held(held.catalog, NOTHING))
+            return CatalogVersion(None, head)
+        if head.continues(current.head) and not current.is_stored:
+            return self._read(name, CatalogVersion(current.catalog, NOTHING))
 
         deltas = tuple(map(decode_patch, patches))
-        if head.continues(held.head) and held.catalog:
-            catalog, earlier = held.catalog, held.log
+        if head.continues(current.head) and current.catalog:
+            catalog, earlier = current.catalog, current.log
         else:
             snapshot = read_snapshot(self.storage.read_snapshot(name, head.snapshot))
             if snapshot.tokenizer.digest != self._tokenizer.digest:
-                return Held(self._build_again(name, head, snapshot, deltas), head, is_stored=False)
+                return CatalogVersion(
+                    self._build_again(name, head, snapshot, deltas), head, is_stored=False
+                )
             parts = snapshot.entries, snapshot.tries, snapshot.skipped
             catalog, earlier = Catalog(self._builder.vocabulary, *parts), ()
         if deltas:
             catalog = catalog.patched(Delta.combine(deltas))
         catalog.version = head.version
-        return Held(catalog, head, earlier + deltas)
+        return CatalogVersion(catalog, head, earlier + deltas)
 
     def _build_again(
-        self, name: str, head: Head, snapshot: Snapshot, deltas: tuple[Delta, ...]
+        self, name: str, head: LogHead, snapshot: Snapshot, deltas: tuple[Delta, ...]
     ) -> Catalog:
         """From the entries as they were given."""
         log.warning(

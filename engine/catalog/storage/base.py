@@ -9,22 +9,22 @@ from ...errors import LoadError, quote
 Role = Literal["owner", "partner", "follower"]
 
 
-class Head(NamedTuple):
+class LogHead(NamedTuple):
     """What is stored under a name. There is one patch for each version after `base`."""
 
     snapshot: str | None  # None if the catalog has been deleted
     base: int  # the snapshot's version
     version: int
 
-    def first_patch_after(self, known: "Head") -> int:
+    def first_patch_after(self, known: "LogHead") -> int:
         """The version of the first patch that a reader lacks, if it has got as far as `known`."""
         return 1 + max(self.base, known.version if self.continues(known) else 0)
 
-    def continues(self, known: "Head") -> bool:
+    def continues(self, known: "LogHead") -> bool:
         return self.snapshot == known.snapshot and self.version >= known.version
 
 
-NOTHING = Head(None, 0, 0)  # under a name that has never been used
+NOTHING = LogHead(None, 0, 0)  # under a name that has never been used
 
 
 class Outdated(Exception):
@@ -50,7 +50,7 @@ class Storage(Protocol):
     def where(self, name: str) -> str:
         """For messages."""
 
-    def read_log(self, name: str, known: Head) -> tuple[Head, list[bytes]]:
+    def read_log(self, name: str, known: LogHead) -> tuple[LogHead, list[bytes]]:
         """The head, and the patches from `head.first_patch_after(known)` on."""
 
     def read_snapshot(self, name: str, snapshot: str) -> memoryview:
@@ -59,7 +59,7 @@ class Storage(Protocol):
     def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
         """It counts for nothing until a head names it."""
 
-    def commit(self, name: str, old: Head, new: Head, patch: bytes | None) -> None:
+    def commit(self, name: str, old: LogHead, new: LogHead, patch: bytes | None) -> None:
         """All or nothing, and durable when it returns. Raises `Outdated` unless the head is `old`.
 
         `patch` makes `new.version`. The patches up to `new.base` are dropped.

@@ -19,7 +19,7 @@ from uuid import uuid4
 import numpy as np
 
 from ...errors import LoadError, StorageError, quote
-from .base import NOTHING, Damaged, Head, Outdated, Role, unreadable
+from .base import NOTHING, Damaged, LogHead, Outdated, Role, unreadable
 
 FORMAT = 1
 
@@ -66,7 +66,7 @@ class Folder:
         folders = sorted(path for path in self._path.iterdir() if path.suffix == _CATALOG)
         return [self._names.get(folder) or self._read_name(folder) for folder in folders]
 
-    def read_log(self, name: str, known: Head) -> tuple[Head, list[bytes]]:
+    def read_log(self, name: str, known: LogHead) -> tuple[LogHead, list[bytes]]:
         if not (folder := self._folder(name)).exists():
             return NOTHING, []
         with self._reading(folder) as log:
@@ -104,7 +104,7 @@ class Folder:
                 os.fsync(file.fileno())
             _sync(self._folder(name))
 
-    def commit(self, name: str, old: Head, new: Head, patch: bytes | None) -> None:
+    def commit(self, name: str, old: LogHead, new: LogHead, patch: bytes | None) -> None:
         with self._writing(name):
             if not self._folder(name).exists():
                 self._create(name)
@@ -159,7 +159,7 @@ class Folder:
             raise Damaged(f"{_LOG} names the snapshot {quote(snapshot)}")
         return self._folder(name) / f"{snapshot}{_SNAPSHOT}"
 
-    def _current(self, name: str) -> Head:
+    def _current(self, name: str) -> LogHead:
         with self._reading(self._folder(name)) as log:
             return _head(log)
 
@@ -230,10 +230,10 @@ class Folder:
             ) from error
 
 
-def _head(log: sqlite3.Connection) -> Head:
+def _head(log: sqlite3.Connection) -> LogHead:
     match log.execute("SELECT snapshot, base, version FROM head").fetchall():
         case [(str() | None as snapshot, int(base), int(version))] if 0 <= base <= version:
-            return Head(snapshot, base, version)
+            return LogHead(snapshot, base, version)
     raise Damaged(f"{_LOG} has no valid head")
 
 

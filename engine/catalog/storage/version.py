@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..catalog import Catalog
 from ..entries.delta import Delta
-from .base import NOTHING, Head
+from .base import NOTHING, LogHead
 
 # A merge is due when the overlay, or the log that a restart replays, has grown this large.
 _LEAST_BACKLOG, _ENTRIES_PER_BACKLOG = 1024, 32
@@ -12,9 +12,9 @@ _LEAST_PATCHES, _ENTRIES_PER_PATCH = 64, 8192
 
 
 @dataclass(frozen=True)
-class Held:
+class CatalogVersion:
     catalog: Catalog | None = None  # None if it has been deleted
-    head: Head = NOTHING  # as it was last read or written
+    head: LogHead = NOTHING  # as it was last read or written
     log: tuple[Delta, ...] = ()  # the patches since the head's snapshot
     # Whether the catalog is the snapshot and the log, so that a patch can be logged after them. It
     # is not if it came from a file, or was built again for another tokenizer.

@@ -21,8 +21,8 @@ from ...errors import LoadError, StorageError, Unavailable
 from ..build import Builder
 from ..catalog import Catalog
 from ..entries.delta import Delta
-from .base import NOTHING, Head, Outdated, Role, Storage
-from .version import Held
+from .base import NOTHING, LogHead, Outdated, Role, Storage
+from .version import CatalogVersion
 
 if TYPE_CHECKING:
     from .archive import Archive
@@ -37,27 +37,33 @@ _RETRY_SECONDS = 5  # after a failure to follow or to merge
 _QUICK_MERGE = 50_000  # entries, which are merged before a request would notice
 
 
-class Keeper:
+class VersionStore:
     """Readers take no lock. Without a storage, catalogs are only in memory."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder, self._stopped = builder, builder.stopped
         self._archive: Archive | None = None
-        self._held: dict[str, Held] = {}
+        self._current: dict[str, CatalogVersion] = {}
         self._changing = threading.Lock()
         self._merger: threading.Thread | None = None
         self.is_read_only = False
 
     def get(self, name: str) -> Catalog | None:
-        held = self._held.get(name)
-        return held.catalog if held else None
+        current = self._current.get(name)
+        return current.catalog if current else None
 
     def catalogs(self) -> dict[str, Catalog]:
-        return {name: held.catalog for name, held in self._held.copy().items() if held.catalog}
+        return {
+            name: current.catalog
+            for name, current in self._current.copy().items()
+            if current.catalog
+        }
 
     def has_stored(self, name: str) -> bool:
         """A catalog of this name, or its deletion."""
-        return self._archive is not None and self._held.get(name, Held()).head != NOTHING
+        return (
+            self._archive is not None and self._current.get(name, CatalogVersion()).head != NOTHING
+        )
 
     # The storage
 
@@ -77,9 +83,9 @@ class Keeper:
         try:
             self._archive = Archive(storage, self._builder)
             self.refresh()
-            for name, held in self._held.copy().items():
-                if self.has_stored(name) and not (held.is_stored or self.is_read_only):
-                    self._store_again(name, held)
+            for name, current in self._current.copy().items():
+                if self.has_stored(name) and not (current.is_stored or self.is_read_only):
+                    self._store_again(name, current)
         except BaseException:
             storage.close()
             raise
@@ -90,7 +96,7 @@ class Keeper:
         """Takes in what others have written. One catalog that cannot be read holds up no other."""
         assert self._archive
         failure: LoadError | None = None
-        for name in sorted({*self._archive.storage.names(), *self._held.copy()}):
+        for name in sorted({*self._archive.storage.names(), *self._current.copy()}):
             try:
                 with self._changing:
                     self._catch_up(name)
@@ -112,11 +118,11 @@ class Keeper:
         catalog.prepare()
         with self._changing:
             if not self.has_stored(name):
-                self._held[name] = Held(catalog, is_stored=False)
+                self._current[name] = CatalogVersion(catalog, is_stored=False)
 
     def replace(self, name: str, catalog: Catalog) -> None:
-        def change(old: Held) -> None:
-            self._commit(name, old, Held(catalog, _starting(snapshot, old.version + 1)))
+        def change(old: CatalogVersion) -> None:
+            self._commit(name, old, CatalogVersion(catalog, _starting(snapshot, old.version + 1)))
 
         with self._snapshot(name, catalog) as snapshot:
             self._change(name, change)
@@ -124,16 +130,16 @@ class Keeper:
     def patch(self, name: str, apply: Callable[[], tuple[Catalog, Delta]]) -> Catalog:
         """`apply` patches the current version. It may be called more than once."""
 
-        def change(old: Held) -> Catalog:
+        def change(old: CatalogVersion) -> Catalog:
             (catalog, delta), version = apply(), old.version + 1
             if old.is_stored:
                 head = old.head._replace(version=version)
-                self._commit(name, old, Held(catalog, head, (*old.log, delta)), delta)
+                self._commit(name, old, CatalogVersion(catalog, head, (*old.log, delta)), delta)
             else:
                 catalog = catalog.merged()
                 with self._snapshot(name, catalog) as snapshot:
-                    self._commit(name, old, Held(catalog, _starting(snapshot, version)))
-            if self._held[name].needs_merge and not (self._merger and self._merger.is_alive()):
+                    self._commit(name, old, CatalogVersion(catalog, _starting(snapshot, version)))
+            if self._current[name].needs_merge and not (self._merger and self._merger.is_alive()):
                 self._merger = threading.Thread(
                     target=self._merge_or_wait, args=[name], name="hornbeam-merge", daemon=True
                 )
@@ -145,49 +151,51 @@ class Keeper:
     def delete(self, name: str, check: Callable[[], object]) -> None:
         """`check` raises if there is nothing to delete. The version is kept, to go on rising."""
 
-        def change(old: Held) -> None:
+        def change(old: CatalogVersion) -> None:
             check()
-            self._commit(name, old, Held(None, _starting(None, old.version + 1)))
+            self._commit(name, old, CatalogVersion(None, _starting(None, old.version + 1)))
 
         self._change(name, change)
 
     def merge(self, name: str) -> None:
         """Folds a catalog's patches into a new snapshot. Requests and patches go on meanwhile."""
-        start = self._held.get(name, Held())
+        start = self._current.get(name, CatalogVersion())
         if not start.catalog or not start.log:
             return
         run: Runner = _when_idle if start.catalog.size > _QUICK_MERGE else call
         merged = run(start.catalog.merged)
         run(merged.prepare)
 
-        def change(old: Held) -> None:
+        def change(old: CatalogVersion) -> None:
             if old.head.continues(start.head):  # Else it has been replaced or merged since.
                 later = old.log[len(start.log) :]
                 catalog = merged.patched(Delta.combine(later)) if later else merged
-                head = Head(snapshot, start.version, old.version)
-                self._commit(name, old, Held(catalog, head, later))
+                head = LogHead(snapshot, start.version, old.version)
+                self._commit(name, old, CatalogVersion(catalog, head, later))
 
         with self._snapshot(name, merged, run) as snapshot:
             self._change(name, change)
 
-    def _change(self, name: str, change: Callable[[Held], T]) -> T:
+    def _change(self, name: str, change: Callable[[CatalogVersion], T]) -> T:
         with self._changing:
             while True:
                 self._builder.check_running()
                 with suppress(Outdated):
-                    return change(self._held.get(name, Held()))
+                    return change(self._current.get(name, CatalogVersion()))
                 try:
                     self._catch_up(name)
                 except LoadError as error:
                     raise StorageError(error.message) from error
 
-    def _commit(self, name: str, old: Held, new: Held, delta: Delta | None = None) -> None:
+    def _commit(
+        self, name: str, old: CatalogVersion, new: CatalogVersion, delta: Delta | None = None
+    ) -> None:
         if new.catalog:
             new.catalog.version = new.head.version
         _prepare(old, new)
         if self._archive:
             self._archive.commit(name, old.head, new.head, delta)
-        self._held[name] = new
+        self._current[name] = new
 
     @contextmanager
     def _snapshot(self, name: str, catalog: Catalog, run: Runner = call) -> Iterator[str]:
@@ -204,16 +212,18 @@ class Keeper:
 
     def _catch_up(self, name: str) -> None:
         assert self._archive
-        old = self._held.get(name, Held())
+        old = self._current.get(name, CatalogVersion())
         if (new := self._archive.catch_up(name, old)) is not old:
             _prepare(old, new)
-            self._held[name] = new
+            self._current[name] = new
 
-    def _store_again(self, name: str, held: Held) -> None:
+    def _store_again(self, name: str, current: CatalogVersion) -> None:
         """A catalog that was built for another tokenizer, so that the next start need not."""
-        assert held.catalog
-        with self._snapshot(name, held.catalog) as snapshot, self._changing, suppress(Outdated):
-            self._commit(name, held, Held(held.catalog, _starting(snapshot, held.version)))
+        assert current.catalog
+        with self._snapshot(name, current.catalog) as snapshot, self._changing, suppress(Outdated):
+            self._commit(
+                name, current, CatalogVersion(current.catalog, _starting(snapshot, current.version))
+            )
 
     # Threads
 
@@ -253,11 +263,11 @@ def _when_idle(work: Callable[[], T]) -> T:
         return thread.submit(run).result()
 
 
-def _starting(snapshot: str | None, version: int) -> Head:
-    return Head(snapshot, version, version)
+def _starting(snapshot: str | None, version: int) -> LogHead:
+    return LogHead(snapshot, version, version)
 
 
-def _prepare(old: Held, new: Held) -> None:
+def _prepare(old: CatalogVersion, new: CatalogVersion) -> None:
     """Does now what the first requests for the new version would otherwise wait for."""
     if new.catalog:
         new.catalog.prepare()

@@ -207,7 +207,7 @@ def _attend_dense(
         for at in range(0, dim, LANES):
             query = load(x, (rows[row, _TOKEN], rows[row, _HEAD] * dim + at), dim - at)
             store(tile.queries, (row, at), query)
-    pace = -(-_KEYS * ROWS // count)
+    prefetch_rate = -(-_KEYS * ROWS // count)
     for key in range(begin, end, _KEYS):
         size = min(_KEYS, end - key)
         _gather(tile, cache, kv_head, slots, key, size)
@@ -215,8 +215,8 @@ def _attend_dense(
         next_head, ahead = (kv_head, key + size) if key + size < end else (kv_head + 1, begin)
         limit = min(ahead + _KEYS, end) if next_head < cache.shape[1] else 0
         for first in range(0, count, ROWS):
-            _prefetch(cache, next_head, slots, ahead, min(ahead + pace, limit))
-            ahead, height, seen = ahead + pace, min(ROWS, count - first), 0
+            _prefetch(cache, next_head, slots, ahead, min(ahead + prefetch_rate, limit))
+            ahead, height, seen = ahead + prefetch_rate, min(ROWS, count - first), 0
             for row in range(first, first + height):
                 seen = max(seen, min(size, rows[row, _HIGH] - key))
             if not seen:

@@ -12,6 +12,7 @@ from ...arrays import Ints
 from ..eager import run_eagerly
 from ..interface import (
     Attend,
+    AttentionMetadata,
     Head,
     Inputs,
     Op,
@@ -19,7 +20,6 @@ from ..interface import (
     Projection,
     Rotary,
     Scoring,
-    Sight,
     Transform,
     Weights,
 )
@@ -56,7 +56,7 @@ class CpuKernels:
     def head(self, weights: Weights) -> Head:
         return self._pack(weights).head
 
-    def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
+    def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         return AttentionPlanner(host, device, self._space, self._attentions)
 
     def rotate_and_store(

@@ -50,7 +50,7 @@ def multiply(
     panels, tiles = array_at(op.panels, (ANY,), np.int64), -(-rows // ROWS)
     count, panel_bytes = op.panel_count * tiles, depth * PANEL * weights_like.itemsize
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
-    pace = -(-panel_bytes // (tiles * words * 4))
+    prefetch_rate = -(-panel_bytes // (tiles * words * 4))
     for item in range(count * share // shares, count * (share + 1) // shares):
         place, tile = item // tiles, item % tiles
         first = tile * rows // tiles
@@ -58,7 +58,7 @@ def multiply(
         panel = panels[place]
         # The next projection's weights usually follow the last panel.
         step = panels[place + 1] - panel if place + 1 < op.panel_count else 1
-        ahead = step * panel_bytes + tile * pace * words * 4
+        ahead = step * panel_bytes + tile * prefetch_rate * words * 4
         stretch = words
         if tiles == 1:  # Reading the weights takes all the time, so they are read once, in order.
             ahead, stretch = _LEAD, _STRETCH
@@ -68,7 +68,7 @@ def multiply(
                 prefetch(out, (row, column + at))
         shape = words, PANEL * per_word
         weights = array_at(op.weights + panel * panel_bytes, shape, weights_like.dtype)
-        _tile(height - 1, sums, staged, first, weights, 0, words, ahead, pace, stretch)
+        _tile(height - 1, sums, staged, first, weights, 0, words, ahead, prefetch_rate, stretch)
         affine = array_at(op.affine + panel * 2 * PANEL * 4, (2, PANEL), np.float32)
         for row in range(height):
             _finish(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...arrays import Ints
-from ..interface import Scoring, Sight
+from ..interface import AttentionMetadata, Scoring
 from .attention import TILE_ROWS
 from .executor import Executable
 from .memory import Workspace
@@ -23,8 +23,8 @@ class AttentionPlanner:
 
     def __init__(
         self,
-        host: Sight[Ints],
-        device: Sight[Tensor],
+        host: AttentionMetadata[Ints],
+        device: AttentionMetadata[Tensor],
         space: Workspace,
         executables: dict[tuple[Scoring, int], Executable],  # kept from pass to pass
     ) -> None:

@@ -62,7 +62,7 @@ METADATA = np.dtype(
         # As in `Inputs`
         ("slots", np.intp),
         ("keep", np.intp),
-        # As in `Sight`
+        # As in `AttentionMetadata`
         ("positions", np.intp),
         ("visible", np.intp),
         ("depth", np.intp),

@@ -42,9 +42,9 @@ def tiler(shapes: Sequence[tuple[int, int]]) -> Callable[..., Any]:
     """A primitive `tile(shape, sums, x, top, w, left, depth)` for these (rows, vectors) shapes.
 
     It sets the top left corner of `sums` to that of `x[top:] @ w[:depth, left:]`. Three more
-    arguments may follow. It then prefetches from `ahead` bytes past the start of `w` on, `pace`
-    bytes further for each vector of `w` that it reads. And where a tile runs in pieces, they take
-    turns after each `stretch` of the depth.
+    arguments may follow. It then prefetches from `ahead` bytes past the start of `w` on,
+    `prefetch_rate` bytes further for each vector of `w` that it reads. And where a tile runs in
+    pieces, they take turns after each `stretch` of the depth.
     """
 
     @primitive(types.void)
@@ -80,13 +80,13 @@ def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
             k = loop.index
             weights = {v: builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in vs}
             for v in vs if hint and not rs.start else ():
-                ahead, pace, _ = (operand.integer() for operand in hint)
+                ahead, prefetch_rate, _ = (operand.integer() for operand in hint)
                 # The vectors read so far: in earlier stretches, earlier pieces and this piece.
                 counts = (start, vectors), (builder.sub(stop, start), vs.start)
                 read = _INDEX(v - vs.start)
                 for steps, width in *counts, (builder.sub(k, start), len(vs)):
                     read = builder.add(read, builder.mul(steps, _INDEX(width)))
-                offset = builder.add(ahead, builder.mul(read, pace))
+                offset = builder.add(ahead, builder.mul(read, prefetch_rate))
                 fetch(builder, at(w, _BYTE, _INDEX(0), offset))
             for r in rs:
                 place = builder.add(top.integer(), _INDEX(r)), k

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Scoring, Sight
+from ..interface import AttentionMetadata, Scoring
 
 _MOST_SPLITS = 16
 _SPLIT_KEYS = 256  # a shorter share of a trunk is not worth merging
@@ -29,12 +29,12 @@ class _Plan:
 class TreeAttention:
     """One pass's attention. It is planned on the device, so one graph serves every batch."""
 
-    def __init__(self, sight: Sight[Tensor], programs: int) -> None:
-        self._sight, self._programs = sight, programs
+    def __init__(self, metadata: AttentionMetadata[Tensor], programs: int) -> None:
+        self._metadata, self._programs = metadata, programs
         self._plans: dict[tuple[int, int, int], _Plan] = {}
 
     def __call__(self, query: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
-        sight = self._sight
+        metadata = self._metadata
         (tokens, heads, dim), (_, kv_heads, capacity, _) = query.shape, cache.shape
         group, wide = heads // kv_heads, max(16, triton.next_power_of_2(dim))
         # Tiles fit the shared memory of every card since Ampere, and an H100's twice over.
@@ -52,28 +52,28 @@ class TreeAttention:
         reach = 0 if scoring.bias is None else scoring.bias.shape[1] // 2
         common = (
             *(query, query.stride(0), cache, capacity, out, totals, tokens, plan.splits),
-            *(sight.positions, sight.visible, scoring.scale, scoring.window or _NO_WINDOW),
+            *(metadata.positions, metadata.visible, scoring.scale, scoring.window or _NO_WINDOW),
             *(scoring.bias, reach, scoring.softcap, kv_heads, group, dim, wide),
         )
         _attend_shared[(plan.programs,)](
-            *common, rows, keys, sight.shared, sight.shared_bounds, sight.token_bounds,
+            *common, rows, keys, metadata.shared, metadata.shared_bounds, metadata.token_bounds,
             plan.segments, plan.tile_bounds, len(plan.tile_bounds), num_stages=stages,
         )  # fmt: skip
         _attend_private[(tokens, kv_heads)](
             *common, max(16, triton.next_power_of_2(group)), max(16, keys // 2),
-            sight.private, sight.private_start, sight.depth, num_stages=1,
+            metadata.private, metadata.private_start, metadata.depth, num_stages=1,
         )  # fmt: skip
         return out[0]
 
     def _plan(self, kv_heads: int, group: int, rows: int) -> _Plan:
-        sight = self._sight
-        bounds = ((sight.token_bounds.diff() * group + rows - 1) // rows).cumsum(0)
-        full_tiles = triton.cdiv(len(sight.visible) * group, rows)
+        metadata = self._metadata
+        bounds = ((metadata.token_bounds.diff() * group + rows - 1) // rows).cumsum(0)
+        full_tiles = triton.cdiv(len(metadata.visible) * group, rows)
         tiles = torch.arange(full_tiles + len(bounds), device=bounds.device)
         # Trunks are split only as far as that gives idle programs something to do.
         most_splits = min(max(self._programs // (full_tiles * kv_heads), 1), _MOST_SPLITS)
         idle = (self._programs // kv_heads) // bounds[-1].clamp(min=1)
-        worthwhile = (sight.visible.max() + _SPLIT_KEYS - 1) // _SPLIT_KEYS
+        worthwhile = (metadata.visible.max() + _SPLIT_KEYS - 1) // _SPLIT_KEYS
         return _Plan(
             tile_bounds=bounds.int(),
             segments=torch.searchsorted(bounds, tiles, right=True, out_int32=True),

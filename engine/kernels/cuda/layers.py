@@ -12,7 +12,17 @@ from torch.nn import functional
 
 from ...arrays import Ints
 from ..eager import run_eagerly
-from ..interface import Attend, Head, Norm, Op, Program, Projection, Rotary, Sight, Weights
+from ..interface import (
+    Attend,
+    AttentionMetadata,
+    Head,
+    Norm,
+    Op,
+    Program,
+    Projection,
+    Rotary,
+    Weights,
+)
 from ..transfer import upload
 from .attention import TreeAttention
 
@@ -33,7 +43,7 @@ class TritonKernels:
     def head(self, weights: Weights) -> Head:
         return partial(_head, weights)
 
-    def attention(self, host: Sight[Ints], device: Sight[Tensor]) -> Attend:
+    def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         return TreeAttention(device, self._programs)
 
     def rotate_and_store(

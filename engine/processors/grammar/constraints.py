@@ -11,7 +11,7 @@ import numpy as np
 from ... import limits
 from ...arrays import Array, Ints
 from ...errors import InvalidRequest
-from ...tokenizer.output_start import Place
+from ...tokenizer.output_start import OutputStart
 from ...tokenizer.vocabulary import Vocabulary
 from ..base import Constraint, Plan, Setting
 from ..mask import Mask
@@ -47,31 +47,37 @@ class _Matching(Constraint):
         named = self._vocabulary.special_within([lark.replace("\\", "")])
         self._named = np.array(list(named), np.int64)
         self._outputs: dict[int, list[list[int]] | None] = {}
-        self._begin(lark, setting.place)
+        self._begin(lark, setting.output_start)
 
-    def _begin(self, lark: str, place: Place) -> None:
+    def _begin(self, lark: str, output_start: OutputStart) -> None:
         """Puts the place's lead before the grammar, except where training had none."""
-        self._lead, self.fits_place = place.lead.encode(), True
-        compiled = self._compiler.compile(lark, place.lead)
+        self._lead, self.fits_start = output_start.lead.encode(), True
+        compiled = self._compiler.compile(lark, output_start.lead)
         self._start = self._body = compiled.matcher
         self.is_narrowed = compiled.is_narrowed
         self._keys = self._compiler.json_keys if compiled.has_json else None
         self._bare_markers: Array | None = None  # a mask of those that may come without the lead
-        if not (place.lead or place.changes_prompt):
+        if not (output_start.lead or output_start.changes_prompt):
             return
         tokens = self._compiler.tokens
-        if place.lead:
-            self._body = self._after(self._start, tokens.byte_tokens[ord(place.lead)])
+        if output_start.lead:
+            self._body = self._after(self._start, tokens.byte_tokens[ord(output_start.lead)])
         markers, others = tokens.split(self._compiler.mask(self._body, self._named))
         only_markers = markers.any() and not (others.any() or self._body.is_accepting())
-        if place.fallback:
+        if output_start.fallback:
             spaces = (tokens.byte_tokens[byte] for byte in b" \t\n")
             has_own_space = any(self._body.validate_tokens([space]) for space in spaces)
-            if (has_own_space and place.lead) or (only_markers and place.changes_prompt):
-                self._begin(lark, place.fallback)
-                self.fits_place = False
+            if (has_own_space and output_start.lead) or (
+                only_markers and output_start.changes_prompt
+            ):
+                self._begin(lark, output_start.fallback)
+                self.fits_start = False
                 return
-        if markers.any() and place.lead and not (place.prefix.text and place.prefix.before_all):
+        if (
+            markers.any()
+            and output_start.lead
+            and not (output_start.prefix.text and output_start.prefix.before_all)
+        ):
             self._start = self._body if only_markers else self._start
             self._bare_markers = None if only_markers else markers
 

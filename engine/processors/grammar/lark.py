@@ -27,7 +27,7 @@ _WORD = re.compile(
 )
 
 
-class Word(NamedTuple):
+class Lexeme(NamedTuple):
     kind: str  # a group of `_WORD`
     text: str
 
@@ -46,9 +46,9 @@ class Lark:
         return [len(statement) for statement in self.statements] == [3]  # start, a colon, the item
 
     @cached_property
-    def statements(self) -> list[list[Word]]:
+    def statements(self) -> list[list[Lexeme]]:
         """Each definition or directive, without what has no bearing on the language."""
-        statements: list[list[Word]] = []
+        statements: list[list[Lexeme]] = []
         begins_line = True
         for word in self._words:
             if word.text == "\n":
@@ -63,13 +63,13 @@ class Lark:
     def as_terminal(self) -> str:
         """With each rule as a terminal, which compiles unless the grammar is recursive."""
 
-        def spell(word: Word) -> str:
+        def spell(word: Lexeme) -> str:
             return f"RULE__{word.text.encode().hex().upper()}" if word.kind == "rule" else word.text
 
         lines = (" ".join(map(spell, line)) for line in self.statements)
-        return "\n".join([f"start: {spell(Word('rule', 'start'))}", *lines])
+        return "\n".join([f"start: {spell(Lexeme('rule', 'start'))}", *lines])
 
-    def _read(self, source: str) -> Iterator[Word]:
+    def _read(self, source: str) -> Iterator[Lexeme]:
         at, effort, rule, begins_line = 0, Effort(), "start", True
         while found := _WORD.match(source, at):
             kind, at = str(found.lastgroup), found.end()
@@ -84,7 +84,7 @@ class Lark:
             if value is not None and text.startswith("%json"):
                 # The lines of later errors keep their numbers.
                 text = "%json " + "\n" * text.count("\n") + self._rewrite(value, rule, effort)
-            yield Word(kind, text)
+            yield Lexeme(kind, text)
 
     def _rewrite(self, schema: dict[str, object], rule: str, effort: Effort) -> str:
         where = "" if rule == "start" else f"{rule}: "

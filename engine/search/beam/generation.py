@@ -13,9 +13,9 @@ from ...params import Params
 from ...processors.chain import Chain
 from ...processors.mask import Mask
 from ...state import BEAM, CUT_OFF, END_TOKEN, HYPOTHESIS, LENGTH, Forest
-from ..base import Search, Snapshot
+from ..base import BeamSnapshot, Search
 from ..selection import NO_PROBES, Findings, Probes, Top
-from ..table import Table
+from ..table import RowTable
 from .coverage import Coverage
 from .endings import Endings, first_of_each, hashes
 from .phrases import probes_for
@@ -74,8 +74,8 @@ class Generation(Search):
         """[beams, length]: the tokens of each live beam."""
         return self.history.paths(self.live()["node"]).tokens
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.live(), self.finished())
+    def snapshot(self) -> BeamSnapshot:
+        return BeamSnapshot(self.live(), self.finished())
 
     def restrict(self, mask: Mask) -> None:
         self.chain.restrict(mask)
@@ -88,7 +88,7 @@ class Generation(Search):
             self._first_scores = self.chain.apply(scores, beams)
         return self._first_scores
 
-    def probes(self, table: Table, at: int) -> Probes:
+    def probes(self, table: RowTable, at: int) -> Probes:
         if self.chain.forced is not None:
             return NO_PROBES
         offers = [self.chain.offers()] if self._seeks_goals else []
@@ -120,9 +120,9 @@ class Generation(Search):
             if self.chain.trie_begins_late:
                 forest.nodes["trie_node"][self.live()["node"]] = self.chain.trie_nodes()
 
-    def cut_short(self, forest: Forest, seat: int) -> None:
+    def cut_short(self, forest: Forest, request_index: int) -> None:
         texts = self.endings.texts(int(self.state.record["beam_count"]))
-        cut_short(forest, seat, self.endings.at_limit(texts), hashes(texts))
+        cut_short(forest, request_index, self.endings.at_limit(texts), hashes(texts))
         self._was_cut = True
 
     def outputs(self) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 from ...arrays import Array, Bools, Ints, expand
 from ..candidates import CANDIDATE
 from ..selection import BEST, Findings, Probes
-from ..table import Table
+from ..table import RowTable
 
 
-def probes_for(table: Table, at: int, beams: Ints, tokens: Ints) -> Probes:
+def probes_for(table: RowTable, at: int, beams: Ints, tokens: Ints) -> Probes:
     """For the table's request number `at`: each (beam, token) pair, and each beam's best token."""
     first, stop = table.row_bounds[at : at + 2]
     own = table.rows["beam"][first:stop]
@@ -22,7 +22,7 @@ def probes_for(table: Table, at: int, beams: Ints, tokens: Ints) -> Probes:
 
 
 def with_probed(findings: Findings, has_phrases: Bools) -> Array:
-    """The candidates, and the legal probes of the seats that have phrases, best first in each
+    """The candidates, and the legal probes of the requests that have phrases, best first in each
     group. The table's groups then say where their own are among these.
     """
     rows, groups, probed = findings.table.rows, findings.table.groups, findings.probed
@@ -30,7 +30,7 @@ def with_probed(findings: Findings, has_phrases: Bools) -> Array:
     added["row"], added["token"], added["logprob"] = probed.rows, probed.tokens, probed.logprobs
     added["drawn"] = probed.drawn
     added["sum"] = probed.values + rows["sum"][probed.rows]
-    joins = has_phrases[rows["seat"][probed.rows]] & (added["sum"] > -np.inf)
+    joins = has_phrases[rows["request_index"][probed.rows]] & (added["sum"] > -np.inf)
     both = np.concatenate([findings.candidates, added[joins]])
     both = both[np.unique(both["row"].astype(np.int64) << 32 | both["token"], return_index=True)[1]]
     owners = rows["group"][both["row"]]

@@ -43,7 +43,7 @@ def advance(
     has_rows = False
     for at in range(len(group_bounds) - 1):
         own_groups = groups[group_bounds[at] : group_bounds[at + 1]]
-        request = forest.requests[own_groups[0].seat]
+        request = forest.requests[own_groups[0].request_index]
         if not (request.keeps_beams and request.beam_count):  # A processor may have failed it.
             continue
         own = candidates[own_groups[0].first_candidate : own_groups[-1].stop_candidate]
@@ -74,9 +74,9 @@ def advance(
 
 
 @compiled
-def cut_short(forest: Forest, seat: int, endings: Ints, texts: Ints) -> None:
+def cut_short(forest: Forest, request_index: int, endings: Ints, texts: Ints) -> None:
     """Ends every live beam where it stands, with its own ending and hash of its text."""
-    request = forest.requests[seat]
+    request = forest.requests[request_index]
     beams, best = view(request.beams, BEAM), -np.inf
     for at in range(request.beam_count if request.length else request.group_count):
         beam = at if request.length else 0

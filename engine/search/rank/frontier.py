@@ -47,14 +47,14 @@ def log_add(first: float, second: float) -> float:
 
 @compiled
 def read_pass(
-    forest: Forest, seat: int, cells: Array, bounds: Ints, tokens: Ints, values: Floats
+    forest: Forest, request_index: int, cells: Array, bounds: Ints, tokens: Ints, values: Floats
 ) -> Array:
     """`cells`, and after them those that this pass has found. The tips are let go.
 
     `tokens` are those that may follow each tip, with the tips' `bounds`, and `values` their
     log-probabilities. A tip's children come in order, and its end tokens after them.
     """
-    request = forest.requests[seat]
+    request = forest.requests[request_index]
     found, count = np.empty(len(cells) + 2 * len(tokens), CELL), len(cells)
     for at in range(count):
         found[at] = cells[at]
@@ -144,14 +144,14 @@ def needs_row(request: RequestState, trie_node: int) -> bool:
 
 @compiled
 def move_on(
-    forest: Forest, seat: int, cells: Array, order: Ints, most_tips: int, whole: bool
+    forest: Forest, request_index: int, cells: Array, order: Ints, most_tips: int, whole: bool
 ) -> None:
     """Lets go of the cells that are dropped, and continues those of `order` until there are
     `most_tips` tips. Each takes along all that lies below it if `whole`, else what it forces.
 
     Before the first pass, when there are no cells, it is the root that takes nodes along.
     """
-    request = forest.requests[seat]
+    request = forest.requests[request_index]
     for cell in cells:
         if cell.fate == IS_DROPPED:
             let_go(forest, request, cell.parent)

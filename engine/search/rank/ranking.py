@@ -23,7 +23,7 @@ from ...catalog.query.walk import TrieView
 from ...state import BEAM, NODE, REQUEST, Forest, State
 from ..base import Search
 from ..selection import Findings, Probes
-from ..table import Table
+from ..table import RowTable
 from .frontier import CELL, IS_CONTINUED, IS_DROPPED, STAYS, measure, move_on, read_pass
 from .standings import STANDING, appraise
 
@@ -66,12 +66,12 @@ class Ranking(Search):
     def most_new_nodes(self) -> int:
         return len(self._beams)
 
-    def begin(self, forest: Forest, seat: int, history: History) -> None:
-        super().begin(forest, seat, history)
+    def begin(self, forest: Forest, request_index: int, history: History) -> None:
+        super().begin(forest, request_index, history)
         none = np.empty(0, np.int64)
-        move_on(forest, seat, self._cells, none, self._most_tips(live=0), self._scores_all)
+        move_on(forest, request_index, self._cells, none, self._most_tips(live=0), self._scores_all)
 
-    def probes(self, table: Table, at: int) -> Probes:
+    def probes(self, table: RowTable, at: int) -> Probes:
         """Every token that may follow every tip."""
         first, stop = table.row_bounds[at : at + 2]
         rows = table.rows[first:stop]
@@ -80,14 +80,19 @@ class Ranking(Search):
 
     def follow(self, forest: Forest, findings: Findings, at: int, candidates: Array) -> None:
         table, probed = findings.table, findings.probed
-        seat, (first, stop) = int(table.seats[at]), table.row_bounds[at : at + 2].tolist()
+        request_index, (first, stop) = (
+            int(table.request_indices[at]),
+            table.row_bounds[at : at + 2].tolist(),
+        )
         bounds = probed.rows.searchsorted(np.arange(first, stop + 1))
         self.rows += stop - first
-        cells = read_pass(forest, seat, self._cells, bounds, probed.tokens, probed.values)
+        cells = read_pass(forest, request_index, self._cells, bounds, probed.tokens, probed.values)
         if self._aliases is not NO_ALIASES:
             cells = cells.take(cells["first_entry"].argsort(kind="stable"))
-        self.standings = appraise(forest, seat, cells, self._aliases, self._boosting.boosts)
-        self._cells = self._move_on(forest, seat, cells)
+        self.standings = appraise(
+            forest, request_index, cells, self._aliases, self._boosting.boosts
+        )
+        self._cells = self._move_on(forest, request_index, cells)
 
     def leaders(self) -> Array:
         """The best standings. Ids with equal scores come in the catalog's order."""
@@ -111,7 +116,7 @@ class Ranking(Search):
         scored, unscored = np.logaddexp(self._dropped_mass, _log_mass(self._cells)).tolist()
         return min(scored, 0.0), min(float(np.logaddexp(scored, unscored)), 0.0)
 
-    def _move_on(self, forest: Forest, seat: int, cells: Array) -> Array:
+    def _move_on(self, forest: Forest, request_index: int, cells: Array) -> Array:
         """Makes the next pass's tips, and returns the cells that remain."""
         threshold = self._threshold()
         # Another entry of an id may yet lift it, and its cells are then needed after all.
@@ -135,7 +140,7 @@ class Ranking(Search):
         if drops.any():
             cells["fate"][drops] = IS_DROPPED
             self._dropped_mass = np.logaddexp(self._dropped_mass, _log_mass(cells[drops]))
-            move_on(forest, seat, cells, order[:0], 0, False)
+            move_on(forest, request_index, cells, order[:0], 0, False)
             cells["fate"][drops] = IS_CONTINUED  # so that they are not let go again
 
         most_tips = self._most_tips(int(self.state.record["live"]))
@@ -143,7 +148,7 @@ class Ranking(Search):
             self.ran_out_of = "rows" if self.rows == self.budget.rows else "slots"
         if not self._scores_all:
             order = self._stride(cells, order, threshold)
-        move_on(forest, seat, cells, order, most_tips, self._scores_all)
+        move_on(forest, request_index, cells, order, most_tips, self._scores_all)
         return cells.compress(cells["fate"] == STAYS)
 
     def _threshold(self) -> float:

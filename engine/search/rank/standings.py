@@ -32,12 +32,14 @@ STANDING = Standing.dtype
 
 
 @compiled
-def appraise(forest: Forest, seat: int, cells: Array, aliases: Aliases, boosts: Boosts) -> Array:
+def appraise(
+    forest: Forest, request_index: int, cells: Array, aliases: Aliases, boosts: Boosts
+) -> Array:
     """The standings. Also gives each cell its `hope`.
 
     If there are aliases, the cells must be sorted by position.
     """
-    request, size = forest.requests[seat], 0
+    request, size = forest.requests[request_index], 0
     passing = view(request.passing, WORD)
     for cell in cells:
         if cell.is_new:

@@ -52,7 +52,7 @@ class LiveCatalog(RuleBasedStateMachine):
     def start(self):
         self.rig = Rig(self.checkpoint, cache_tokens=256)
         self.catalogs = self.rig.catalogs
-        self.catalogs.keeper.open_folder(self.folder, "owner")
+        self.catalogs.versions.open_folder(self.folder, "owner")
 
     def teardown(self):
         self.catalogs.close()
@@ -94,13 +94,13 @@ class LiveCatalog(RuleBasedStateMachine):
         next(self.versions)
         if restarts:
             self.restart()
-        self.follower.keeper.refresh()
+        self.follower.versions.refresh()
         assert self.catalogs.list() == self.follower.list() == []
         self.create(entries)
 
     @rule()
     def merge(self):
-        self.catalogs.keeper.merge("items")
+        self.catalogs.versions.merge("items")
 
     @rule()
     def restart(self):
@@ -173,7 +173,7 @@ class LiveCatalog(RuleBasedStateMachine):
 
     @invariant()
     def the_writer_and_its_follower_hold_the_entries(self):
-        self.follower.keeper.refresh()
+        self.follower.versions.refresh()
         for catalogs in self.catalogs, self.follower:
             assert model.read_all(catalogs, "items", limit=5) == self.entries
             assert catalogs.describe("items").version == self.version

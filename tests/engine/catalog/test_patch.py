@@ -10,7 +10,7 @@ import pytest
 from hornbeam.engine.catalog.entries import spelling
 from hornbeam.engine.catalog.query.scope import Query, Scope
 from hornbeam.engine.errors import InvalidRequest, Unavailable, UnknownCatalog
-from hornbeam.engine.tokenizer.output_start import Place
+from hornbeam.engine.tokenizer.output_start import OutputStart
 from tests.engine.catalog.model import read_all
 from tests.engine.rig import processor
 
@@ -57,7 +57,7 @@ def test_an_attribute_changes_its_kind_only_if_no_old_value_is_left(engine):
     for _ in "overlaid", "merged":
         result = engine.rank("It is", catalog="cities", filter={"size": "big"})
         assert {r.entry for r in result.results} == {1, "NY"}
-        engine.catalogs.keeper.merge("cities")
+        engine.catalogs.versions.merge("cities")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_running_request_finishes_on_the_version_that_it_began_with(engine):
 
 def test_an_old_version_is_freed_without_waiting_for_the_garbage_collector(engine):
     query = Query(name="cities", filter={"size": 8})
-    old = weakref.ref(Scope(query, engine.catalogs, Place()).trie)
+    old = weakref.ref(Scope(query, engine.catalogs, OutputStart()).trie)
     gc.disable()
     try:
         engine.catalogs.patch("cities", ["Lyon"])
@@ -139,7 +139,7 @@ def test_a_cursor_outlives_patches_and_merges(engine):
     catalogs.put("items", {n: [40, n] for n in range(10)})
     first = catalogs.entries("items", limit=4)
     catalogs.patch("items", {2: [41], 10: [42]}, [0, 3, 4])
-    catalogs.keeper.merge("items")
+    catalogs.versions.merge("items")
     rest = catalogs.entries("items", cursor=first.next)
     assert [entry["id"] for entry in first.entries + rest.entries] == [0, 1, 2, 3, *range(5, 11)]
     assert rest.next is None

@@ -21,7 +21,7 @@ def next_pass(rig):
 
 def rows_of(rig):
     packed = next_pass(rig)()
-    requests = rig.core.scheduler.running.requests[packed.seats]
+    requests = rig.core.scheduler.running.requests[packed.request_indices]
     bounds = pairwise(packed.row_bounds)
     return {request: list(range(*own)) for request, own in zip(requests, bounds, strict=True)}
 

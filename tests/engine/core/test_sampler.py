@@ -80,9 +80,9 @@ def test_any_mix_of_beams_samples_biases_and_penalties_takes_one_selection_a_ste
 
 def test_a_catalogs_legal_tokens_go_to_selection_as_lists(rig, monkeypatch):
     rig, tables = rig(draft_tokens=0), []
-    select = rig.core._chooser._select
+    select = rig.core._sampler._select
     monkeypatch.setattr(
-        rig.core._chooser,
+        rig.core._sampler,
         "_select",
         lambda logits, table: tables.append(table) or select(logits, table),
     )

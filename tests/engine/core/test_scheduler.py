@@ -13,7 +13,7 @@ def passes_of(rig, monkeypatch):
     passes, forward = [], rig.core.model.forward
 
     def measured(batch):
-        passes.append(np.diff(batch.sight.token_bounds).tolist())
+        passes.append(np.diff(batch.metadata.token_bounds).tolist())
         return forward(batch)
 
     monkeypatch.setattr(rig.core.model, "forward", measured)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from hornbeam.engine import Engine, Options, Params, RankParams
-from hornbeam.engine.frontend.budget import Budget
+from hornbeam.engine.frontend.budget import ByteBudget
 from hornbeam.engine.frontend.cost import FREE, cost_of, cost_of_ranking
 from hornbeam.engine.model.logits import Logits
 from hornbeam.engine.processors.automaton import Automaton
@@ -151,7 +151,7 @@ def test_grammar_compilers_are_few_and_leave_when_idle(monkeypatch):
 
 def test_a_budget_serves_in_order_and_loses_nothing_to_a_cancelled_wait():
     async def main():
-        budget = Budget(10)
+        budget = ByteBudget(10)
         first = await budget.take(6)
         large, small = (asyncio.create_task(budget.take(size)) for size in (99, 4))
         await asyncio.sleep(0.01)

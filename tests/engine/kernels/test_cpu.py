@@ -19,13 +19,13 @@ from hornbeam.engine.kernels.cpu.memory import Workspace
 from hornbeam.engine.kernels.cpu.projections import OneDnnLinear, PanelLinear
 from hornbeam.engine.kernels.cpu.select import select
 from hornbeam.engine.kernels.interface import (
+    AttentionMetadata,
     Inputs,
     Norm,
     Normalize,
     Rotary,
     Scoring,
     SelectionTable,
-    Sight,
     Weights,
     decode_keys,
 )
@@ -107,7 +107,7 @@ def test_sparse_head_gives_the_full_heads_values(seed, columns):
 
 
 @st.composite
-def sights(draw):
+def metadatas(draw):
     """Prompt chunks, beams of mixed depths, and segments that see everything, in one pass."""
     visible, depth, positions, sizes, lengths = [], [], [], [], []
     for _ in range(draw(st.integers(1, 3))):
@@ -131,35 +131,37 @@ def sights(draw):
     random = np.random.default_rng(draw(seeds))
     shared, private = (random.integers(0, 500, sum(counts) + 1) for counts in (lengths, depth))
     arrays = positions, visible, depth, offsets(depth)[:-1], offsets(sizes), offsets(lengths)
-    return Sight(*(np.array(array, np.int32) for array in (*arrays, shared, private)))
+    return AttentionMetadata(*(np.array(array, np.int32) for array in (*arrays, shared, private)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @quick
 @given(
     seed=seeds,
-    sight=sights(),
+    metadata=metadatas(),
     shape=st.tuples(st.integers(1, 3), st.integers(1, 4), st.sampled_from([5, 16, 24, 64, 80])),
     window=st.sampled_from([0, 0, 1, 7, 100]),
     softcap=st.sampled_from([0.0, 0.0, 1.5]),
     has_bias=st.booleans(),
     threads=threads,
 )
-def test_attention_equals_reference(dtype, seed, sight, shape, window, softcap, has_bias, threads):
+def test_attention_equals_reference(
+    dtype, seed, metadata, shape, window, softcap, has_bias, threads
+):
     draw, (kv_heads, group, dim) = drawing(seed), shape
     query, cache = (
-        draw(len(sight.depth), kv_heads * group, dim),
+        draw(len(metadata.depth), kv_heads * group, dim),
         draw(2, kv_heads, 501, dim).to(dtype),
     )
     cache[:, :, 500] = math.nan  # never written, and next to slots that are
     scoring = Scoring(
         2 * dim**-0.5, window, softcap, draw(kv_heads * group, 19) if has_bias else None
     )
-    tensors = Sight(*map(torch.from_numpy, vars(sight).values()))
+    tensors = AttentionMetadata(*map(torch.from_numpy, vars(metadata).values()))
     kernels = CpuKernels(dtype, False)
     kernels._space.threads = threads
-    expected = PLAIN.attention(sight, tensors)(query.double(), cache.double(), scoring)
-    close(kernels.attention(sight, tensors)(query, cache, scoring), expected, TOLERANCE[dtype])
+    expected = PLAIN.attention(metadata, tensors)(query.double(), cache.double(), scoring)
+    close(kernels.attention(metadata, tensors)(query, cache, scoring), expected, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -188,16 +190,16 @@ def test_rotate_and_store_equals_reference(dtype, seed, tokens, shape, kind):
 @settings(quick, max_examples=40)
 @given(
     seed=seeds,
-    sight=sights(),
+    metadata=metadatas(),
     group=st.integers(1, 3),
     hidden=st.sampled_from([7, 200]),
     has=st.tuples(st.booleans(), st.booleans()),
     kept=st.sampled_from([0, 3, 250]),  # with repeats, and maybe more than there are tokens
     threads=threads,
 )
-def test_a_program_equals_its_references_in_turn(seed, sight, group, hidden, has, kept, threads):
-    count, width, dim, (has_cross, has_post_norm) = len(sight.depth), 21, 10, has
-    tensors = Sight(*map(torch.from_numpy, vars(sight).values()))
+def test_a_program_equals_its_references_in_turn(seed, metadata, group, hidden, has, kept, threads):
+    count, width, dim, (has_cross, has_post_norm) = len(metadata.depth), 21, 10, has
+    tensors = AttentionMetadata(*map(torch.from_numpy, vars(metadata).values()))
     slots = torch.arange(count).int()
     keep = torch.from_numpy(np.random.default_rng(seed).integers(0, count, kept, np.int32))
 
@@ -223,7 +225,7 @@ def test_a_program_equals_its_references_in_turn(seed, sight, group, hidden, has
             for _ in range(2)
         ]
         x, cache = draw(count, width).to(dtype), draw(2, 2, 1, 500, dim).to(dtype)
-        inputs = Inputs(slots, slots, keep, tensors.positions, kernels.attention(sight, tensors))
+        inputs = Inputs(slots, slots, keep, tensors.positions, kernels.attention(metadata, tensors))
         return kernels.program(decoder_ops(layers))(x, list(cache), inputs, inputs), cache
 
     kernels = CpuKernels(torch.float32, False)
@@ -235,11 +237,13 @@ def test_a_program_equals_its_references_in_turn(seed, sight, group, hidden, has
 def test_a_group_of_heads_may_be_larger_than_a_tile():
     draw, bounds, none = drawing(0), np.array([0, 2], np.int32), np.zeros(2, np.int32)
     shared = np.arange(30, dtype=np.int32)
-    sight = Sight(bounds + 27, bounds + 28, none, none, bounds, bounds * 15, shared, none)
-    tensors = Sight(*map(torch.from_numpy, vars(sight).values()))
+    metadata = AttentionMetadata(
+        bounds + 27, bounds + 28, none, none, bounds, bounds * 15, shared, none
+    )
+    tensors = AttentionMetadata(*map(torch.from_numpy, vars(metadata).values()))
     query, cache, scoring = draw(2, 200, 8), draw(2, 1, 30, 8), Scoring(0.5)
-    actual = CpuKernels(torch.float32, False).attention(sight, tensors)(query, cache, scoring)
-    close(actual, PLAIN.attention(sight, tensors)(query.double(), cache.double(), scoring), 2e-5)
+    actual = CpuKernels(torch.float32, False).attention(metadata, tensors)(query, cache, scoring)
+    close(actual, PLAIN.attention(metadata, tensors)(query.double(), cache.double(), scoring), 2e-5)
 
 
 @settings(quick, max_examples=200)

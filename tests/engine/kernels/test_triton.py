@@ -13,12 +13,12 @@ from hornbeam.engine.kernels import reference
 from hornbeam.engine.kernels.cuda.layers import TritonKernels
 from hornbeam.engine.kernels.cuda.select import _plan, select
 from hornbeam.engine.kernels.interface import (
+    AttentionMetadata,
     Norm,
     Normalize,
     Rotary,
     Scoring,
     SelectionTable,
-    Sight,
     Weights,
     decode_keys,
 )
@@ -85,7 +85,7 @@ def mixed_sight():
         beams(slots, 5, 2, 40),  # several blocks of private slots
         beams(slots, 9, 2, 1, drafts),
     ]
-    return batch_of(spans).sight
+    return batch_of(spans).metadata
 
 
 def assert_attends(host, scoring, shape=(2, 1, 16), dtype=torch.float32, multiprocessors=2):
@@ -94,11 +94,13 @@ def assert_attends(host, scoring, shape=(2, 1, 16), dtype=torch.float32, multipr
     unwritten = np.setdiff1d(np.arange(CAPACITY), np.r_[host.shared, host.private])
     cache[:, :, unwritten] = torch.nan
     query = draw(len(host.visible), heads + 2, dim, dtype=dtype)[:, :heads]
-    sight = Sight(*upload(astuple(host), DEVICE))
+    metadata = AttentionMetadata(*upload(astuple(host), DEVICE))
     fast, plain = both(dtype, multiprocessors)
     # With no host arrays to read, nothing of this batch can be baked into a graph.
-    attend = fast.attention(None, sight)
-    assert_close(attend(query, cache, scoring), plain.attention(host, sight)(query, cache, scoring))
+    attend = fast.attention(None, metadata)
+    assert_close(
+        attend(query, cache, scoring), plain.attention(host, metadata)(query, cache, scoring)
+    )
     return attend
 
 
@@ -110,8 +112,8 @@ def test_attention_mixes_chunks_beams_and_drafts_in_one_launch(dtype):
 @pytest.mark.parametrize("shape", [(1, 1, 8), (7, 1, 24), (20, 1, 5), (2, 2, 256)], ids=str)
 def test_attention_takes_any_group_and_head_size(shape):
     slots = scattered_slots()
-    sight = batch_of([chunk(slots, 20, 11), beams(slots, 18, 3, 2)]).sight
-    assert_attends(sight, Scoring(shape[2] ** -0.5), shape)
+    metadata = batch_of([chunk(slots, 20, 11), beams(slots, 18, 3, 2)]).metadata
+    assert_attends(metadata, Scoring(shape[2] ** -0.5), shape)
 
 
 @pytest.mark.parametrize("window", [1, 4, 37])
@@ -124,17 +126,19 @@ def test_attention_caps_scores_then_adds_the_position_bias():
 
 
 def test_an_encoder_sees_keys_ahead_of_the_query():
-    sight = all_visible(
+    metadata = all_visible(
         np.int32([0, 7, 10]), np.r_[0:7, 100:170].astype(np.int32), np.int32([0, 7, 77])
     )
-    assert_attends(sight, Scoring(0.25, bias=draw(2, 9)))
+    assert_attends(metadata, Scoring(0.25, bias=draw(2, 9)))
 
 
 @pytest.mark.parametrize("window", [0, 2, 300])
 def test_a_long_trunk_is_split_between_idle_programs(window):
     slots = scattered_slots()
-    sight = batch_of([beams(slots, 700, 3, 3), chunk(slots, 0, 3), chunk(slots, 520, 2)]).sight
-    attend = assert_attends(sight, Scoring(0.25, window=window), multiprocessors=8)
+    metadata = batch_of(
+        [beams(slots, 700, 3, 3), chunk(slots, 0, 3), chunk(slots, 520, 2)]
+    ).metadata
+    attend = assert_attends(metadata, Scoring(0.25, window=window), multiprocessors=8)
     assert [int(plan.splits) for plan in attend._plans.values()] == [3]
 
 

@@ -57,17 +57,19 @@ def test_no_batch_size_compiles_a_kernel_again(compiled, target):
 
 def launch_attention(dtype, heads, kv_heads, dim, tokens=7, **scoring):
     from hornbeam.engine.kernels.cuda.layers import TritonKernels
-    from hornbeam.engine.kernels.interface import Scoring, Sight
+    from hornbeam.engine.kernels.interface import AttentionMetadata, Scoring
     from hornbeam.engine.kernels.transfer import upload
     from hornbeam.engine.model.encoder_decoder import all_visible
 
     bounds = np.arange(tokens + 1, dtype=np.int32)
     host = all_visible(bounds, np.tile(bounds[:-1], tokens), bounds * tokens)
-    sight = Sight(*(array.clone() for array in upload(astuple(host), torch.device("cpu"))))
+    metadata = AttentionMetadata(
+        *(array.clone() for array in upload(astuple(host), torch.device("cpu")))
+    )
     kernels, cache = TritonKernels(dtype, 132), torch.empty(2, kv_heads, tokens, dim, dtype=dtype)
     query = torch.empty(tokens, heads, dim, dtype=dtype)
-    kernels.attention(host, sight)(query, cache, Scoring(0.1, window=tokens, **scoring))
-    return kernels, sight, cache
+    kernels.attention(host, metadata)(query, cache, Scoring(0.1, window=tokens, **scoring))
+    return kernels, metadata, cache
 
 
 def launch_qwen(tokens):
@@ -77,9 +79,11 @@ def launch_qwen(tokens):
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
 
-    kernels, sight, cache = launch_attention(torch.bfloat16, 16, 8, 128, tokens)
+    kernels, metadata, cache = launch_attention(torch.bfloat16, 16, 8, 128, tokens)
     rotary = Rotary(torch.empty(9, 128), Norm(empty(128), 1e-6), Norm(empty(128), 1e-6))
-    kernels.rotate_and_store(empty(tokens, 32, 128), sight.positions, sight.shared, cache, rotary)
+    kernels.rotate_and_store(
+        empty(tokens, 32, 128), metadata.positions, metadata.shared, cache, rotary
+    )
     weights = Weights(empty(32, 2048), norm=Norm(empty(2048), 1e-6), activation="swiglu")
     kernels.projection(weights)(empty(tokens, 2048))
     head = kernels.head(Weights(empty(48, 2048)))

@@ -181,7 +181,7 @@ def test_a_follower_takes_in_every_change_and_makes_none(start, tmp_path):
             change("items", ["a"])
     assert contents(tmp_path) == before
     writer.delete("items")
-    follower.keeper.refresh()
+    follower.versions.refresh()
     assert follower.list() == [] and not list(tmp_path.rglob("*.arrows"))
 
 
@@ -192,7 +192,7 @@ def test_a_follower_serves_on_beside_a_damaged_change(stored, start):
     writer.put("more", ["b"])
     flip(snapshot(stored), 99)
     with pytest.raises(LoadError, match="'items'"):
-        follower.keeper.refresh()
+        follower.versions.refresh()
     assert (read_all(follower, "items"), read_all(follower, "more")) == (PATCHED, [{"text": "b"}])
 
 
@@ -229,7 +229,7 @@ def test_a_failed_merge_loses_nothing(stored, start, monkeypatch):
     catalogs = start()
     monkeypatch.setattr("os.fsync", fail)
     with pytest.raises(StorageError, match="No space left"):
-        catalogs.keeper.merge("items")
+        catalogs.versions.merge("items")
     assert read_all(start(read_only=True), "items") == read_all(catalogs, "items") == PATCHED
 
 
@@ -243,7 +243,7 @@ def test_patches_go_on_during_a_merge(stored, start, monkeypatch):
 
     monkeypatch.setattr(Catalog, "merged", patch_meanwhile)
     old = snapshot(stored)
-    catalogs.keeper.merge("items")
+    catalogs.versions.merge("items")
     expected = [*ITEMS[1:3], {"id": 5, "text": "c"}, {"id": 7, "text": "b"}]
     assert read_all(catalogs, "items") == read_all(start(read_only=True), "items") == expected
     assert snapshot(stored) != old
@@ -260,9 +260,9 @@ def test_a_long_log_is_merged_by_itself(stored, start):
 def test_partners_lose_none_of_each_others_patches(stored, vocabulary, start, tmp_path):
     def patch(first):
         with closing(Catalogs(vocabulary, 1 << 30)) as catalogs:
-            catalogs.keeper.open_folder(tmp_path, "partner")
+            catalogs.versions.open_folder(tmp_path, "partner")
             versions = [catalogs.patch("items", {first + n: "a"}).version for n in range(10)]
-            catalogs.keeper.merge("items")
+            catalogs.versions.merge("items")
             with pytest.raises(LoadError, match="Another server writes"):
                 Folder(tmp_path, "owner")
             return versions

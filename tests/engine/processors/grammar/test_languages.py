@@ -20,7 +20,7 @@ from hornbeam.engine.processors.base import Plan, Setting
 from hornbeam.engine.processors.grammar.constraints import Grammar, JsonSchema
 from hornbeam.engine.processors.grammar.schema_formats import FORMATS
 from hornbeam.engine.processors.mask import Mask
-from hornbeam.engine.tokenizer.output_start import Place
+from hornbeam.engine.tokenizer.output_start import OutputStart
 from tests.tiny import EOS
 
 ROUNDS = 150
@@ -29,7 +29,7 @@ ROUNDS = 150
 @pytest.fixture(scope="module")
 def setting(rig):
     none = np.empty(0, np.int64)
-    return Setting(0, rig().vocabulary, none, np.array([EOS]), Place(), None)
+    return Setting(0, rig().vocabulary, none, np.array([EOS]), OutputStart(), None)
 
 
 def legal_tokens(constraint, states, size):
