@@ -1,4 +1,4 @@
-"""Which device, dtype and kernels run. The fast ones are imported only when they are chosen."""
+"""Chooses the device, dtype and kernels. The fast kernels are imported only when chosen."""
 
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -15,11 +15,11 @@ from .interface import Kernels, Select
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """How a device is best fed."""
+    """The batch sizes and the pipelining that suit a device."""
 
-    batch_tokens: int  # the most in a pass
+    batch_tokens: int  # the most tokens in one forward pass
     cheap_tokens: int  # Up to about this many, a pass takes as long as reading the weights does.
-    passes_ahead: int  # that are launched while the host is busy with other work
+    passes_ahead: int  # how many passes are launched while the host is busy with other work
 
 
 _CPU_LIMITS, _GPU_LIMITS = BatchLimits(2048, 32, 0), BatchLimits(8192, 256, 2)
@@ -52,7 +52,10 @@ def choose_device(name: str) -> torch.device:
 
 
 def device_error(device: torch.device) -> RuntimeError | None:
-    """After a failed assertion or an illegal address in a kernel, every call of CUDA fails."""
+    """Returns the error that has left the device unusable, if any.
+
+    After a failed assertion or an illegal address in a kernel, every CUDA call fails.
+    """
     try:
         torch.get_device_module(device).synchronize()
     except RuntimeError as error:
@@ -61,7 +64,7 @@ def device_error(device: torch.device) -> RuntimeError | None:
 
 
 def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
-    """`auto` never rounds weights that are `stored` in that type."""
+    """Returns the dtype to run in. `auto` picks one that holds `stored` weights exactly."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
@@ -72,7 +75,7 @@ def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.
 
 
 def multiprocessors(device: torch.device) -> int:
-    """How many a GPU has; 0 for a CPU."""
+    """Returns a GPU's number of streaming multiprocessors, or 0 for a CPU."""
     if device.type != "cuda":
         return 0
     count: int = torch.cuda.get_device_properties(device).multi_processor_count
@@ -80,7 +83,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def runs_triton(device: torch.device, dtype: torch.dtype, options: Options) -> bool:
-    """Whether the forward pass does. Its kernels sum in float32, too coarse for float64."""
+    """Whether the forward pass uses Triton. Its float32 sums are too coarse for float64."""
     return options.enable_model_kernels and dtype != torch.float64 and multiprocessors(device) > 0
 
 

@@ -1,4 +1,4 @@
-"""What this process may use of its machine. A container's limits are in its cgroup files."""
+"""The memory and cores that this process may use, within its container's cgroup limits."""
 
 import ctypes
 import math
@@ -26,12 +26,15 @@ def cpu_quota(cgroup: Path = CGROUP) -> int | None:
 
 
 def give_back_memory() -> None:
-    """glibc keeps what is freed, and loading a model or a catalog frees about its own size."""
+    """Returns freed heap memory to the operating system.
+
+    glibc keeps what is freed, and loading a model or a catalog frees about its own size.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:
-    """No limit reads "max" or -1, and so is left out."""
+    """Returns the numbers in these cgroup files. "max" and -1 mean no limit, and are skipped."""
     files = [cgroup / name for name in names if (cgroup / name).exists()]
     return [int(word) for file in files for word in file.read_text().split() if word.isdigit()]

@@ -67,7 +67,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Rotate-half position embedding, after Qwen3's per-head norms if there are any."""
+    """Rotary embedding (RoPE, rotate-half), applied after Qwen3's per-head norms, if any."""
 
     table: Tensor  # float [positions, head_dim]: the cosines of each pair, then the sines
     query_norm: Norm | None = None
@@ -125,7 +125,7 @@ class StoreKV:
 
 @dataclass(frozen=True)
 class Attention:
-    """y = what the queries y find in a layer of the cache"""
+    """y = attention of the queries y over a layer of the KV cache"""
 
     layer: int
     scoring: Scoring
@@ -146,7 +146,7 @@ class AddToHidden:
 
 @dataclass(frozen=True)
 class Transform:
-    """x = function(x), for what no kernel does. y does not outlive it."""
+    """x = function(x), for operations that have no kernel. y is not valid afterwards."""
 
     function: Callable[[Tensor], Tensor]
 
@@ -162,7 +162,7 @@ class Program(Protocol):
 
 
 class Kernels(Protocol):
-    """What a forward pass is made of."""
+    """The kernels that a backend provides for the forward pass."""
 
     description: str  # for the log
     activations: torch.dtype
@@ -183,11 +183,11 @@ class Kernels(Protocol):
         """
 
     def program(self, ops: Sequence[Op]) -> Program:
-        """Operations on these kernels' own projections, in as few calls as is useful."""
+        """Combines `ops`, whose projections come from these kernels, into one callable."""
 
 
 class Normalize(IntEnum):
-    """What a row of logits still needs before it is added to its beam's sum."""
+    """How a row of logits is normalized before it is added to its beam's cumulative logprob."""
 
     NOTHING = 0
     ALL = 1  # log-softmax, then the mask
@@ -214,15 +214,15 @@ class SelectionTable:
     counts: Ints  # [groups] how many candidates each wants
 
     def listed(self) -> tuple[Ints, Ints]:
-        """Every (row, token) of the lists."""
+        """Returns the rows and tokens of all list entries, as two parallel arrays."""
         rows, places = expand(self.list_starts, self.list_stops)
         return rows, self.lists[places]
 
 
 @dataclass(frozen=True)
 class Selected:
-    keys: Tensor  # each group's best `counts` candidates, best first, end to end
-    totals: Tensor  # [n] float32: what normalising took off each row's logits
+    keys: Tensor  # each group's best `counts` candidates, best first, concatenated
+    totals: Tensor  # [n] float32: the log-sum-exp subtracted from each row's logits, or 0
 
 
 class Select(Protocol):
@@ -240,6 +240,6 @@ NO_CANDIDATE = (0xFF800000 ^ 0x7FFFFFFF) - (1 << 32) << 32  # the least key with
 
 
 def decode_keys(keys: Ints) -> tuple[Floats, Ints]:
-    """Each key's sum and its index within the group."""
+    """Returns each key's sum and its index within the group."""
     high = (keys >> 32).astype(np.int32)
     return (high ^ ((high >> 31) & 0x7FFFFFFF)).view(np.float32), ~keys & 0xFFFFFFFF

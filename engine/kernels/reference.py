@@ -31,7 +31,7 @@ from .interface import (
 )
 from .transfer import upload
 
-_PIECE = 1 << 22  # elements of a temporary
+_PIECE = 1 << 22  # Work is chunked so that a temporary tensor has about this many elements.
 
 
 class ReferenceKernels:
@@ -72,7 +72,7 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def activate(y: Tensor, weights: Weights, residual: Tensor | None) -> Tensor:
-    """What follows a projection's multiply."""
+    """Applies the activation to a projection's output, then adds it to `residual`, if any."""
     if weights.activation == "relu":
         y = y.relu_()
     elif weights.activation == "swiglu":
@@ -102,7 +102,7 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Keys:
-    """What a run of one segment's tokens sees."""
+    """The keys that a run of one segment's tokens attends to."""
 
     shared: Tensor  # [s] slots
     private: Tensor  # [tokens, p] slots
@@ -177,7 +177,7 @@ def unpack_masks(masks: Tensor, vocab: int) -> Tensor:
 
 
 def legal_tokens(table: SelectionTable, vocab: int, device: torch.device) -> Tensor:
-    """bool [rows, vocab]"""
+    """Returns a bool [rows, vocab] mask of the tokens that each row allows."""
     used, mask_rows = np.unique(table.mask_rows, return_inverse=True)
     words = np.full((len(used), -(-vocab // 32)), -1, np.int32)  # Row -1 allows everything.
     words[used >= 0] = table.masks[used[used >= 0]].view(np.int32)

@@ -17,7 +17,7 @@ ALIGNMENT = 16  # bytes. Triton compiles a kernel again for a pointer that is le
 
 
 def upload(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
-    """One copy that the host does not wait for. On a CPU the tensors share the arrays' memory."""
+    """Uploads the arrays in one asynchronous copy. On a CPU the tensors share their memory."""
     # NumPy calls a reversed array of one element contiguous, and torch refuses it.
     arrays = [np.ascontiguousarray(array) if len(array) > 1 else array.copy() for array in arrays]
     tensors = [torch.from_numpy(array) for array in arrays]
@@ -27,13 +27,13 @@ def upload(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
 
 
 def upload_into(buffer: Tensor, array: Array) -> None:
-    """The same, to the start of a flat buffer that a CUDA graph reads."""
+    """Uploads `array` asynchronously to the start of a flat buffer that a CUDA graph reads."""
     staged = _stage([array], buffer.device).view(buffer.dtype)
     buffer[: len(staged)].copy_(staged, non_blocking=True)
 
 
 class Download:
-    """One copy, queued behind the work that makes `tensors`. Later work does not delay it."""
+    """One copy to the host, queued after the work that makes `tensors` and before later work."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors, self._host = tensors, None

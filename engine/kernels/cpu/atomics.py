@@ -13,13 +13,13 @@ _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 @primitive(types.int64)
 def increment(builder: Any, counters: Operand, index: Operand) -> Any:
-    """Returns the count before."""
+    """Atomically adds 1 to a counter and returns its previous value."""
     return builder.atomic_rmw("add", counters.address(index), ir.IntType(64)(1), "acq_rel")
 
 
 @primitive(types.void)
 def wait_for(builder: Any, counters: Operand, index: Operand, count: Operand) -> None:
-    """Until the counter reaches `count`. Meanwhile, any thread that wants the core gets it."""
+    """Spins until the counter reaches `count`, yielding the core to any thread that wants it."""
     check, pause, end = (builder.append_basic_block() for _ in range(3))
     builder.branch(check)
     builder.position_at_end(check)

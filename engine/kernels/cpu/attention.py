@@ -33,12 +33,12 @@ from .simd import (
 )
 from .tile import ROWS, tiler
 
-TILE_ROWS = 128  # at most, unless one token has more
-_KEYS = 4 * LANES  # in a block
-_LEAST_ROWS, _LEAST_KEYS = 4, 8  # for a multiply
+TILE_ROWS = 128  # the most query rows in a tile, unless one token alone has more
+_KEYS = 4 * LANES  # keys in a block
+_LEAST_ROWS, _LEAST_KEYS = 4, 8  # Smaller tiles do not use the dense multiply.
 _FLOOR = -1e30  # A running maximum starts here, since -inf - -inf is NaN.
 _TOKEN, _HEAD, _POSITION, _LOW, _HIGH = range(5)  # A row sees the shared keys from low to high.
-_SLABS = 12  # of scratch memory, one for each array of `_Tile`
+_SLABS = 12  # equal parts of the scratch memory, one for each array of `_Tile`
 _multiply = tiler([(ROWS, vectors) for vectors in (1, 2, 3, 4)])
 
 
@@ -48,7 +48,7 @@ class _Tile(NamedTuple):
     rows: Array  # [rows, 5]
     # The running softmax.
     sums: Array  # [rows, dim] the weighted sum of values
-    masses: Array  # [rows, LANES] whose total is the sum of the weights
+    masses: Array  # [rows, LANES] the lanes add up to the sum of the softmax weights
     peaks: Array  # [rows] the greatest score, whose weight is 1
     # The multiplies' operands, in the cache's type and the layout of `tile`.
     queries: Array  # [rows, dim]
@@ -58,7 +58,7 @@ class _Tile(NamedTuple):
     weights: Array  # [ROWS, _KEYS]
     products: Array  # float32 [ROWS, _KEYS]
     fades: Array  # [ROWS]
-    slots: Array  # [_KEYS] of a walk
+    slots: Array  # [_KEYS] the cache slots that `_walk` reads
 
 
 def _slab_bytes(group: int, dim: int) -> int:
@@ -76,7 +76,7 @@ def scratch_bytes(group: int, dim: int) -> int:
 def attend(
     op: Record, batch: Record, x: Array, cache: Array, task: int, tasks: int, memory: int
 ) -> None:
-    """Replaces the queries `x` with the result, or with several splits, writes their partials."""
+    """Overwrites the queries `x` with the attention output, or writes each split's partials."""
     kv_heads, dim, splits = cache.shape[1], cache.shape[3], batch.splits
     heads = x.shape[1] // dim
     group, padded, per_word = heads // kv_heads, -(-dim // LANES) * LANES, 4 // cache.itemsize
@@ -172,7 +172,7 @@ def attend(
 
 @jit_inline
 def merge_splits(batch: Record, out: Array, dim: int, start: int, low: int, high: int) -> None:
-    """Weights each split's result by its mass. `out` begins at token `start`."""
+    """Merges the splits, weighted by their softmax sums. `out` begins at token `start`."""
     heads, splits = out.shape[1] // dim, batch.splits
     partials = array_at(batch.partials, (ANY, heads, splits, dim + 1), np.float32)
     for row in range(low, high):
@@ -201,7 +201,7 @@ def _attend_dense(
     begin: int,
     end: int,
 ) -> None:
-    """All `count` rows against the shared keys from `begin` to `end`."""
+    """Computes attention for all `count` rows over the shared keys from `begin` to `end`."""
     rows, dim, padded, per_word = tile.rows, cache.shape[3], tile.sums.shape[1], 4 // cache.itemsize
     for row in range(count):
         for at in range(0, dim, LANES):
@@ -273,7 +273,7 @@ def _gather(tile: _Tile, cache: Array, head: int, slots: Array, first: int, size
 def _walk(
     op: Record, tile: _Tile, row: int, x: Array, cache: Array, kv_head: int, key: int, size: int
 ) -> None:
-    """One row against `size` of `tile.slots`, the first of which is at position `key`."""
+    """Computes one row's attention over `tile.slots[:size]`, which begin at position `key`."""
     dim, token, scores = cache.shape[3], tile.rows[row, _TOKEN], tile.products
     column = tile.rows[row, _HEAD] * dim
     for number in range(size):
@@ -304,7 +304,7 @@ def _softmax(
 ) -> np.float32:
     """Turns `size` products at `tile.products[place]` into `weights[place]`, for one row.
 
-    The first is that of the key at position `key`, and only those from `low` to `high` count.
+    The first product is for the key at position `key`. Those outside `low` to `high` are masked.
     Returns the factor by which the row's earlier weights shrink.
     """
     scale, softcap, reach = np.float32(op.scale), np.float32(op.softcap), op.reach

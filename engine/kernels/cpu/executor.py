@@ -42,15 +42,15 @@ from .simd import load, store
 from .tile import ROWS
 
 # The sizes of blocks are multiples of ROWS, on every CPU.
-_MOST_ROWS = 90  # in a block whose multiplies several threads share
-_CHAIN_ROWS = 60  # at most, in a block that one thread takes through a chain of instructions
-_ATTENTION_TASKS = 16  # for each thread: they differ in size, and many even that out
+_MOST_ROWS = 90  # the most rows in a block whose multiplies several threads share
+_CHAIN_ROWS = 60  # the most rows in a block that one thread takes through a chain of instructions
+_ATTENTION_TASKS = 16  # per thread; tasks differ in size, and having many balances the load
 _TAKEN, _DONE = 0, 8  # A stage's two counters lie in different cache lines.
 _NO_METADATA = np.zeros(1, METADATA)
 
 
 class Executable:
-    """Instructions, and the memory that they need beside their buffers."""
+    """A list of instructions, with the scratch memory that they need besides their buffers."""
 
     def __init__(self, instructions: Sequence[Fields], space: Workspace) -> None:
         self._instructions, self._space = instructions, space
@@ -166,7 +166,7 @@ def _execute(
 def _plan_stage(
     instructions: Array, first: int, rows: int, layers: Array, metadata: Array, threads: int
 ) -> tuple[int, int, int]:
-    """Where the stage ends, its blocks of rows, and how many tasks share each block."""
+    """Returns the stage's end, its number of row blocks, and the number of tasks per block."""
     op: Record = instructions[first]
     batch = metadata[op.is_cross]
     if not rows:
@@ -185,7 +185,7 @@ def _plan_stage(
 
 @jit_inline
 def _block_address(buffers: Array, buffer: int, start: int, own: int) -> int:
-    """A block begins at row `start` of the pass, and at row `own` of PROJECTED."""
+    """Returns a block's address: row `own` in PROJECTED, and row `start` in any other buffer."""
     return int(buffers[buffer, 0] + (own if buffer == PROJECTED else start) * buffers[buffer, 1])
 
 

@@ -46,7 +46,7 @@ class CpuKernels:
             f"{'oneDNN' if self._onednn else 'their own'} {'int8 ' * quantize}multiplies, on "
             f"{self._space.threads} {numba.threading_layer()} threads"
         )
-        # For kernels that are called one by one.
+        # Cached executables for kernels that are called one by one, outside a compiled program.
         self._attentions: dict[tuple[Scoring, int], Executable] = {}
         self._stores: dict[tuple[Rotary | None, int, int], Executable] = {}
 
@@ -75,7 +75,7 @@ class CpuKernels:
         return queries
 
     def program(self, ops: Sequence[Op]) -> Program:
-        """One compiled call for each run of operations between those that need torch."""
+        """Compiles each run of operations between `Transform`s, which need torch, into one call."""
         if self._onednn:
             return partial(run_eagerly, self, ops)
         parts: list[Program] = [

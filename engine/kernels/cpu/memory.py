@@ -15,13 +15,13 @@ _LINE = 64
 
 
 def as_array(tensor: Tensor) -> Array:
-    """The same memory. NumPy has no bfloat16, so the kernels know it as uint16."""
+    """Returns a NumPy view of `tensor`. NumPy has no bfloat16, so that is viewed as uint16."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 class Workspace:
     def __init__(self, dtype: torch.dtype, weights: torch.dtype | None) -> None:
-        """`dtype` is the cache's. `weights` is None if the multiplies are left to oneDNN."""
+        """`dtype` is the KV cache's type. `weights` is None if oneDNN does the multiplies."""
         self.threads, self.dtype, self.weights = thread_count(), dtype, weights
         staged = torch.int16 if weights == torch.int8 else weights
         # Empty arrays, which tell numba the types that it is to compile for.
@@ -33,7 +33,7 @@ class Workspace:
         self._scratch: dict[str, Array] = {}
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy. Weights share large arrays, for which NumPy asks for huge pages."""
+        """Returns a contiguous copy in a large shared array, so that NumPy requests huge pages."""
         size = -(-tensor.nbytes // _LINE) * _LINE
         if size > len(self._chunk):
             self._chunk = _aligned(max(size, _CHUNK_BYTES))
@@ -41,7 +41,10 @@ class Workspace:
         return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def scratch(self, use: str, rows: int, columns: int) -> Array:
-        """Valid until the next call for that use. It is kept, since fresh pages are slow."""
+        """Returns a float32 buffer that is valid until the next call with the same `use`.
+
+        The memory is reused, since fresh pages are slow.
+        """
         if (size := max(1, 4 * rows * columns)) > len(self._scratch.get(use, ())):
             self._scratch[use] = _aligned(2 ** math.ceil(math.log2(size)))
         return np.ndarray((rows, columns), np.float32, self._scratch[use])

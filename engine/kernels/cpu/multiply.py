@@ -14,8 +14,8 @@ from .tile import HAS_AVX512, ROWS, tiler
 
 PANEL = 4 * LANES  # output columns whose weights lie together
 PLAIN, RELU, SWIGLU = range(3)
-_LEAD = 4096 if HAS_AVX512 else 16384  # bytes: past the stretch of weights that a tile is reading
-_STRETCH = 64  # words of depth, which the pieces of a lone tile take in turn
+_LEAD = 4096 if HAS_AVX512 else 16384  # bytes to prefetch ahead of the weights being read
+_STRETCH = 64  # words of depth that each piece of a lone tile reads before the next takes its turn
 _SUMS_BYTES = ROWS * PANEL * 4
 _tile = tiler([(rows, 4) for rows in range(1, ROWS + 1)])
 
@@ -78,7 +78,7 @@ def multiply(
 
 @jit_inline
 def _stage(x: Array, row: int, norm: Array, eps: float, is_integer: bool, staged: Array) -> float:
-    """Writes a row in the multiply's type, and returns what 1 there stands for."""
+    """Writes a normed row to `staged` in the multiply's type. Returns its dequantization scale."""
     depth, unit, scale = x.shape[1], 1.0, 1.0
     if len(norm):
         squares = full(0)
@@ -94,7 +94,7 @@ def _stage(x: Array, row: int, norm: Array, eps: float, is_integer: bool, staged
                 values *= load(norm, at, depth - at)
             values = maximum(values, 0 - values)
             peak, mass = maximum(values, peak), mass + values
-        # As fine as int16 allows, while no sum of products with int8 weights can overflow.
+        # Use the finest step that int16 allows without overflowing the sums with int8 weights.
         step = max(greatest(peak) / 32767, total(mass) * 128 / (2**31 - 128 * depth), 1e-30)
         unit, scale = scale * step, 1 / step
     for at in range(0, depth, LANES):
@@ -115,7 +115,10 @@ def _finish(
     row: int,
     column: int,
 ) -> None:
-    """From `sums[place]` to `out[row]`. Under swiglu, a panel's first half gates its second."""
+    """Applies scale, bias, activation and residual to `sums[place]`, and writes `out[row]`.
+
+    Under swiglu, a panel's first half gates its second.
+    """
     half, count = PANEL // 2, out.shape[1] - column
     if activation == SWIGLU:
         for at in range(0, half, LANES):

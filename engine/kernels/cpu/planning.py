@@ -15,11 +15,11 @@ from .memory import Workspace
 from .primitives import LANES
 from .records import ATTEND, HEADS, MERGE_SPLITS, Fields
 
-_LEAST_KEYS = 128  # in a split
+_LEAST_KEYS = 128  # the fewest keys in a split
 
 
 class AttentionPlanner:
-    """One pass's attention. A program takes its `metadata`; a call runs one layer by itself."""
+    """Plans one pass's attention. Programs read its `metadata`; calling it runs a single layer."""
 
     def __init__(
         self,

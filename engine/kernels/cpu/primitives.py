@@ -37,7 +37,7 @@ class Operand:
         return self.context.cast(self.builder, self.value, self.type, getattr(types, f"int{bits}"))
 
     def floats(self) -> Any:
-        """A vector as it is; a scalar in every lane."""
+        """Returns the operand as a float vector. A scalar is broadcast to every lane."""
         if self.type == VECTOR:
             return self.value
         return splat(
@@ -48,7 +48,7 @@ class Operand:
         return self.context.make_array(self.type)(self.context, self.builder, self.value)
 
     def address(self, index: "Operand") -> Any:
-        """Of an array's element, unchecked."""
+        """Returns a pointer to the array's element at `index`, without a bounds check."""
         array = self.array()
         kinds, values = [index.type], [index.value]
         if isinstance(index.type, types.BaseTuple):
@@ -63,7 +63,7 @@ class Operand:
 def primitive(
     result: Any, operator: Any = None
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes `emit(builder, *operands)` callable in kernels, or the meaning of a vector operator."""
+    """Makes `emit(builder, *operands)` callable in kernels, or overloads a vector `operator`."""
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
         class Typing(AbstractTemplate):  # type: ignore[misc]
@@ -119,6 +119,6 @@ def constant(value: float) -> Any:
 
 
 def fetch(builder: Any, address: Any) -> None:
-    """Asks for a cache line, which may lie outside any array."""
+    """Prefetches a cache line. The address may lie outside any array."""
     word, byte = ir.IntType(32), builder.bitcast(address, ir.IntType(8).as_pointer())
     call(builder, "prefetch.p0", ir.VoidType(), byte, word(0), word(2), word(1))

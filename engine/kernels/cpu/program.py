@@ -1,4 +1,4 @@
-"""A program's operations as the executor's instructions."""
+"""Translates a program's operations into the executor's instructions."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -26,8 +26,9 @@ from .records import (
 
 
 class CompiledProgram:
-    """One call for any operations but `Transform`. Their projections must be `PanelLinear`, and
-    their attentions must all have the same numbers of heads.
+    """Runs a list of operations, other than `Transform`, in one call.
+
+    Their projections must be `PanelLinear`, and their attentions must have equal head counts.
     """
 
     def __init__(self, ops: Sequence[Op], space: Workspace) -> None:
@@ -72,7 +73,7 @@ def store_instruction(rotary: Rotary | None, qkv_width: int, query_width: int) -
 
 
 def _query_width(ops: Sequence[Op]) -> int:
-    """It is the width of attention's result too, which the next projection reads."""
+    """Returns the queries' width, which is the input width of the projection after attention."""
     after = ops[next((n for n, op in enumerate(ops) if isinstance(op, Attention)), len(ops)) :]
     readers = (cast(PanelLinear, op.projection) for op in after if isinstance(op, AddToHidden))
     return next((linear.depth for linear in readers), 0)

@@ -19,7 +19,7 @@ _ALONE = Fields(source=HIDDEN, target=HEADS)
 
 
 class PanelLinear:
-    """For `multiply`. int8 weights have a scale for each output."""
+    """A linear layer packed in panels for `multiply`. int8 weights have a scale per output."""
 
     def __init__(self, weights: Weights, space: Workspace) -> None:
         self._space, quantize = space, space.weights == torch.int8
@@ -82,7 +82,7 @@ class PanelLinear:
 
 
 class OneDnnLinear:
-    """For CPUs where oneDNN does better: those with AMX, and those without AVX2."""
+    """A linear layer on oneDNN, which is faster on CPUs with AMX and on those without AVX2."""
 
     def __init__(self, weights: Weights) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weights.weight.contiguous())
@@ -99,7 +99,7 @@ class OneDnnLinear:
 
     @classmethod
     def works(cls, dtype: torch.dtype) -> bool:
-        """Its operators are private to torch, and some builds and CPUs lack them."""
+        """Whether torch's private oneDNN operators work. Some builds and CPUs lack them."""
         weight, x = torch.arange(6.0).view(2, 3), torch.ones(1, 3)
         try:
             return torch.equal(cls(Weights(weight.to(dtype)))(x), x @ weight.T)

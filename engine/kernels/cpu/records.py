@@ -1,4 +1,4 @@
-"""What Python tells the executor, as NumPy records.
+"""The executor's instructions and batch metadata, as NumPy records.
 
 numba compiles slowly for long lists of arrays, and for every new length again. So arrays travel as
 addresses in records of a fixed type, and `array_at` makes arrays of them again.
@@ -42,7 +42,7 @@ INSTRUCTION = np.dtype(
         ("activation", np.int64),
         ("adds", np.int64),  # whether the result is added to the target
         # STORE_KV, ATTEND and MERGE_SPLITS
-        ("layer", np.int64),  # of the cache
+        ("layer", np.int64),  # the layer of the KV cache
         ("is_cross", np.int64),  # which of the two METADATA applies
         # STORE_KV
         ("rotary", np.intp),  # `Rotary.table`, or 0
@@ -81,7 +81,7 @@ METADATA = np.dtype(
 
 
 class Fields:
-    """Some fields of a record. It keeps alive the arrays and tensors whose addresses they hold."""
+    """Values for some fields of a record. Keeps alive the arrays that are passed by address."""
 
     def __init__(self, **values: Array | Tensor | float) -> None:
         self.values = values
@@ -90,7 +90,7 @@ class Fields:
         return Fields(**self.values | other.values)
 
     def row(self, dtype: np.dtype[np.void]) -> tuple[float, ...]:
-        """The fields that are not given are 0."""
+        """Returns the values as one record of `dtype`. Fields that are not given are 0."""
         numbers = dict.fromkeys(dtype.names or (), 0.0)
         for name, value in self.values.items():
             numbers[name] = address(value) if isinstance(value, Tensor | np.ndarray) else value

@@ -39,12 +39,12 @@ def _select(
     sums: Array,
     masks: Array,
     lists: Array,
-    bounds: Array,  # of each group's rows
-    places: Array,  # of each group's keys
+    bounds: Array,  # [groups + 1] the bounds of each group's rows
+    places: Array,  # [groups + 1] the bounds of each group's keys
     heaps: Array,
     totals: Array,
 ) -> None:
-    """Each thread keeps a heap for each group. The first thread's end up holding the answer."""
+    """Finds each group's best keys with a heap per thread, and sorts them into `heaps[0]`."""
     threads, vocab = len(heaps), logits.shape[1]
     for thread in prange(threads):
         group, number = 0, np.int64(thread)
@@ -112,14 +112,14 @@ def _offer(heap: Array, value: float, index: int) -> None:
 
 @jit_inline
 def _legal(mask: Array, vocab: int, at: int) -> int:
-    """Of the lanes from token `at` on. An empty mask allows all."""
+    """Returns a bit for each legal token in the vector at `at`. An empty mask allows all."""
     lanes = _ALL_LANES if at + LANES <= vocab else (1 << vocab - at) - 1
     return lanes & mask[at >> 4] if len(mask) else lanes
 
 
 @jit_inline
 def _measure(row: Array, mask: Array, normalize: int) -> tuple[np.float32, np.float32]:
-    """The greatest of the legal values, and what normalising takes off each."""
+    """Returns the greatest legal logit, and the log-sum-exp to subtract (0 if not normalizing)."""
     vocab, peaks = len(row), full(-np.inf)
     for at in range(0, vocab, LANES):
         lanes = _legal(mask, vocab, at)
@@ -156,13 +156,13 @@ def _scan(row: Array, mask: Array, shift: float, before: float, first: int, heap
 
 @jit_inline
 def _flip(bits: np.int64) -> np.int64:
-    """Between a float's bits and an integer that sorts as the float does."""
+    """Converts a float's bits to an integer that sorts as the float does, or back."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @jit_inline
 def _threshold(heap: Array) -> np.float32:
-    """What a sum must reach to matter. It is finite, so that -inf never does."""
+    """Returns the least sum that can enter the heap. It is finite, so -inf never enters."""
     return max(np.int32(_flip(heap[0] >> 32)).view(np.float32), np.float32(_LEAST))
 
 

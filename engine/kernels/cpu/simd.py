@@ -47,7 +47,7 @@ def full(builder: Any, scalar: Operand) -> Any:
 
 @primitive(VECTOR)
 def load(builder: Any, array: Operand, index: Operand, count: Operand | None = None) -> Any:
-    """From `index` along the last axis. Lanes from `count` on are not read, and hold 0."""
+    """Loads a vector at `index` along the last axis. Lanes from `count` on are 0, and not read."""
     kind = FLOATS if array.type.dtype == types.float32 else _HALVES
     address = builder.bitcast(array.address(index), kind.as_pointer())
     if count is None:
@@ -95,7 +95,7 @@ def store(
 def store_two_rows(
     builder: Any, array: Operand, index: Operand, first: Operand, second: Operand
 ) -> None:
-    """At an even row and the next, as `tile` reads them: two of bfloat16 interleave into one."""
+    """Stores an even row and the next in `tile`'s layout, which interleaves bfloat16 rows."""
     row, column = cgutils.unpack_tuple(builder, index.value)
 
     def write(vector: Any, row: Any, column: Any) -> None:
@@ -116,7 +116,7 @@ def store_two_rows(
 
 @primitive(types.void)
 def transpose(builder: Any, source: Operand, at: Operand, target: Operand, to: Operand) -> None:
-    """A square of 8 x 8 words, each one float32 or two bfloat16."""
+    """Transposes a square of 8 x 8 words. A word is one float32 or two bfloat16."""
     kind = ir.VectorType(ir.FloatType(), 8)
 
     def row(array: Operand, corner: Operand, number: int) -> Any:
@@ -147,14 +147,14 @@ def prefetch(builder: Any, array: Operand, index: Operand) -> None:
 
 @primitive(VECTOR)
 def maximum(builder: Any, left: Operand, right: Operand) -> Any:
-    """`right` where either is NaN."""
+    """Returns the maximum of each lane, or `right` where either is NaN."""
     a, b = left.floats(), right.floats()
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 @primitive(types.int64)
 def at_least(builder: Any, left: Operand, right: Operand) -> Any:
-    """The lanes where `left >= right`."""
+    """Returns a bitmask of the lanes where `left >= right`."""
     lanes = builder.fcmp_ordered(">=", left.floats(), right.floats())
     return builder.zext(builder.bitcast(lanes, ir.IntType(LANES)), ir.IntType(64))
 
@@ -185,7 +185,7 @@ def greatest(builder: Any, vector: Operand) -> Any:
 
 @primitive(VECTOR)
 def exp(builder: Any, vector: Operand) -> Any:
-    """For values up to 88, within 2e-7 of the result. It is 0 from -87 down."""
+    """Approximates exp for values up to 88, to a relative error of 2e-7. Below -87 it is 0."""
 
     def fma(*terms: Any) -> Any:
         return call(builder, "fmuladd.v16f32", FLOATS, *terms)
@@ -206,7 +206,7 @@ def exp(builder: Any, vector: Operand) -> Any:
 
 
 def _rounded(builder: Any, floats: Any) -> Any:
-    """Words whose high halves are the nearest bfloat16."""
+    """Rounds floats to 32-bit words whose high halves are the nearest bfloat16."""
     return builder.add(builder.bitcast(floats, WORDS), constant(0x8000))
 
 

@@ -1,6 +1,6 @@
 """numba's loops run on torch's threads: both use OpenMP, and one team of the same size.
 
-Not so on macOS. There torch brings its own copy of OpenMP, and loading a second can crash numba.
+macOS is the exception: torch brings its own OpenMP there, and loading a second can crash numba.
 """
 
 import logging

@@ -30,20 +30,20 @@ _BYTE, _WORD, _INDEX = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def has_feature(name: str) -> bool:
-    """Of the CPU that numba compiles for."""
+    """Whether the CPU that numba compiles for has this feature."""
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
-HAS_AVX512 = has_feature("avx512f")  # whose registers hold 32 vectors, where others hold 8
-ROWS = 6 if HAS_AVX512 else 5  # of a tile: as many as the registers take
+HAS_AVX512 = has_feature("avx512f")  # Its registers hold 32 vectors; other CPUs' hold 8.
+ROWS = 6 if HAS_AVX512 else 5  # rows in a tile: as many as fit in the registers
 
 
 def tiler(shapes: Sequence[tuple[int, int]]) -> Callable[..., Any]:
-    """A primitive `tile(shape, sums, x, top, w, left, depth)` for these (rows, vectors) shapes.
+    """Builds a primitive `tile(shape, sums, x, top, w, left, depth)` for (rows, vectors) `shapes`.
 
-    It sets the top left corner of `sums` to that of `x[top:] @ w[:depth, left:]`. Three more
-    arguments may follow. It then prefetches from `ahead` bytes past the start of `w` on,
-    `prefetch_rate` bytes further for each vector of `w` that it reads. And where a tile runs in
+    It sets the top left corner of `sums` to that of `x[top:] @ w[:depth, left:]`. Three optional
+    arguments follow: `ahead`, `prefetch_rate` and `stretch`. Prefetching starts `ahead` bytes into
+    `w`, and advances `prefetch_rate` bytes for each vector of `w` that is read. If a tile runs in
     pieces, they take turns after each `stretch` of the depth.
     """
 
@@ -116,7 +116,7 @@ def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
 
 
 def _pieces(rows: int, vectors: int) -> list[tuple[range, range]]:
-    """Parts of a tile whose sums fit the registers. With AVX-512 that is all of it."""
+    """Splits a tile into pieces whose sums fit in the registers. AVX-512 needs only one piece."""
     room = 24 if HAS_AVX512 else 5
     height = math.ceil(rows / math.ceil(rows / room))
     width = math.ceil(vectors / math.ceil(vectors / (room // height)))
@@ -140,7 +140,7 @@ def _bfloat16(builder: Any, total: Any, x: Any, w: Any) -> Any:
 
 
 def _int16(builder: Any, total: Any, x: Any, w: Any) -> Any:
-    """LLVM knows this pattern as one instruction."""
+    """Multiplies int16 pairs and adds them to `total`. LLVM fuses this into one instruction."""
     halves, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
     products = builder.mul(builder.sext(builder.bitcast(x, halves), wide), builder.sext(w, wide))
     pairs = builder.add(*(shuffle(builder, products, [*range(n, 2 * LANES, 2)]) for n in (0, 1)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..interface import AttentionMetadata, Scoring
 
 _MOST_SPLITS = 16
-_SPLIT_KEYS = 256  # a shorter share of a trunk is not worth merging
+_SPLIT_KEYS = 256  # A split with fewer keys than this is not worth the cost of merging it.
 _NO_WINDOW = 1 << 30
 _FLOOR = tl.constexpr(-1e30)  # the best score of a row that has seen no key; -inf would give NaN
 
@@ -136,7 +136,7 @@ def _attend_private(
     WIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, private: tl.tensor,
     private_start: tl.tensor, depths: tl.tensor,
 ) -> None:  # fmt: skip
-    """Merges one token's splits, goes on through its own slots, and overwrites the first split."""
+    """Merges one token's splits, attends to its private slots, and writes to the first split."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     depth, splits = tl.load(depths + token), tl.load(split_count)
     if (depth == 0) & (splits == 1):
@@ -179,7 +179,7 @@ def _absorb(
     bias: tl.tensor, REACH: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Takes `slots[start:stop]` into a running softmax. Each row sees the first `seen` slots."""
+    """Adds `slots[start:stop]` to an online softmax. Each row sees the first `seen` slots."""
     dims = tl.arange(0, WIDE)[None, :]
     keys = cache + capacity.to(tl.int64) * kv_head * DIM
     values = keys + capacity.to(tl.int64) * KV_HEADS * DIM

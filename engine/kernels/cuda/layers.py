@@ -26,8 +26,8 @@ from ..interface import (
 from ..transfer import upload
 from .attention import TreeAttention
 
-_GATES = 1024  # to a program
-_HEAD_TILE = 32  # rows, and columns
+_GATES = 1024  # SwiGLU outputs per Triton program
+_HEAD_TILE = 32  # the height and width of a tile in `_head_columns`
 
 
 class TritonKernels:
@@ -59,7 +59,7 @@ class TritonKernels:
         return qkv[:, :heads]
 
     def program(self, ops: Sequence[Op]) -> Program:
-        return partial(run_eagerly, self, ops)  # CUDA graphs are what saves the calls here.
+        return partial(run_eagerly, self, ops)  # On a GPU, CUDA graphs remove the call overhead.
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:
@@ -67,7 +67,7 @@ def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:
 
 
 def _cover(size: int) -> int:
-    """The least power of two that is not smaller."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -127,7 +127,7 @@ def _head_columns(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, out: tl.tensor,
     stride: tl.tensor, rows: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Only the listed columns of `x @ weight.T + bias`, each written to its own place."""
+    """Computes only the listed columns of `x @ weight.T + bias`, into those columns of `out`."""
     row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     at = tl.program_id(1) * TILE + tl.arange(0, TILE)
     column = tl.load(columns + at, at < count, 0).to(tl.int64)
@@ -157,7 +157,7 @@ def _rotate_and_store(
     key_eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     ROWS: tl.constexpr, KV_ROWS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Three programs a token: its queries, which stay where they are, its keys and its values."""
+    """Runs three programs per token: for its queries (in place), its keys and its values."""
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token).to(tl.int64)
     queries = qkv + token * (HEADS + 2 * KV_HEADS) * DIM

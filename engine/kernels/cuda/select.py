@@ -2,10 +2,11 @@
 
 Each row is scored once, and gives a key for each token of its list, or else for each block of its
 tokens. A group's best `count` tokens lie in the `count` blocks whose own best rank highest, so only
-those blocks are opened. A block is a run of indices, so its key is its best sum and first index.
+those blocks are opened (expanded into a key per token). A block is a run of indices, so its key is
+its best sum and first index.
 
-The best keys of a group are found in two launches. Each slice of them keeps its own best, and each
-key that is kept counts those above it, which gives its place.
+The best keys of a group are found in two launches. The first keeps the best keys of each slice. The
+second ranks each kept key by counting the kept keys above it.
 """
 
 from dataclasses import dataclass
@@ -23,13 +24,13 @@ from ..transfer import upload
 _BLOCK = 128  # tokens
 _SCANNED = 32  # blocks that a program reads at once
 _SLICE = 8192  # keys, unless that would make a group keep more than _MOST_KEPT
-_MOST_KEPT = 8192  # placing them takes the square of their number
-_PLACED = 32  # keys to a program
+_MOST_KEPT = 8192  # keys per group; ranking them takes quadratic time
+_PLACED = 32  # keys that one program ranks
 _TILE = 1024  # keys that a program reads at once
 
 _NOTHING, _ALL, _LEGAL = (tl.constexpr(kind.value) for kind in Normalize)
 _NO_KEY = tl.constexpr(NO_CANDIDATE)
-_NOT_OPENED = -1  # in place of a group's first row: its keys are those of tokens
+_NOT_OPENED = -1  # replaces a group's first row when its keys stand for tokens, not blocks
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _Round:
 
     slices: Ints  # start, stop, how many to keep, and where they go
     places: Ints  # its group's kept start and stop, its first key, the count, the target, first row
-    stop: int  # of the scratch memory that is taken so far
+    stop: int  # the end of the scratch memory used so far
 
 
 def select(logits: Tensor, table: SelectionTable) -> Selected:
@@ -66,7 +67,10 @@ def select(logits: Tensor, table: SelectionTable) -> Selected:
 
 
 def _plan(table: SelectionTable, bounds: Ints, result_starts: Ints) -> list[_Round]:
-    """`bounds` are those of each group's keys. Groups that have blocks take a second round."""
+    """Plans the rounds that find each group's best keys. Groups with blocks take a second round.
+
+    `bounds` delimits each group's keys.
+    """
     first_rows, counts, sizes = table.group_bounds[:-1], table.counts, np.diff(bounds)
     has_blocks = table.list_starts[first_rows] < 0
     # No more blocks are opened than there are, so their keys take at most twice the logits' memory.
@@ -89,7 +93,7 @@ def _plan(table: SelectionTable, bounds: Ints, result_starts: Ints) -> list[_Rou
 def _round(
     starts: Ints, sizes: Ints, counts: Ints, targets: Ints, first_rows: Ints, free: int
 ) -> _Round:
-    """Each argument has a value for each group. The scratch memory is unused from `free` on."""
+    """Plans one round. Each array has a value per group. Scratch memory is free from `free` on."""
     cuts = np.maximum(1, np.minimum(-(-sizes // _SLICE), _MOST_KEPT // counts))
     length = -(-sizes // cuts)
     kept = np.minimum(counts, length)
@@ -116,7 +120,7 @@ def _score_rows(
     sums: tl.tensor, totals: tl.tensor, lists: tl.tensor, keys: tl.tensor,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row's log-sum-exp, and the keys of its listed tokens or its blocks."""
+    """Computes one row's log-sum-exp, and the keys of its listed tokens or its blocks."""
     number = tl.program_id(0).to(tl.int64)
     row = rows + number * _COLUMNS
     normalize, mask_row = tl.load(row + _NORMALIZE), tl.load(row + _MASK)
@@ -134,7 +138,7 @@ def _score_rows(
         masked = x
         if mask_row >= 0:
             masked = _mask(x, masks, mask_row, token, token < vocab, vocab)
-        if list_start < 0:  # The block's best logit waits in the place of its key.
+        if list_start < 0:  # The block's best logit is stored where its key will go.
             best = tl.max(tl.where(masked == masked, masked, float("-inf")), 1)
             tl.store(own + block, best.to(tl.int32, bitcast=True).to(tl.int64), block < size)
         top, mass = _add_mass(top, mass, tl.where(normalize == _LEGAL, masked, x))
@@ -201,7 +205,7 @@ def _place(
     sums: tl.tensor, totals: tl.tensor, keys: tl.tensor, places: tl.tensor, results: tl.tensor,
     BLOCK: tl.constexpr, PLACED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Puts some kept keys in their places: tokens among the results, and blocks opened."""
+    """Ranks some kept keys. Winning tokens go to `results`, and winning blocks are opened."""
     task = places + tl.program_id(0).to(tl.int64) * 6
     start, stop, count = tl.load(task), tl.load(task + 1), tl.load(task + 3)
     target, first_row = tl.load(task + 4), tl.load(task + 5)
@@ -247,7 +251,7 @@ def _mask(
 
 @triton.jit
 def _add_mass(top: tl.tensor, mass: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A running log-sum-exp: the greatest value so far, and the sum of exp(value - greatest)."""
+    """Adds `x` to an online log-sum-exp. Returns the maximum and the sum of exp(x - maximum)."""
     higher = tl.maximum(top, tl.max(x))
     shift = _finite(higher)
     return higher, mass * tl.exp(top - shift) + tl.sum(tl.exp(x - shift))
@@ -255,13 +259,13 @@ def _add_mass(top: tl.tensor, mass: tl.tensor, x: tl.tensor) -> tuple[tl.tensor,
 
 @triton.jit
 def _finite(top: tl.tensor) -> tl.tensor:
-    """What to subtract before `exp`. Subtracting -inf would give NaN."""
+    """Returns the shift to subtract before `exp`: `top`, or 0 for -inf, which would give NaN."""
     return tl.where(top == float("-inf"), 0.0, top)
 
 
 @triton.jit
 def _key(score: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """An impossible candidate, or a NaN, gets no key."""
+    """Packs a score and an index into a sortable key. A score of -inf or NaN gives `_NO_KEY`."""
     bits = tl.minimum(score, 3.4028234663852886e38).to(tl.int32, bitcast=True)
     key = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32 | (~index & 0xFFFFFFFF)
     return tl.where(score > float("-inf"), key, _NO_KEY)
