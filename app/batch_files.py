@@ -1,4 +1,4 @@
-"""A batch's output, and the journal from which an interrupted batch goes on.
+"""A batch's output, and the journal from which an interrupted batch resumes.
 
 OUT is written in order, so a finished answer may have to wait for a slower one. The journal beside
 it takes each answer at once, and is removed when the batch is complete.
@@ -25,8 +25,8 @@ class Answer:
     text: str  # a line of OUT
     failed: bool = False
     cut_off: int = 0  # outputs that ended at `max_tokens`
-    is_joined: bool = False  # Its line breaks became spaces.
-    is_blank: bool = False  # It stands for a blank line.
+    is_joined: bool = False  # Line breaks in the text were replaced by spaces.
+    is_blank: bool = False  # The input line was blank.
 
 
 @dataclass
@@ -43,15 +43,15 @@ class Tally:
         self.joined += answer.is_joined
 
 
-# A line's index in OUT, a digest of all that its answer depends on, and the answer.
+# A journal record: a line's index in OUT, a digest of all its answer depends on, and the answer.
 _RECORD = TypeAdapter(tuple[int, str, Answer])
 
 
 class AnswerFile:
-    """Takes answers in any order. Changes no file before `writing`."""
+    """Takes answers in any order and writes them in order. No file changes before `writing`."""
 
     def __init__(self, path: Path, digests: Sequence[str]) -> None:
-        """There is a digest for each line that OUT will have."""
+        """`digests` has one digest for each line that OUT will have."""
         self.path, self._digests, self.tally = path, digests, Tally()
         self._written, self._waiting = 0, dict[int, Answer]()
         self._kept_bytes = self._kept_journal_bytes = 0
@@ -65,10 +65,10 @@ class AnswerFile:
         return [index for index in indices if index not in self._waiting]
 
     def recover(self, read_back: Callable[[int, str], Answer | None]) -> None:
-        """Takes over an earlier run's answers.
+        """Recovers an earlier run's answers from OUT and the journal.
 
-        `read_back(index, text)` describes a line that the journal lacks, or is None if that text
-        cannot be the line's answer.
+        For a line of OUT that the journal lacks, `read_back(index, text)` returns its `Answer`, or
+        None if that text cannot be the line's answer.
         """
         if not self.path.is_file():
             raise LoadError(f"--resume needs OUT to be a file, and {self.path} is none.")
@@ -94,7 +94,7 @@ class AnswerFile:
     def writing(self) -> Iterator[None]:
         with ExitStack() as files:
             self._file = files.enter_context(self.path.open("ab"))
-            if self.path.is_file():  # and so no pipe or terminal
+            if self.path.is_file():  # A pipe or a terminal gets no journal.
                 try:
                     self._journal = files.enter_context(self._journal_path.open("ab"))
                 except OSError as error:
@@ -140,6 +140,6 @@ class AnswerFile:
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:
-    """A last line without its line break was being written when the batch was killed."""
+    """Yields the complete lines. A last line without a line break was cut off by a kill."""
     with path.open("rb") as file:
         yield from (line for line in file if line.endswith(b"\n"))

@@ -11,13 +11,13 @@ from ..engine.frontend.budget import ByteBudget, Lease
 if TYPE_CHECKING:
     from ..engine.frontend.admission import Admission
 
-SMALL_BODY = 32 << 10  # bytes, which are read in about the time that a hop to a thread takes
+SMALL_BODY = 32 << 10  # bytes; parsing this many takes about as long as a hop to a thread
 MEDIUM_BODY = 1 << 20
-_WORST_GROWTH = 32  # from bytes of JSON to Python's objects, as in [[],[],...]
+_WORST_GROWTH = 32  # the most bytes of Python objects per byte of JSON, as in [[],[],...]
 
 
 class Arrival:
-    """An HTTP request, from its first byte. One with a small body holds nothing."""
+    """An HTTP request's arrival time, and the memory and queue place that a large body holds."""
 
     def __init__(self) -> None:
         self.time = time.monotonic()
@@ -30,7 +30,7 @@ class Arrival:
         return arrival
 
     def join_queue(self, admission: "Admission") -> None:
-        """Until the body is parsed. From then on the engine counts the request itself."""
+        """Holds a queue place until the body is parsed. Then the engine counts the request."""
         self._place = ExitStack()
         self._place.enter_context(admission.places(1))
 
@@ -45,19 +45,19 @@ class Arrival:
 
 
 class BodyMemory:
-    """Bodies of different kinds have a budget each, so that none waits behind far larger ones."""
+    """Medium bodies, large ones and uploads have separate budgets, so none blocks another kind."""
 
     def __init__(self) -> None:
         self._medium, self._large = ByteBudget(256 << 20), ByteBudget(384 << 20)
         self._uploads = ByteBudget(384 << 20)
 
     async def reserve(self, size: int, is_upload: bool) -> Lease:
-        """Waits for room for whatever a body of this size may turn out to hold."""
+        """Waits for and reserves the most memory that a body of this size can take once parsed."""
         large = self._uploads if is_upload else self._large
         return await (self._medium if size <= MEDIUM_BODY else large).take(size * _WORST_GROWTH)
 
 
 def parsed_size(body: bytearray) -> int:
-    """About how many bytes the body and its parsed values take together."""
+    """Estimates how many bytes the body and its parsed values take together."""
     containers, values = body.count(b"[") + body.count(b"{"), body.count(b",") + body.count(b":")
     return 4 * len(body) + 96 * containers + 64 * values

@@ -199,7 +199,7 @@ def evaluate_cases(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, TextIOWrapper):  # A model can say more than a terminal can spell.
+    if isinstance(sys.stdout, TextIOWrapper):  # The terminal's encoding may lack some characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

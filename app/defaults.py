@@ -1,4 +1,4 @@
-"""A line of a file as a request, with the command's flags for the fields that it lacks."""
+"""Turns a line of a file into a request. The command's flags fill in the fields that it lacks."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _RANKED = ("catalog", "candidates")
 
 
 def read_object(row: str) -> Json:
-    """A line's fields. Null means unset."""
+    """Parses a line's JSON object, and drops null fields, which count as unset."""
     if not isinstance(line := parse_line(row), dict):
         raise InvalidRequest("The request must be a JSON object.")
     return {name: value for name, value in line.items() if value is not None}
@@ -42,7 +42,7 @@ class Defaults:
             kind.read(self._fields_of(kind))
 
     def ranking_only_catalog(self, settings: EngineSettings) -> Self:
-        """With the catalog that `settings` load, if they load just one and none is chosen."""
+        """Returns defaults that rank the sole catalog in `settings`, if nothing else is chosen."""
         if len(settings.catalog) != 1 or self.kind_of({}) is RankRequest:
             return self
         name, _, _ = settings.catalog[0].partition("=")

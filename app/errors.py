@@ -1,4 +1,4 @@
-"""The errors that only a server has, and the status and JSON of every error."""
+"""The server's own errors, and the HTTP status and JSON body of every error."""
 
 from typing import Any
 

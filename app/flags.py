@@ -36,12 +36,12 @@ def flags_of(model: type[BaseModel], without: Collection[str] = ()) -> Callable[
 
 
 def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags for this model that were on the command line, as text."""
+    """Returns the flags of this pydantic model that were on the command line, still as text."""
     return {k: v for k, v in flags.items() if k in model.model_fields and v not in (None, [])}
 
 
 def request_fields(model: type[BaseModel], flags: Mapping[str, Any]) -> Json:
-    """The same as a request's JSON. --catalog is left out: that flag loads a file."""
+    """Returns the given flags as a request's JSON, without --catalog, which loads a file."""
     texts = given(model, {**flags, "catalog": None})
     return {name: read_value(name, model.model_fields[name], text) for name, text in texts.items()}
 
@@ -51,7 +51,7 @@ def flag_of(name: str) -> str:
 
 
 def read_settings(kind: type[S], **flags: Any) -> S:
-    """A flag wins over its variable, and that over the default."""
+    """Builds the settings. A flag overrides its environment variable, and that the default."""
     try:
         return kind(**given(kind, flags))
     except ValidationError as invalid:
@@ -62,13 +62,13 @@ def read_settings(kind: type[S], **flags: Any) -> S:
 
 
 def read_value(name: str, field: FieldInfo, text: bool | str | list[str]) -> object:
-    """A flag's value is JSON, unless it is free text or a bare word."""
+    """Parses a flag's value as JSON, unless it is free text or a bare word."""
     if isinstance(text, bool) or name == "stop" or is_free_text(field):
         return text
     if isinstance(text, str):
         is_word = text[:1].isalpha() and text not in ("true", "false")
         return text if is_word else parse_json(text, flag_of(name))
-    # A repeatable flag, whose one value may be the whole list. Entries such as 007 stay text.
+    # The flag is repeatable, and a single value may be the whole list. Entries like 007 stay text.
     lists_entries = name in ENTRY_LISTS
     if len(text) == 1 and text[0].startswith(("[", "{") if lists_entries else "["):
         return parse_json(text[0], flag_of(name))
@@ -82,7 +82,7 @@ def is_free_text(field: FieldInfo) -> bool:
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Values stay text, for pydantic to convert; a flag that is not given is None."""
+    """Builds a field's option. Values stay text for pydantic to convert; an absent flag is None."""
     repeats = field.default == [] or name in ENTRY_LISTS
     kind: Any = bool if field.annotation is bool else list[str] if repeats else str
     notes = [str(field.description), *["Repeatable."] * repeats]

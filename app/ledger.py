@@ -18,7 +18,7 @@ _TIMEOUT = 60  # seconds
 
 @dataclass(frozen=True)
 class LedgerEntry:
-    """What is stored under a name, or the part of it that somebody lacks."""
+    """A catalog's snapshot and patches, or only the part of them that another process lacks."""
 
     head: LogHead = NOTHING
     snapshot: bytearray | None = field(default=None, repr=False)
@@ -53,12 +53,12 @@ class Ledger:
 
 
 class LedgerStorage:
-    """A replica's copy, as a `Storage`. `ledger` is Ray's handle to the deployment."""
+    """A `Storage` over a replica's copy of the ledger. `ledger` is the deployment's Ray handle."""
 
     def __init__(self, ledger: Any) -> None:
         self._ledger = ledger
         self._records: dict[str, LedgerEntry] = {}
-        self._written: dict[str, bytearray] = {}  # snapshots that no head names yet
+        self._written: dict[str, bytearray] = {}  # snapshots that are not committed yet
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
@@ -101,7 +101,7 @@ class LedgerStorage:
         pass
 
     def _synchronize(self) -> None:
-        """Copies each record to whichever side has the older one."""
+        """Copies each `LedgerEntry` to whichever side, ledger or replica, has the older one."""
         with self._lock:
             heads: dict[str, LogHead] = self._ask("heads")
             for name in {*heads, *self._records}:
@@ -110,7 +110,7 @@ class LedgerStorage:
                     self._ask("commit", name, theirs, own.since(theirs))
                 elif own.head != theirs:
                     news: LedgerEntry = self._ask("read", name, own.head)
-                    if _age(news.head) >= _age(own.head):  # Else the ledger has just restarted.
+                    if _age(news.head) >= _age(own.head):  # Older news means a restarted ledger.
                         self._records[name] = own.updated(news)
 
     def _ask(self, method: str, *arguments: object) -> Any:
@@ -122,5 +122,5 @@ class LedgerStorage:
 
 
 def _age(head: LogHead) -> tuple[int, int]:
-    """A merge raises the base and keeps the version."""
+    """Returns a sort key, greater for newer heads. A merge raises the base but not the version."""
     return head.version, head.base

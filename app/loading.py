@@ -1,4 +1,4 @@
-"""From settings to an engine that holds its catalog files."""
+"""Builds an engine from settings, and loads the catalog files into it."""
 
 import logging
 from contextlib import ExitStack
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def load_engine(settings: EngineSettings) -> "Engine":
-    """The model with its plugins and catalog files. Blocks, and raises `LoadError`."""
+    """Loads the model with its plugins and catalog files. Blocks, and may raise `LoadError`."""
     options = settings.options()
     pairs = (pair.split("=", 1) for pair in settings.catalog)
     files = {name: CatalogFile(Path(path).expanduser()) for name, path in pairs}
@@ -45,7 +45,7 @@ def load_engine(settings: EngineSettings) -> "Engine":
 
 
 def _check_default_base(model: str, adapter: str) -> None:
-    """Nobody has chosen this model, so it must be the one that the adapter was trained on."""
+    """Checks that the adapter was trained on the default model, which the user did not choose."""
     from ..engine.model.checkpoint import named_base
     from ..engine.model.source import Source
 
@@ -69,7 +69,7 @@ def _load_catalog(catalogs: "Catalogs", name: str, file: CatalogFile, may_skip: 
 
 
 def _log_catalog(info: "CatalogInfo", path: Path) -> None:
-    """The sample lets a user see whether entries are spelled as they were in training."""
+    """Logs a loaded catalog, with sample tokens to check against the spelling in training."""
     sample = "; ".join(f"{names} after {prefix!r}" for prefix, names in info.sample.items())
     if len({tuple(names) for names in info.sample.values()}) == 1:
         sample = str(next(iter(info.sample.values())))
@@ -87,7 +87,7 @@ def _log_catalog(info: "CatalogInfo", path: Path) -> None:
 
 
 def _check_template(engine: "Engine", path: Path) -> None:
-    """A template may refuse this one chat, but must be Jinja."""
+    """Checks that the chat template is valid Jinja. It is free to reject the sample chat."""
     try:
         engine.vocabulary.encode_prompt(Chat([{"role": "user", "content": "Hello"}]))
     except InvalidRequest as error:

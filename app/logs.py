@@ -25,7 +25,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_as_json(level: str) -> None:
-    """Libraries keep to warnings: at lower levels some of them log what clients sent."""
+    """Sets up JSON logs. Libraries stay at WARNING: below it, some log what clients sent."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
@@ -34,7 +34,7 @@ def log_as_json(level: str) -> None:
 
 
 def adopt_library_logs() -> None:
-    """These two set up plain-text handlers of their own as they are imported."""
+    """Removes the plain-text handlers that these two libraries install when they are imported."""
     for logger in map(logging.getLogger, ("transformers", "huggingface_hub")):
         logger.handlers.clear()
         logger.propagate = True

@@ -37,7 +37,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.responses = self._counter("responses", "HTTP responses.", "status")
         self.errors = self._counter("errors", "Errors, those in mid-stream included.", "code")
-        for code in STATUS:  # A series that starts at 1 shows no rate.
+        for code in STATUS:  # Start each series at 0, or rate() would miss its first error.
             self.errors.labels(code)
         self.batch_rows = self._histogram("batch_rows", "Logit rows in a forward pass.", _ROWS)
         self._width = self._histogram("beam_width", "A request's greatest width.", _ROWS)

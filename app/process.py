@@ -22,12 +22,12 @@ from .settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 3  # for the errors of requests that outlast the drain to reach their clients
-_GROWTH_BYTES = 64 << 20  # that make the server look for memory to give back
+_LAST_WORDS_SECONDS = 3  # time to send errors to the requests that outlast the drain
+_GROWTH_BYTES = 64 << 20  # Once resident memory grows this much, the server tries to free some.
 
 
 def serve(settings: Settings) -> None:
-    """Returns after a drain. Raises `LoadError` if the server cannot start."""
+    """Runs the server until it has drained. Raises `LoadError` if it cannot start."""
     settings.require_key_if_public(settings.host)
     log_as_json(settings.log_level)
     # The engine's thread retakes the GIL after each kernel, and by default waits 5 ms for it.
@@ -39,7 +39,7 @@ def serve(settings: Settings) -> None:
         server = _Server(Service(settings))
         threading.Thread(target=server.load, args=[url], daemon=True).start()
         server.run([listener])
-    gc.unfreeze()  # Else Triton, if it is installed, reports leaks at exit.
+    gc.unfreeze()  # Otherwise Triton, if it is installed, reports leaks at exit.
     if server.load_error:
         raise server.load_error
     server.closing.join(_LAST_WORDS_SECONDS)
@@ -77,8 +77,8 @@ class _Server(uvicorn.Server):
         self.closing = threading.Thread(target=service.close, daemon=True)  # A step may hang.
         self.cut_off_requests = False
         self._deadline = 0.0
-        self._tidy_bytes = 0  # the least that was resident since loading or the last tidying
-        self._was_busy = False  # at that tidying, so that there may be more to give back
+        self._tidy_bytes = 0  # the lowest resident size since loading or the last `_tidy`
+        self._was_busy = False  # Requests were open at the last cleanup, so more may be free now.
 
     def load(self, url: str) -> None:
         try:
@@ -91,7 +91,7 @@ class _Server(uvicorn.Server):
             log.info("Ready at %s", url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal ends the drain."""
+        """Starts the drain. A second signal ends it at once."""
         patience = 0 if self.service.draining else self.service.settings.drain_timeout
         self._deadline = time.monotonic() + patience
         self.service.draining = True
@@ -109,7 +109,7 @@ class _Server(uvicorn.Server):
         return self.load_error is not None or await super().on_tick(counter)
 
     async def _tidy(self, is_idle: bool) -> None:
-        """The allocator keeps what large requests have freed, unless it is told otherwise."""
+        """Returns freed memory to the OS. The allocator would keep what large requests freed."""
         resident = _resident_bytes()
         if resident > self._tidy_bytes + _GROWTH_BYTES or (is_idle and self._was_busy):
             gc.collect()

@@ -28,7 +28,7 @@ from .server import create_app
 from .service import Service
 from .settings import Settings
 
-if TYPE_CHECKING:  # The ledger has no use for torch.
+if TYPE_CHECKING:  # The ledger's process should not import torch.
     from ..engine.catalog.store import CatalogInfo
 
 log = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ _QUIET = {"enable_access_log": False}  # Hornbeam logs each request itself.
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """The application, for `serve run`. `args` are the flags of `hornbeam serve`."""
+    """Builds the application for `serve run`. `args` are the flags of `hornbeam serve`."""
     for name in args:
         if name in ("host", "port"):
             raise LoadError(f"Ray's proxy does the listening: set {name} in its http_options.")
         if name not in Settings.model_fields:
             raise LoadError(f"{quote(name)} is no setting. {nearest(name, Settings.model_fields)}")
     settings = read_settings(Settings, **args)
-    settings.options()  # Fails here, not in every replica, on a contradiction.
+    settings.options()  # Contradictory settings fail here, not in every replica.
     ledger = serve.deployment(Ledger, ray_actor_options={"num_cpus": 0}, logging_config=_QUIET)
     replica = serve.deployment(
         serve.ingress()(Replica),
@@ -62,12 +62,12 @@ class ReplicatedService(Service):
     """Answers a change to a catalog only once every running replica has it."""
 
     def __init__(self, settings: Settings, ledger: Any | None, replicas: Any) -> None:
-        # Every replica may write to the folder, which an engine would claim for itself alone.
+        # An engine would claim the folder as its only writer, so `load` opens it as shared instead.
         self._folder = None if settings.catalog_dir_read_only else settings.catalog_dir
         super().__init__(
             settings.model_copy(update={"catalog_dir": None}) if self._folder else settings
         )
-        # A node's own variables may name a folder that `build` did not know of.
+        # A node's environment variables may name a folder that `build` did not know of.
         self._ledger, self._replicas = None if settings.catalog_dir else ledger, replicas
 
     def load(self) -> None:
@@ -91,7 +91,7 @@ class ReplicatedService(Service):
 
     @contextmanager
     def _everywhere(self) -> Iterator[None]:
-        if self._ledger:  # One that has just restarted first needs what the replicas hold.
+        if self._ledger:  # A ledger that has just restarted first needs the replicas' copies.
             self._refresh_all("Nothing has changed: a replica cannot reach the ledger.")
         self.engine.catalogs.versions.refresh()
         yield
@@ -100,7 +100,7 @@ class ReplicatedService(Service):
     def _refresh_all(self, failure: str) -> None:
         try:
             for outcome in self._replicas.broadcast("refresh").results(return_exceptions=True):
-                if outcome and not isinstance(outcome, RayActorError):  # The dead need nothing.
+                if outcome and not isinstance(outcome, RayActorError):  # Skip dead replicas.
                     raise outcome
         except Exception as error:
             log.exception("A replica could not refresh its catalogs")
@@ -108,10 +108,10 @@ class ReplicatedService(Service):
 
 
 class Replica:
-    """Ray sends it no request until the constructor has loaded the model and the catalogs."""
+    """One replica. Ray sends it no request until `__init__` has loaded the model and catalogs."""
 
     async def __init__(self, given: dict[str, Any], ledger: Any) -> None:  # type: ignore[misc]
-        # This machine's variables fill in the rest. The proxy's address is not known here, so
+        # Environment variables fill in the rest. The proxy's address is not known here, so
         # it counts as public.
         given["host"] = "0.0.0.0"
         settings = Settings(**given)
@@ -146,7 +146,7 @@ class Replica:
         return metrics
 
     async def _all_metrics(self, request: Request) -> Response:
-        """A scrape lands on any one replica, so each must answer for all."""
+        """Reports the metrics of all replicas, since a scrape reaches only one of them."""
         reports = await self._replicas.broadcast("collect").results_async(
             timeout_s=_SCRAPE_TIMEOUT, return_exceptions=True
         )
@@ -168,7 +168,7 @@ class _Merged(Collector):
 
 @dataclass
 class _WithoutRequestId:
-    """Ray's proxy adds the same `X-Request-ID` to each response, which would then have two."""
+    """Removes `X-Request-ID` from responses: Ray's proxy adds the same header again."""
 
     app: ASGIApp
 

@@ -15,7 +15,11 @@ class Line(NamedTuple):
 
 
 def read_requests(path: Path, defaults: Defaults, own: str) -> tuple[list[Line], Defaults]:
-    """A table's rows become JSON, and use the template up. `own` is as in `request_tables`."""
+    """Returns the file's lines, and the defaults that still apply to them.
+
+    A table's rows become JSON with the template already applied, so the returned defaults have no
+    template. `own` is the command's own field: "id" for batch, "expected" for eval.
+    """
     if path.suffix.lower() not in TABLE_SUFFIXES:
         if defaults.template is not None and "{}" not in defaults.template:
             raise LoadError("--template needs {} where each line's text goes.")

@@ -25,7 +25,7 @@ _PLACEHOLDER = re.compile(r"\{((?:[^\W\d][\w -]*)?)\}")  # Other braces, such as
 
 
 def read_rows(path: Path, template: str | None, own: str) -> list[tuple[int, str]]:
-    """Each after the number of its line. `own` is the command's field: id or expected."""
+    """Returns (line number, JSON) for each row. `own` is the command's field: id or expected."""
     parts = _PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
     if len(parts) == 1:
         raise LoadError("--template needs {} or {column} where each row's text goes.")
@@ -46,7 +46,11 @@ def read_rows(path: Path, template: str | None, own: str) -> list[tuple[int, str
 
 
 def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[str, list[Any]]]:
-    """A column with a field's name sets that field, unless the template has it. Others are data."""
+    """Yields each request field with its value for every row.
+
+    A column that is named after a field sets it, unless the template uses that column. Other
+    columns set no field.
+    """
     by_field = {normalized(name): name for name in table.names}
     is_bare = parts == ["", "", ""]
     sources = []
@@ -66,7 +70,7 @@ def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[st
 
 
 def _source(table: Table, placeholder: str) -> str:
-    """The column that fills a placeholder."""
+    """Returns the name of the column that fills a placeholder."""
     if placeholder:
         name = one_of(table.names, [normalized(placeholder)], placeholder)
     else:
@@ -82,7 +86,7 @@ def _source(table: Table, placeholder: str) -> str:
 
 
 def _fill(table: Table, texts: list[str], sources: list[str]) -> list[str | None]:
-    """Cells stand in a prompt as they are written. A row that has none of them has no prompt."""
+    """Fills the template with each row's cells, verbatim. A row of empty cells gets None."""
     prompts: list[str | None] = []
     for row in zip(*(_texts(table, name) for name in sources), strict=True):
         pieces = ((cell or "") + text for cell, text in zip(row, texts[1:], strict=True))
@@ -100,7 +104,7 @@ def _texts(table: Table, name: str) -> list[Any]:
 
 
 def _read_field(table: Table, name: str, field: str) -> list[Any]:
-    """Numbers and booleans are a table's. Any other text is read as that field's flag is."""
+    """Reads a field's column. Numbers and booleans keep their types; text is parsed like a flag."""
 
     def convert(value: Any) -> Any:
         return (
@@ -114,7 +118,7 @@ def _read_field(table: Table, name: str, field: str) -> list[Any]:
 
 
 def _as_written(value: Any) -> Any:
-    """Parquet gives each row's object the keys of all rows, with null for those that it lacked."""
+    """Drops the null keys that Parquet adds to give every row's object the same keys."""
     if isinstance(value, dict):
         return {key: _as_written(item) for key, item in value.items() if item is not None}
     return list(map(_as_written, value)) if isinstance(value, list) else whole(value)

@@ -29,7 +29,7 @@ _STATIC = Path(__file__).parent / "static"
 
 
 def create_app(service: Service) -> FastAPI:
-    """The caller loads the service, before or after the app starts to answer."""
+    """Builds the app. The caller loads the service, before or after the app starts to answer."""
     settings = service.settings
     middleware = [  # outermost first
         Middleware(Reporting, service),
@@ -78,7 +78,7 @@ async def _playground(request: Request) -> FileResponse:
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
-    """Raises the framework's error again as Hornbeam's, which `Reporting` answers."""
+    """Re-raises Starlette's error as a Hornbeam error, which `Reporting` turns into a response."""
     path = quote(request.scope["path"])
     if error.status_code == 404:
         raise UnknownRoute(f"There is no route {path}. /docs lists them.")

@@ -30,7 +30,7 @@ class Service:
         self._engine: Engine | None = None
 
     def load(self) -> None:
-        """Blocks. Until it returns, `/health` passes and the model's routes answer 503."""
+        """Blocks while the engine loads. Meanwhile `/health` passes and model routes answer 503."""
         engine = load_engine(self.settings)
         engine.on_step = self.metrics.batch_rows.observe
         self.metrics.watch(engine.stats)
@@ -47,7 +47,7 @@ class Service:
             self.tasks.pop().cancel()
 
     def time_left(self, arrived: float) -> float | None:
-        """Of `--request-timeout`, for a request that came then by the monotonic clock."""
+        """Returns the seconds left of `--request-timeout`, if set. `arrived` is monotonic time."""
         seconds = self.settings.request_timeout
         return seconds and arrived + seconds - time.monotonic()
 
@@ -65,7 +65,7 @@ class Service:
 
     @property
     def engine(self) -> "Engine":
-        """The engine, for a new request."""
+        """The engine for a new request. Raises `Unavailable` while loading or draining."""
         if self.draining:
             raise Unavailable("The server is shutting down.")
         if self._engine is None:
@@ -73,11 +73,11 @@ class Service:
         return self._engine
 
     def failure(self) -> str | None:
-        """Why the engine will never serve again, if so."""
+        """Returns why the engine has failed for good, or None if it has not."""
         return self._engine.check_health(self.settings.step_timeout) if self._engine else None
 
     def model_name(self, asked: str | None) -> str:
-        """The name that responses carry, if a request may ask for `asked`."""
+        """Returns the model name for responses. Raises if `asked` is not a served name."""
         names = self.settings.model_names
         if asked is not None and asked not in names:
             raise UnknownModel(f"Unknown model {quote(asked)}. {nearest(asked, names)}", "model")

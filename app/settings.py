@@ -21,7 +21,7 @@ def _split_commas(value: object) -> object:
 
 
 def _split_keys(value: object) -> object:
-    """An empty variable is an empty key, and so an error: it must not open the server."""
+    """Splits at commas, keeping empty keys: an empty variable must fail, not turn off the check."""
     return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
 
 

@@ -14,12 +14,12 @@ STDERR = Console(stderr=True)
 
 
 def note(message: str) -> None:
-    """One line on standard error, above any progress bar."""
+    """Prints one line on standard error, above any progress bar."""
     STDERR.print(Text(printable(message)), soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """One line, with no control characters."""
+    """Returns the text as one line, with control characters escaped."""
     line = " ".join(text.split())
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 

@@ -22,7 +22,7 @@ def _read_txt(path: Path) -> Iterator[tuple[str, object]]:
         yield f"line {number}", text
 
 
-# Of the files that are no tables. A reader yields each entry after its place, such as "line 3".
+# Readers for the formats that are not tables. Each yields (place, entry); a place is like "line 3".
 _READERS: dict[str, Callable[[Path], Iterator[tuple[str, object]]]] = {
     ".txt": _read_txt,
     ".json": read_json,
@@ -42,7 +42,7 @@ class CatalogFile:
         self._read = _READERS.get(path.suffix.lower())
 
     def entries(self) -> Iterable[object]:
-        """An Arrow table, or entries that are read as they are consumed."""
+        """Returns an Arrow table, or an iterator that reads the entries lazily."""
         if self._read:
             return (entry for _, entry in self._read(self.path))
         from .tables import read_entries  # Commands start faster without pyarrow.
@@ -50,14 +50,14 @@ class CatalogFile:
         return read_entries(self.path)
 
     def explain(self, error: InvalidRequest) -> LoadError:
-        """The engine's complaint about these entries, in terms of the file."""
+        """Restates the engine's error about these entries with the file's name and place."""
         if not isinstance(error, InvalidEntry):
             return LoadError(f"{self.path}: {error.message}")
         reason = error.reason.replace(". skip_unspellable ", ". --skip-unspellable ")
         return error_at(self.path, self._place(error.index), f"the entry {reason}")
 
     def _place(self, index: int) -> str:
-        """Reading again is cheaper than keeping the places of millions of good entries."""
+        """Finds an entry's place by rereading the file, which beats storing millions of places."""
         if self._read:
             return next(islice(self._read(self.path), index, None))[0]
         from .tables import open_table

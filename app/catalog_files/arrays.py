@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...engine.errors import LoadError
 
-_LONG_ID = 16  # tokens. An array that is wider than this, and than it is long, may be transposed.
+_LONG_ID = 16  # tokens. More columns than this, and than rows, suggest a transposed array.
 
 
 def read_npy(path: Path) -> Iterator[tuple[str, object]]:

@@ -14,10 +14,10 @@ from ...engine.tables.files import error_at, read_lines, read_rows
 from ...engine.tables.names import is_surely_id
 from ..wire.body import parse_json, parse_line
 
-Items = Iterator[tuple[str, Any]]  # each after its place
+Items = Iterator[tuple[str, Any]]  # (place in the file, item)
 
 _FIELDS = {*FIELDS, "attributes"}
-_SAMPLE = 8192  # entries that show which keys the file has
+_SAMPLE = 8192  # how many entries are sampled to find which keys the file has
 
 
 def read_jsonl(path: Path) -> Items:
@@ -29,7 +29,7 @@ def read_json(path: Path) -> Items:
 
 
 def _as_entries(path: Path, items: Items) -> Items:
-    """The keys of objects mean what a table's columns do."""
+    """Turns items into entries, reading an object's keys as a table's column names are read."""
     head = list(islice(items, _SAMPLE))
     renamed = _find_synonyms([item for _, item in head])
     guessed = [name for name in renamed if renamed[name] == "id" and not is_surely_id(name)]
@@ -46,7 +46,7 @@ def _as_entries(path: Path, items: Items) -> Items:
 
 
 def _find_synonyms(objects: list[Any]) -> dict[str, str]:
-    """Keys such as `item_id`, each with the field that it stands for."""
+    """Maps keys such as `item_id` to the fields that they stand for."""
 
     def is_key(name: str) -> bool:
         return len({str(each[name]) for each in objects if each.get(name) is not None}) == size
@@ -66,7 +66,7 @@ def _read_lines(path: Path) -> Items:
 
 
 def _gather_attributes(path: Path, place: str, entry: object) -> object:
-    """In a file, an entry's further keys are attributes."""
+    """Moves the keys that are not entry fields into the entry's attributes."""
     if not isinstance(entry, dict) or entry.keys() <= _FIELDS:
         return entry
     given = {} if entry.get("attributes") is None else entry["attributes"]
@@ -79,7 +79,7 @@ def _gather_attributes(path: Path, place: str, entry: object) -> object:
 
 
 def _read_items(path: Path) -> Items:
-    """A list of entries or a mapping from id to entry, alone or as the body of an upload."""
+    """Reads a list of entries or a mapping from id to entry, bare or under an "entries" key."""
     data = _parse(path)
     if isinstance(data, dict) and isinstance(data.get("entries"), list | dict):
         if others := [key for key in data if key != "entries"]:
@@ -89,7 +89,7 @@ def _read_items(path: Path) -> Items:
         yield from ((f"item {number} (from 0)", entry) for number, entry in enumerate(data))
     elif isinstance(data, dict) and not (data and data.keys() <= _FIELDS):
         yield from ((f"key {quote(key)}", _with_id(path, key, data[key])) for key in data)
-    else:  # Also one entry's fields, or a table's columns, whose names would pass for ids.
+    else:  # This includes a lone entry or a dict of columns, whose keys would be mistaken for ids.
         raise LoadError(
             f"{path} holds {quote(data)}. Write a list of entries, or a mapping from id to entry."
         )

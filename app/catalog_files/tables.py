@@ -28,12 +28,12 @@ def open_table(path: Path) -> Table:
 
 def read_entries(path: Path) -> Iterable[object]:
     entries: Iterable[object] = _typed(open_table(path))
-    pa.default_memory_pool().release_unused()  # It would keep what the file's text took.
+    pa.default_memory_pool().release_unused()  # Otherwise Arrow keeps the raw text's memory.
     return entries
 
 
 def _typed(table: Table) -> pa.Table:
-    """An Arrow table whose fields have their own names, and whose cells have their types."""
+    """Returns an Arrow table with the standard field names and with typed cells."""
     fields = find_fields(
         table.names, lambda name: is_key(table.columns[name]), has_sure_names=not table.is_text
     )
@@ -51,7 +51,7 @@ def _typed(table: Table) -> pa.Table:
 
 
 def _without_spare_tokens(table: Table, fields: dict[str, str]) -> Table:
-    """Beside text or token_ids, a tokens column may be only a note, such as their number."""
+    """Blanks `tokens` in rows that have text or token_ids: there it may be just a note or count."""
     columns = table.columns
     for other in {"text", "token_ids"} & fields.keys() if "tokens" in fields else ():
         name = fields["tokens"]
@@ -61,7 +61,7 @@ def _without_spare_tokens(table: Table, fields: dict[str, str]) -> Table:
 
 
 def _within_limits(table: Table, names: list[str]) -> list[str]:
-    """The further columns that a catalog has room for. A file need not be cut down by hand."""
+    """Returns the attribute columns that fit a catalog's limits, so no one has to trim the file."""
 
     def leave_out(name: str, reason: str) -> None:
         log.warning("%s: the column %s is not read, since %s", table.path, quote(name), reason)

@@ -1,4 +1,4 @@
-"""The file of cases. A faulty line stays a case, and carries its problem."""
+"""Reads the file of cases. A faulty line still counts as a case, and records its problem."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,17 +16,17 @@ Key = str | tuple[int | str, ...]
 
 
 def key_of(entry: Entry) -> Key:
-    """7 and "7" are one id, as they are in `include`."""
+    """Returns a key to compare ids by. 7 and "7" are the same id, as they are in `include`."""
     return tuple(entry) if isinstance(entry, list) else str(entry)
 
 
 @dataclass
 class Case:
     line: int
-    request: tuple[Prompt, RankParams] | None = None  # None if the line is no valid request
+    request: tuple[Prompt, RankParams] | None = None  # None if the line is not a valid request
     expected: dict[Key, Entry] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    is_scored: bool = False  # It was ranked, and something that it expects is in its catalog.
+    is_scored: bool = False  # True if it was ranked and its catalog has an expected id.
 
 
 def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]:
@@ -75,7 +75,7 @@ def _read_expected(value: object) -> dict[Key, Entry]:
 
 
 def _read_id(value: object) -> Entry:
-    """An entry without an id goes by its text, or by its list of tokens."""
+    """Validates an expected id. An entry without an id is named by its text or its token list."""
     if isinstance(value := whole(value), str | int) and not isinstance(value, bool):
         return value
     if isinstance(value, list) and set(map(type, value)) in ({int}, {str}):

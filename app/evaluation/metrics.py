@@ -13,7 +13,10 @@ class Quality(NamedTuple):
 
 
 def quality(found: Sequence[Hashable], expected: Collection[Hashable], k: int) -> Quality:
-    """Every expected id is equally relevant. `found` has at most `k` ids, and none twice."""
+    """Returns recall, NDCG and MRR at `k`, with every expected id equally relevant.
+
+    `found` has at most `k` ids, and none twice.
+    """
     ranks = [rank for rank, key in enumerate(found, 1) if key in expected]
     if not ranks:
         return Quality()
@@ -27,7 +30,7 @@ def _gain(ranks: Sequence[int]) -> float:
 
 @dataclass(frozen=True)
 class SearchMetrics:
-    """docs/evaluation.md defines these."""
+    """One search's metrics over all cases, as docs/evaluation.md defines them."""
 
     width: int | None  # None is the exact search
     recall: float

@@ -1,4 +1,4 @@
-"""Each search's quality against its cost, as a picture. matplotlib is optional."""
+"""Plots each search's quality against its cost. matplotlib is optional."""
 
 import os
 from importlib.util import find_spec
@@ -12,7 +12,7 @@ _EXACT_COLOR, _BEAM_COLOR = "#1d7049", "#626b64"
 
 
 def check_plot(path: Path) -> None:
-    """Before the searches, which may take hours."""
+    """Checks that the plot can be written. Call it before the searches, which may take hours."""
     if path.suffix.lower() not in _SUFFIXES:
         raise LoadError(f"--plot takes a file that ends in {' or '.join(_SUFFIXES)}, not {path}.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -23,7 +23,7 @@ from .metrics import Evaluation, Problem, SearchMetrics, quality
 if TYPE_CHECKING:
     from ...engine.engine import Engine
 
-# A beam search takes a ranking's fields as its own, or else as the arguments of its catalog.
+# For beam search, a field of `RankParams` goes to `Params` if it has one, or else to the catalog.
 _RANK_FIELDS = {field.name for field in fields(RankParams)} - {"n", "end", "max_rows"}
 _SEARCH_FIELDS = _RANK_FIELDS & {field.name for field in fields(Params)}
 _ARGUMENT_NAMES = {"catalog": "name", "candidates": "entries"}
@@ -31,7 +31,7 @@ _ARGUMENT_NAMES = {"catalog": "name", "candidates": "entries"}
 
 @dataclass(frozen=True)
 class Found:
-    """One search's list for one case."""
+    """The ranked list that one search found for one case."""
 
     keys: list[Key]
     proven: int
@@ -56,7 +56,7 @@ def read_widths(values: Sequence[str], most: int) -> list[int]:
 async def evaluate(
     engine: "Engine", cases: list[Case], widths: Sequence[int], k: int, concurrency: int
 ) -> Evaluation:
-    """Adds to the cases' problems."""
+    """Measures the exact search and each beam width. Failures are added to the cases' problems."""
     with progress_bar() as bar:
         evaluator = _Evaluator(engine, cases, k, concurrency, bar)
         searches = [await evaluator.measure(width) for width in (None, *widths)]
@@ -70,11 +70,14 @@ class _Evaluator:
     ) -> None:
         self._engine, self._cases, self._k = engine, cases, k
         self._concurrency, self._bar = concurrency, bar
-        self._ranked = [case for case in cases if case.request]  # that the exact search takes
+        self._ranked = [case for case in cases if case.request]  # less any that fail to rank
         self._exact: Lists = {}
 
     async def measure(self, width: int | None) -> SearchMetrics:
-        """The exact search comes first: the others are compared with it, and score its `end`."""
+        """Runs every case at one beam width, or through the exact search if `width` is None.
+
+        The exact search must run first: beam searches are compared with it, and use its `end`.
+        """
         name = "exact" if width is None else f"width {width}"
         find: Find = self._rank if width is None else partial(self._beam_search, width)
         lists: Lists = {}
@@ -116,7 +119,7 @@ class _Evaluator:
         return Found(keys, min(len(proven), len(keys)), end)
 
     async def _check_expected(self) -> None:
-        """Asks the engine once about each expected id that no list has shown to exist."""
+        """Checks that expected ids exist, asking the engine once about each that is in no list."""
         faults: dict[tuple[str | int, Key], str | None] = {}  # by catalog and id
         asked: dict[tuple[str | int, Key], tuple[Case, Entry]] = {}
         for case in self._ranked:
@@ -138,14 +141,14 @@ class _Evaluator:
             case.is_scored = None in own
 
     async def _fault(self, case: Case, entry: Entry) -> str | None:
-        """Why no list could ever hold this id. Being excluded or filtered out is no fault."""
+        """Returns why no search can find this id, or None. Exclusions and filters are ignored."""
         assert case.request
         prompt, params = case.request
         kept = (*_SEARCH_FIELDS, *_ARGUMENT_NAMES, "prefix", "end")
         alone = RankParams(**{name: getattr(params, name) for name in kept}, include=[entry], n=1)
         try:
             [result] = (await self._engine.rank(prompt, alone)).results
-        except NoLegalOutput:  # It is there, and the model rules it out.
+        except NoLegalOutput:  # The entry exists, but the model rules it out.
             return None
         except HornbeamError as error:
             if error.param != "include":
@@ -156,7 +159,7 @@ class _Evaluator:
         return f"expected {quote(entry)} is no id; it spells the entry {quote(result.entry)}."
 
     def _means(self, width: int | None, lists: Lists, rows: int, seconds: float) -> SearchMetrics:
-        """Quality is over all cases; the rest is over those for which there is an exact list."""
+        """Averages quality over all cases, and the rest over the cases that have an exact list."""
         nothing = Found([], 0, "none")
         qualities = (
             quality(lists.get(case.line, nothing).keys, case.expected, self._k)
@@ -175,7 +178,7 @@ class _Evaluator:
 
 
 async def _find_alone(find: Find, case: Case, search: str) -> Found:
-    """With a salt of its own, no search is sped up by the prompts that an earlier one cached."""
+    """Runs a search with its own cache salt, so prompts cached earlier do not speed it up."""
     assert case.request
     prompt, params = case.request
     salted = replace(params, cache_salt=f"{search}: {params.cache_salt or ''}")
@@ -183,7 +186,7 @@ async def _find_alone(find: Find, case: Case, search: str) -> Found:
 
 
 def _ids(outputs: Sequence[Output]) -> list[Key]:
-    """Best first. As in a ranking, the probabilities of an id's aliases add up."""
+    """Returns the outputs' ids, best first. As in ranking, aliases' probabilities add up."""
     aliases: dict[Key, list[Output]] = defaultdict(list)
     for output in outputs:
         for key in dict.fromkeys(map(key_of, output.entries or ())):  # Ids may share their tokens.
@@ -192,14 +195,14 @@ def _ids(outputs: Sequence[Output]) -> list[Key]:
     def score(key: Key) -> float:
         likeliest = max(aliases[key], key=lambda output: output.cumulative_logprob)
         total = float(np.logaddexp.reduce([output.cumulative_logprob for output in aliases[key]]))
-        # The total gets the length penalty of the likeliest.
+        # The total gets the length penalty of the likeliest alias.
         return likeliest.score and likeliest.score * (total / likeliest.cumulative_logprob)
 
     return sorted(aliases, key=score, reverse=True)
 
 
 def _catalog_of(case: Case) -> str | int:
-    """A catalog's name. Candidates belong to their line."""
+    """Identifies the case's catalog: by name, or by line number if the case has candidates."""
     assert case.request
     return case.request[1].catalog or case.line
 

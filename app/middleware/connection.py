@@ -1,4 +1,4 @@
-"""Reads a body of bounded size, then runs the route for as long as the client stays."""
+"""Reads a body of bounded size, then runs the route until it ends or the client disconnects."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ from ..errors import BodyTooLarge
 from ..service import Service
 from .keys import changes_catalog
 
-# A large body holds memory that others may be waiting for, so it has to keep coming.
+# A large body holds memory that others may be waiting for, so it must not stall.
 STALL_SECONDS = 60.0
 _LEAST_BYTES_A_SECOND = 16 << 10
 
@@ -38,7 +38,7 @@ class Connection:
             route = asyncio.ensure_future(self.app(scope, replay.get, send))
             # After the body, the only message left to come is the disconnect.
             hang_up = asyncio.ensure_future(receive())
-            if not is_upload:  # An upload's thread would go on, with memory that is not counted.
+            if not is_upload:  # A cancelled upload's thread would run on, its memory uncounted.
                 hang_up.add_done_callback(lambda _: route.cancel())
             try:
                 await asyncio.wait([route])
@@ -50,7 +50,7 @@ class Connection:
         except ClientDisconnect:
             return
         except asyncio.CancelledError:
-            if task in self.service.tasks:  # Not by `Service.stop_requests`.
+            if task in self.service.tasks:  # It was not `Service.stop_requests` that cancelled it.
                 raise
             task.uncancel()
             raise Unavailable("The server is shutting down.") from None
@@ -79,7 +79,7 @@ class Connection:
         return {"type": "http.request", "body": bytes(body)}
 
     async def _admit(self, arrival: Arrival, size: int, is_upload: bool) -> None:
-        """While it waits, the rest of the body stays with the client."""
+        """Reserves memory for a large body. The rest of the body stays unread during the wait."""
         if is_upload:
             arrival.lease = await self.memory.reserve(size, is_upload)
             return
@@ -89,7 +89,7 @@ class Connection:
 
 
 async def _read_rest(chunks: AsyncIterator[bytes], body: bytearray, limit: int) -> None:
-    """Stops once the body is past the limit."""
+    """Reads the rest into `body`, stopping once it exceeds the limit. Raises if it stalls."""
     first_deadline = asyncio.get_running_loop().time() + STALL_SECONDS
     try:
         async with asyncio.timeout_at(first_deadline) as patience:

@@ -1,4 +1,4 @@
-"""Who may call what. A route is closed unless it is listed here."""
+"""Checks API keys. Every route is protected unless it is listed here as open."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _TENANT = "hornbeam.tenant"
 
 
 def tenant_of(scope: Scope) -> str:
-    """Which key the request bears, by its place among them and not by the secret itself."""
+    """Identifies the request's key by its index (or "admin"), never by the secret itself."""
     return str(scope.get(_TENANT, ""))
 
 
@@ -62,7 +62,10 @@ class Keys:
 
 
 def _foreign_host(scope: Scope) -> str | None:
-    """A proxy, or a DNS name that a web page has rebound, brings strangers to a loopback port."""
+    """Returns the first Host or X-Forwarded-Host that is not local, if there is one.
+
+    A proxy, or a web page that uses DNS rebinding, can bring strangers to a loopback port.
+    """
     headers = Headers(scope=scope)
     hosts = headers.getlist("host") + headers.getlist("x-forwarded-host")
     return next((h for h in hosts if not is_local(re.sub(r":\d*$", "", h).strip("[]"))), None)

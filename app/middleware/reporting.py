@@ -1,4 +1,4 @@
-"""Gives each request an id, turns what it raises into an answer, then logs and counts it."""
+"""Gives each request an id, turns its exceptions into responses, then logs and counts it."""
 
 import logging
 import re

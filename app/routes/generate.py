@@ -1,4 +1,4 @@
-"""Hornbeam's own way to generate."""
+"""Hornbeam's own generation routes: `/generate` and `/processors`."""
 
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict

@@ -67,7 +67,7 @@ async def responses(
     with body.own_names():
         asked = await _submit_turn(jobs, body, request)
     writer = ResponseWriter(model, body, asked, jobs.engine.vocabulary)
-    echo_size = len(await request.body()) // _BYTES_OF_A_VALUE  # of its tools and instructions
+    echo_size = len(await request.body()) // _BYTES_OF_A_VALUE  # for echoed tools and instructions
     if body.stream:
         request.scope[ERROR_EVENT] = writer.error
         return event_response(_response_events(jobs, writer, echo_size))
@@ -105,7 +105,7 @@ async def _submit(jobs: Jobs, asked: Translation) -> None:
 async def _submit_turn(
     jobs: Jobs, body: ChatRequest | ResponsesRequest, request: Request
 ) -> Translation:
-    if body.tools:  # The template is tried out, and each schema is rewritten.
+    if body.tools:  # Probing the chat template and rewriting each schema can be slow.
         vocabulary, size = jobs.engine.vocabulary, len(await request.body())
         asked = await run_tokenizer(lambda: body.translate(vocabulary.tool_support), size)
     else:

@@ -1,4 +1,4 @@
-"""What probes and Prometheus ask."""
+"""The routes for health probes and Prometheus."""
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest

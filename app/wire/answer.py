@@ -12,7 +12,7 @@ _SPACE = " \t\r\n"
 
 @dataclass(frozen=True)
 class Said:
-    """What has newly become certain."""
+    """The parts of an output that one `AnswerReader.read` has newly settled."""
 
     reasoning: str = ""
     text: str = ""
@@ -20,21 +20,21 @@ class Said:
 
 
 class AnswerReader:
-    """For one output. `marker` ends its reasoning, if it has any."""
+    """Splits one output as it arrives. `marker` ends the reasoning, if there is any."""
 
     def __init__(self, calls: Calls | None, marker: str | None, is_bare: bool) -> None:
-        """An answer that `is_bare` loses its first space."""
+        """With `is_bare`, the answer's leading space is removed."""
         self._lead = " " * is_bare  # empty once the answer has begun
         self._calls = calls  # None once no call can come
-        self._marker = marker or ""  # empty once it has come
-        # "</think>" has the opening tag "<think>", which is no part of the reasoning either.
+        self._marker = marker or ""  # empty once the marker has been read
+        # "</think>" has the opening tag "<think>", which is also left out of the reasoning.
         is_tag = re.fullmatch(r"\s*(</\w+>|\[/\w+])\s*", self._marker)
         self._opening = self._marker.strip().replace("/", "") if is_tag else ""
-        self._held = ""  # what may turn out to be a marker, or to lead to a call
-        self._call: list[str] | None = None  # its pieces, once it has begun
+        self._held = ""  # text held back because it may be the start of a marker or a call
+        self._call: list[str] | None = None  # the call's text so far, once a call has begun
 
     def read(self, delta: str, finish_reason: str | None = None) -> Said:
-        """`finish_reason` comes with the last piece."""
+        """Reads the next piece of the output. Pass `finish_reason` with the last piece."""
         reasoning, rest = self._reasoning(delta) if self._marker else ("", delta)
         if self._marker:
             return Said(reasoning + self._held if finish_reason else reasoning)
@@ -50,7 +50,7 @@ class AnswerReader:
         return Said(reasoning, "" if is_cut_call else text + self._held)
 
     def _reasoning(self, delta: str) -> tuple[str, str]:
-        """The new reasoning, and what follows the marker."""
+        """Returns the new reasoning, and the text after the marker."""
         text, self._held = self._held + delta, ""
         if self._opening and (start := text.lstrip(_SPACE)).startswith(self._opening):
             text = start.removeprefix(self._opening)
@@ -88,7 +88,7 @@ class AnswerReader:
 
 
 def _find_start(marker: str, text: str) -> int:
-    """Where `marker` first stands in `text`, or else where it may be about to."""
+    """Returns where `marker` first starts, even if cut off by the end of `text`, or len(text)."""
     if (start := text.find(marker)) >= 0:
         return start
     starts = range(max(0, len(text) - len(marker)), len(text) + 1)

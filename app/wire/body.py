@@ -14,14 +14,14 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
 Neutral = Mapping[str, tuple[object, ...]]
-# A route whose stream has an event of its own for errors puts a function that makes it, from the
-# usual error's JSON, under this key of the request's scope.
+# A key of the request's scope. A route whose stream has its own error event stores a function here
+# that builds the event from the usual error JSON.
 ERROR_EVENT = "hornbeam.error_event"
 
 
 def parse_json(text: str | bytes, param: str | None = None) -> Any:
-    """Refuses NaN, Infinity, lone surrogates and nesting deeper than 200."""
-    gc.disable()  # It would walk a body of a million lists again and again, holding the GIL.
+    """Parses JSON, and refuses NaN, Infinity, lone surrogates and nesting deeper than 200."""
+    gc.disable()  # The collector would rescan a body of a million lists often, holding the GIL.
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError as error:
@@ -52,7 +52,7 @@ class Named(dict[str, Any]):
 
 
 def event(data: object) -> bytes:
-    """One server-sent event. Compact JSON holds no line break."""
+    """Encodes one server-sent event. Compact JSON has no line breaks, so it fits one data line."""
     return b"%b%b\n\n" % (event_head(data), to_json(data))
 
 
@@ -78,9 +78,9 @@ class Body(BaseModel):
     model_config = ConfigDict(
         strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
-    # Fields that Hornbeam lacks, each with the values that ask for nothing.
+    # Unsupported fields, each with the values that are accepted because they have no effect.
     neutral: ClassVar[Neutral] = {}
-    # Fields that only label a request or echo an earlier answer. Any value is taken, and not read.
+    # Fields that only label a request or echo an earlier answer. Their values are ignored.
     labels: ClassVar[frozenset[str]] = frozenset()
     # Fields of another route, each with what to do instead.
     misplaced: ClassVar[Mapping[str, str]] = {}
@@ -117,7 +117,7 @@ def _names(model: type[Body]) -> set[str]:
 
 
 def explain(error: Mapping[str, Any]) -> InvalidRequest:
-    """One of pydantic's errors as a sentence about a field."""
+    """Turns a pydantic error into an `InvalidRequest` that names the field."""
     path = [*error["loc"], *([error["ctx"]["name"]] if error["type"] == "field" else [])]
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)
     param = "".join(steps).removeprefix(".")

@@ -1,4 +1,4 @@
-"""One grammar for an answer that may or must be a tool call, and the way back from its text."""
+"""Builds the grammar for an answer that may or must be a tool call, and parses the call."""
 
 import json
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Calls:
-    """How a call stands in an output."""
+    """How a tool call is written in an output, and where it may appear."""
 
     form: CallForm
     is_required: bool
@@ -33,11 +33,11 @@ class Calls:
 
     @staticmethod
     def of(offer: Offer, support: ToolSupport, answer: Format | None) -> "Calls | None":
-        """`answer` is the format of an answer that is no call."""
+        """Returns None if no function may be called. `answer` is a non-call answer's format."""
         if not (functions := list(offer.callable.values())):
             return None
         is_required, form = offer.mode == "required", support.form or PLAIN
-        if answer and not is_required and not form.marker:  # Both would begin as JSON does.
+        if answer and not is_required and not form.marker:  # A call would look like a JSON answer.
             form = PLAIN
         only = functions[0].name if is_required and len(functions) == 1 else None
         return Calls(form, is_required, bool(form.marker) and not (is_required or answer), only)
@@ -48,7 +48,7 @@ class Calls:
         return "" if self.only else self.form.marker or self.form.opening
 
     def format(self, offer: Offer, answer: Format | None) -> Format:
-        rules, fields = {}, {}  # the latter by the name of the rule that holds a schema
+        rules, fields = {}, {}  # `fields` maps a schema's grammar rule to its request field.
         for number, (at, function) in enumerate(offer.callable.items()):
             field = fields[f"arguments_{number}"] = f"tools[{at}].{offer.schema_field}"
             with _naming(field):
@@ -63,7 +63,7 @@ class Calls:
         return Format("tools", "grammar", {"lark": self._lark(rules, answer_rule)}, fields)
 
     def parse(self, text: str, is_whole: bool) -> Call | None:
-        """`text` begins with the `sign`. None if it was cut off before the arguments."""
+        """Parses `text`, which starts with `sign`. Returns None if it ends before the arguments."""
         if self.only:
             return Call(self.only, text)
         name, found, arguments = text.removeprefix(self.form.opening).partition(self.form.middle)
@@ -97,7 +97,7 @@ class Calls:
 
 
 def _arguments(function: Function) -> Json:
-    """Arguments are an object with listed properties, even if their schema leaves that unsaid."""
+    """Returns the arguments' schema, by default an object with only the listed properties."""
     schema = {key: value for key, value in (function.parameters or {}).items() if value is not None}
     if schema.keys() & _BRANCHES:
         return schema

@@ -29,7 +29,7 @@ class Piece:
 
 
 class Choices(ABC):
-    """Lays out the choices of one request. A subclass spells a piece as its route does.
+    """Lays out the choices of one request. A subclass's `spell` gives its route's JSON.
 
     Long lists are generators, which `fragments` writes an item at a time.
     """
@@ -92,7 +92,7 @@ class Choices(ABC):
         return chunk
 
     def _close(self, prompt: int, result: Result, fill: bool) -> Iterator[Json]:
-        """What is left to say of a prompt's choices: everything, unless some were streamed."""
+        """Yields the rest of a prompt's choices: all of each, unless part was already streamed."""
         n, outputs = self.request.n, result.outputs
         if self.params.output_count > n:  # best_of
             best = sorted(outputs, key=lambda output: -output.score)[:n]
@@ -113,7 +113,7 @@ class Choices(ABC):
 
 
 def output_extras(output: Output | None) -> Json:
-    """What Hornbeam adds to OpenAI's shapes for an output."""
+    """Returns the fields that Hornbeam adds to OpenAI's for an output."""
     extras: Json = {"score": output.score if output else None}
     if output and output.entries is not None:
         extras |= {"entry": output.entry, "entries": output.entries}
@@ -133,7 +133,7 @@ def result_extras(result: Result) -> Json:
 
 
 def _prompt_logprobs(tokens: Sequence[TokenLogprob] | None) -> Iterator[Json | None]:
-    """In vLLM's shape. A token's rank is known only if it is among the alternatives."""
+    """Yields prompt logprobs in vLLM's shape. Only a token among the alternatives has a rank."""
     yield None  # Nothing predicts the first token.
     for token in tokens or ():
         ranks: list[tuple[int | None, TokenLogprob]] = [(None, token), *enumerate(token.top, 1)]
@@ -268,7 +268,7 @@ def _without_space(piece: Piece) -> Piece:
 
 
 def _top_by_text(token: TokenLogprob) -> Json:
-    """The alternatives and the token itself. Of two that read alike, the likelier stays."""
+    """Maps text to logprob for the alternatives and the token. Of equal texts the likelier wins."""
     top: Json = {}
     for candidate in (*token.top, token):
         top.setdefault(candidate.token, candidate.logprob)
@@ -325,7 +325,7 @@ class ChatChoices(Choices):
         return super()._chunk(choice) | self._take_prompt_ids()
 
     def _take_prompt_ids(self) -> Json:
-        """Of a stream, only the first chunk has them."""
+        """Returns the prompt's token ids just once, so only a stream's first chunk has them."""
         return {"prompt_token_ids": self.prompt_ids.pop()} if self.prompt_ids else {}
 
 

@@ -19,13 +19,13 @@ class Format:
     field: str
     name: str
     args: Json
-    # In a grammar that was made of several fields: the field that each of these rules stands for.
+    # For a grammar built from several request fields, this maps each rule to its field.
     fields: Mapping[str, str] | None = None
-    # Whether the answer is to lose the space that joins it to the prompt.
+    # Whether to strip the space that joins the answer to the prompt.
     is_bare: bool = False
 
     def restate(self, error: InvalidRequest) -> InvalidRequest:
-        """An error of the processor as one of the field, which is all that the client knows of."""
+        """Restates the processor's error as an error of the field that the client actually sent."""
         name, _, message = error.message.partition(": ")
         if (error.param, name) != ("logits_processors", self.name):
             return error
@@ -43,7 +43,7 @@ class NamedSchema(Body):
 
 
 def json_format(field: str, kind: str, schema: Json | None) -> Format | None:
-    """For one of OpenAI's three kinds: text, json_object or json_schema."""
+    """Returns the format for OpenAI's json_object or json_schema, or None for text."""
     if (kind == "json_schema") != (schema is not None):
         message = f"{field} takes a schema with the type json_schema, and only with it."
         raise InvalidRequest(message, field)

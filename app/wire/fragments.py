@@ -14,7 +14,7 @@ _MAY_BE_LARGE = frozenset({GeneratorType, dict})
 
 
 def fragments(value: object) -> Iterator[bytes]:
-    """They join to `to_json(value)`."""
+    """Yields fragments whose concatenation is `to_json(value)`."""
     if isinstance(value, GeneratorType):
         yield b"["
         for at, item in enumerate(value):
@@ -31,7 +31,7 @@ def fragments(value: object) -> Iterator[bytes]:
 
 
 def event_fragments(events: Iterable[object]) -> Iterator[bytes]:
-    """They join to server-sent events."""
+    """Yields fragments whose concatenation is one server-sent event for each of `events`."""
     for data in events:
         yield event_head(data)
         yield from fragments(data)

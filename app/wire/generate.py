@@ -71,7 +71,7 @@ class GenerateResponse(TypedDict):
 
 
 def response_json(model: str, params: Params, result: Result) -> GenerateResponse:
-    """Its long lists are generators, so it can be written once, and an item at a time."""
+    """Builds the response. Long lists are generators, so it can be serialized only once, lazily."""
     numbered = not params.uses_beams
     response: GenerateResponse = {
         "id": f"gen-{uuid4().hex}",
@@ -92,7 +92,7 @@ def response_json(model: str, params: Params, result: Result) -> GenerateRespons
 
 
 def response_size(params: Params, results: Iterable[Result]) -> int:
-    """About how many values a response to these holds."""
+    """Estimates how many JSON values the response to these results holds."""
     size = 0
     for result in results:
         size += len(result.prompt_logprobs or ()) * _values_per_token(params.prompt_logprobs)

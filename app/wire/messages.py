@@ -10,9 +10,9 @@ from ...engine.params import Chat
 from .body import Body, Items, Json, Neutral
 
 MAX_ITEMS = 10_000
-# Hints for other servers' prompt caches. Hornbeam's needs none.
+# Hints for other servers' prompt caches. Hornbeam's prefix cache needs no hints.
 CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
-# The chat API has the first and the last, and the Responses API all but the first.
+# The chat API has "text" and "refusal". The Responses API has all of these but "text".
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 
 
@@ -46,7 +46,7 @@ Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str
 
 
 def _as_object(arguments: object) -> object:
-    """Templates take the object, not its JSON. A model wrote that, so it may be cut off, or bad."""
+    """Parses a call's arguments for the template. A model wrote them, so they may be cut or bad."""
     if not isinstance(arguments, str):
         return arguments
     try:
@@ -97,13 +97,13 @@ class Message(Body):
         message["content"] = self.content or self.refusal or ""
         if self.reasoning:
             message.setdefault("reasoning_content", self.reasoning)
-        if not self.tool_calls:  # Templates take even an empty list for a call.
+        if not self.tool_calls:  # Templates treat even an empty list as a tool call.
             message.pop("tool_calls", None)
         return message
 
 
 def count_items(messages: object) -> object:
-    """Before they are read, which takes far longer than counting them."""
+    """Refuses too many messages, parts and calls before validation, which takes far longer."""
     if isinstance(messages, list):
         values = (v for message in messages if isinstance(message, dict) for v in message.values())
         if len(messages) + sum(len(v) for v in values if isinstance(v, list)) > MAX_ITEMS:

@@ -25,7 +25,7 @@ COMPLETION_TOKENS = 16
 
 @dataclass(frozen=True)
 class Translation:
-    """What the engine is asked, and what it takes to word its answer or its refusal."""
+    """A request in the engine's terms, with what is needed to format its response or error."""
 
     prompts: Sequence[Prompt]
     params: Params
@@ -106,7 +106,7 @@ class OpenAIFields(SearchFields):
     def _translate(
         self, prompts: Sequence[Prompt], output_format: Format | None, **rest: Any
     ) -> Translation:
-        """`rest` are fields of `Params`."""
+        """Builds the engine's request. `rest` holds further fields of `Params`."""
         width = self._width()
         samples = self.n
         if self.best_of not in (None, self.n) and width in (None, 1):
@@ -117,7 +117,7 @@ class OpenAIFields(SearchFields):
                 raise InvalidRequest("Samples cannot stream with best_of above n.", "best_of")
         if width is None and "temperature" not in self.model_fields_set:
             rest["temperature"] = self.temperature
-        if self.top_p == 0:  # The likeliest token is always kept, and here it alone.
+        if self.top_p == 0:  # This keeps only the likeliest token.
             rest |= {"top_p": 1.0, "top_k": 1}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         processors = list(self.logits_processors)
@@ -133,7 +133,7 @@ class OpenAIFields(SearchFields):
         return Translation(prompts, params, output_format)
 
     def _width(self) -> int | list[int] | None:
-        """None unless beams are asked for. Every spelling that is used must agree."""
+        """Returns the beam width, or None if none is asked for. Fields that set it must agree."""
         names = sorted(self.model_fields_set & {"beam_width", "num_beams"})
         is_asked = self.use_beam_search or self.stochastic_beams
         beams = is_asked or any(getattr(self, name) != 1 for name in names)
@@ -145,7 +145,7 @@ class OpenAIFields(SearchFields):
         return widths[0] if widths else self.n if beams else None
 
     def _format(self, asked: Format | None) -> Format | None:
-        """The one in OpenAI's field, or in vLLM's."""
+        """Returns `asked`, from OpenAI's field, or the format in vLLM's `structured_outputs`."""
         if asked and self.structured_outputs:
             message = f"Use only one of {asked.field} and structured_outputs."
             raise InvalidRequest(message, asked.field)
@@ -176,7 +176,7 @@ class ChoiceFields(OpenAIFields):
             and self.stream
             and (self.counts_as_it_streams or self.return_token_ids)
         ):
-            logprobs = 0  # Only these tell which tokens a delta holds.
+            logprobs = 0  # Only logprobs tell which tokens a delta holds.
         return {"logprobs": logprobs}
 
 
@@ -201,14 +201,14 @@ class CompletionRequest(ChoiceFields):
                 raise InvalidRequest(message, "prompt_logprobs")
             rest["prompt_logprobs"] = self.logprobs
         elif self.echo and self.max_tokens == 0:
-            # The engine generates nothing only for a request that scores its prompt.
+            # The engine accepts max_tokens=0 only from a request that scores its prompt.
             rest["prompt_logprobs"] = self.prompt_logprobs or 0
         translation = self._translate(self.prompts, self._choice_format(), **rest)
         self._check_size(translation.params)
         return translation
 
     def _check_size(self, params: Params) -> None:
-        """The engine bounds what one prompt may ask for. This bounds their sum, and the echo."""
+        """Limits the total over all prompts, echo included. The engine limits only each prompt."""
         prompts = self.prompts
         if len(prompts) > MAX_PROMPTS:
             raise InvalidRequest(f"A request takes at most {MAX_PROMPTS} prompts.", "prompt")
@@ -237,7 +237,7 @@ class TurnFields(TemplateFields, OpenAIFields):
     parallel_tool_calls: bool = True  # It permits several calls; there is never more than one.
 
     def _length(self, name: str) -> int | None:
-        """`name` is the route's own word for max_tokens."""
+        """Returns the token limit from `max_tokens` or `name`, the route's own field for it."""
         lengths = {self.max_tokens, getattr(self, name)} - {None}
         if len(lengths) > 1:
             raise InvalidRequest(f"max_tokens and {name} differ.", "max_tokens")
@@ -251,7 +251,7 @@ class TurnFields(TemplateFields, OpenAIFields):
         answer: Format | None,
         **rest: Any,
     ) -> Translation:
-        """`answer` is the format of an answer that is no tool call."""
+        """Translates a chat with its tools. `answer` is the format of a non-call answer."""
         chat = self.chat_of(messages, [function.for_template() for function in offer.functions])
         calls = Calls.of(offer, support, answer)
         if calls and answer and answer.name != "json_schema":

@@ -108,7 +108,7 @@ def ranking_json(model: str, result: RankResult) -> RankResponse:
 
 
 def ranking_size(result: RankResult) -> int:
-    """About how many values the response holds."""
+    """Estimates how many JSON values the response holds."""
     return sum(5 + len(r.token_ids) + 2 * len(r.attributes or ()) for r in result.results)
 
 

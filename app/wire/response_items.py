@@ -70,12 +70,12 @@ Input = Annotated[
 
 
 def as_messages(items: list[Item]) -> list[Message]:
-    """A chat has one message for an assistant's reasoning, text and calls, which here are items."""
+    """Converts items to messages, merging an assistant's reasoning, text and calls into one."""
     messages: list[Message] = []
-    names: dict[str, str] = {}  # of functions, by call
+    names: dict[str, str] = {}  # function names, by call id
 
     def assistant(without: set[str]) -> Message:
-        """The last message, if that is an assistant's that has none of these fields yet."""
+        """Returns the last message if it is an assistant's without these fields, or adds one."""
         if (
             not messages
             or messages[-1].role != "assistant"

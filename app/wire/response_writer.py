@@ -1,4 +1,4 @@
-"""The answer of /v1/responses. A whole response is the one that its events would end with."""
+"""Writes the output of /v1/responses. An unstreamed response is the one a stream would end with."""
 
 import time
 from bisect import bisect_left
@@ -76,7 +76,7 @@ class _FunctionCall:
 
 
 class ResponseWriter:
-    """Long lists are generators, which `fragments` writes an item at a time."""
+    """Builds one response or its events. Long lists are generators, for `fragments` to write."""
 
     def __init__(
         self, model: str, request: ResponsesRequest, asked: Translation, vocabulary: "Vocabulary"
@@ -113,7 +113,7 @@ class ResponseWriter:
         yield self._event(f"response.{response['status']}", response=response)
 
     def error(self, body: Json) -> Json:
-        """The typed event. It keeps the usual `error` too, at which OpenAI's SDK raises."""
+        """Returns the error event. It keeps the usual `error` key, so that OpenAI's SDK raises."""
         fields = {name: body["error"][name] for name in ("code", "message", "param")}
         return self._event("error", **fields, **body)
 
@@ -139,7 +139,7 @@ class ResponseWriter:
             yield self._delta(said.text)
 
     def _begin(self, kind: Literal["output_text", "reasoning_text"]) -> Iterator[Json]:
-        """An item of that kind, unless one is open."""
+        """Opens an output item of this kind, unless one is already open."""
         if self._open and self._open.kind == kind:
             return
         yield from self._end("completed")
@@ -151,7 +151,7 @@ class ResponseWriter:
         item = self._open
         assert item
         logprobs: list[Sequence[TokenLogprob]] = []
-        if item.kind == "output_text":  # Reasoning has no place for them.
+        if item.kind == "output_text":  # Reasoning items have no logprobs field.
             logprobs, self._unsent = self._unsent, []
         item.texts.append(text)
         item.logprobs += logprobs
@@ -174,7 +174,7 @@ class ResponseWriter:
         yield self._of_item("function_call_arguments.done", name=name, arguments=arguments)
         yield self._done(status)
 
-    # Items are written one after another, so each of these is about the last.
+    # Items are written one after another, so the methods below act on the last item.
 
     def _add(self, item: _Text | _FunctionCall) -> Json:
         index = len(self._items)
@@ -229,7 +229,7 @@ class ResponseWriter:
         return response | output_extras(output) | result_extras(result)
 
     def _reasoning_tokens(self, output: Output) -> int:
-        """Up to the marker's end."""
+        """Counts tokens through the `constrain_after` marker, or all of them if it never came."""
         if (marker := self.params.constrain_after) is None:
             return 0
         pieces = [self._vocabulary.marked_pieces[token] for token in output.token_ids]
@@ -239,7 +239,7 @@ class ResponseWriter:
 
 
 def _best(result: Result) -> Output:
-    """Under beams there is one output, and under `best_of` there are several."""
+    """Returns the best output. Beam search gives one output, and `best_of` gives several."""
     return max(result.outputs, key=lambda output: output.score)
 
 

@@ -1,4 +1,4 @@
-"""The request of /v1/responses. It is a chat in other words, and is translated as one."""
+"""The request of /v1/responses. It is a chat with other field names, and translates as one."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -118,7 +118,7 @@ class ResponsesRequest(TurnFields):
 
     @contextmanager
     def own_names(self) -> Iterator[None]:
-        """Errors about the chat that this stands for get the names of this request's fields."""
+        """Renames the chat fields in errors to this request's `input` and `max_output_tokens`."""
         try:
             yield
         except InvalidRequest as error:

@@ -10,7 +10,7 @@ from .body import Body, Items, Json, expects
 
 
 def _whole(value: object) -> object:
-    """JSON does not tell 4.0 from 4, and a data frame with gaps writes the former."""
+    """Turns 4.0 into 4. JSON does not tell them apart, and a data frame with nulls writes 4.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -107,6 +107,6 @@ class SearchFields(PromptFields):
     """Answer with server-sent events."""
 
     def _params(self, **translated: Any) -> Params:
-        """The given fields that `Params` has under the same name, and the translated ones."""
+        """Builds `Params` from the given fields of the same name. `translated` overrides them."""
         given = {name: getattr(self, name) for name in self.model_fields_set & _PARAMS}
         return Params(**given | translated)

@@ -14,7 +14,7 @@ Mode = Literal["none", "auto", "required"]
 
 
 def only_functions(tool: object) -> object:
-    """Looks at a tool's type first: its other fields make sense only with that."""
+    """Refuses other tool types first, since the remaining fields depend on the type."""
     if isinstance(tool, dict) and tool.get("type", "function") != "function":
         raise ValueError(f"has the type {quote(tool['type'])}; only function tools are supported")
     return tool
@@ -102,6 +102,6 @@ class Offer:
 
     @property
     def callable(self) -> dict[int, Function]:
-        """By their index in `tools`."""
+        """The functions that the model may call, by their index in `tools`."""
         functions = () if self.mode == "none" else self.functions
         return {at: f for at, f in enumerate(functions) if not self.names or f.name in self.names}
