@@ -1,4 +1,4 @@
-"""From the entries that a caller gives to a catalog."""
+"""Builds a catalog from the entries that a caller gives."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ from .index.trie import Trie
 if TYPE_CHECKING:
     from .entries.attributes import Columns
 
-_BYTES_PER_TOKEN = 20  # a node of its own, at worst
+_BYTES_PER_TOKEN = 20  # At worst, each token has a trie node of its own.
 TOO_LARGE = "The catalogs would outgrow --max-catalog-bytes: delete one, or raise it."
 
 
@@ -37,7 +37,7 @@ class Builder:
     def build(
         self, entries: Entries, prefixes: Sequence[Prefix], room: float, skip_unspellable: bool
     ) -> Catalog:
-        """`room` is in bytes."""
+        """Builds a catalog. Refuses one whose estimated size is over `room` bytes."""
         if max(len(p.text) for p in prefixes) > (most := limits.CATALOG_PREFIX_CHARACTERS):
             raise InvalidRequest(f"A prefix takes at most {most} characters.", "prefixes")
         spelling = Spelling(prefixes, self.vocabulary)
@@ -57,7 +57,7 @@ class Builder:
         return Catalog(self.vocabulary, EntryTable.of(spelled.rows), tries, spelled.skipped)
 
     def spell(self, entries: Entries, spelling: Spelling, room: float) -> SpelledRows:
-        """Entries that cannot be spelled are left out, and `spelling` knows of them."""
+        """Reads and tokenizes entries. Unspellable ones are left out and noted in `spelling`."""
         parts: list[SpelledRows] = []
         kinds: dict[str, Kind] = {}
         try:
@@ -80,7 +80,7 @@ class Builder:
 
 
 def check_attributes(columns: "Columns | None", kinds: dict[str, Kind], first: int) -> None:
-    """Refuses those that do not fit the `kinds` of other entries, and adds the rest to them."""
+    """Refuses attributes that conflict with other entries' `kinds`, and adds new ones to it."""
     if columns is None:
         return
     for name, (kind, _) in columns.schema().items():
@@ -108,7 +108,7 @@ def _spell(chunk: Chunk, spelling: Spelling) -> SpelledRows:
 
 
 def _estimate_bytes(part: SpelledRows) -> int:
-    """An estimate, which stops an upload that is far too large before it has taken the memory."""
+    """Estimates a part's size, so that a far too large upload stops before it takes the memory."""
     rows, tokens = part.rows, sum(len(each.values) for each in set(part.tokens.values()))
     unnamed = int(rows.contents.lengths[(rows.id_kinds == NO_ID) & (rows.forms < TOKEN_IDS)].sum())
     attributes = rows.attributes.nbytes if rows.attributes else 0

@@ -1,4 +1,4 @@
-"""From a patch as a caller writes it to a `Delta`. Anything wrong with it is found here."""
+"""Validates a patch as a caller writes it, and resolves it into a `Delta`."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class Patch:
     upsert: list[Any]
     delete: Sequence[Any]
     skip_unspellable: bool
-    keys: list[Any] | None  # of `upsert`, if it came as a mapping
+    keys: list[Any] | None  # the keys of `upsert`, if it came as a mapping
 
     @staticmethod
     def read(upsert: Entries, delete: Sequence[Any], skip_unspellable: bool) -> "Patch":
@@ -35,7 +35,7 @@ class Patch:
             raise _about_upsert(error, keys) from None
 
     def resolve(self, catalog: Catalog, builder: Builder, room: float) -> Delta:
-        """`room` is in bytes."""
+        """Resolves the patch against `catalog`. Its new entries may take up to `room` bytes."""
         deleted = names_of(self.delete, catalog, "delete")
         try:
             return _Resolver(self, catalog, builder).resolve(deleted, room)
@@ -48,7 +48,7 @@ class _Resolver:
         self._patch, self._catalog, self._builder = patch, catalog, builder
         self._table = catalog.entries
         self._objects: list[Any] = []  # whole entries, to be written
-        self._origins: list[int] = []  # of each, its index in `upsert`
+        self._origins: list[int] = []  # each object's index in `upsert`
 
     def resolve(self, deleted: dict[bytes, int], room: float) -> Delta:
         merged = self._gather()
@@ -80,8 +80,9 @@ class _Resolver:
         return self._assign(removed, names, written)
 
     def _gather(self) -> dict[bytes, tuple[int, int]]:
-        """Makes whole entries of the merges, and puts them last. Returns, by the name of each,
-        the index of its last merge and the number of its entries.
+        """Fills `_objects`. Attribute-only upserts (merges) become whole entries, and go last.
+
+        Returns, for each merged name, the index of its last merge and the number of its entries.
         """
         merges: dict[bytes, tuple[int, dict[Any, Any]]] = {}
         for at, item in enumerate(self._patch.upsert):
@@ -109,7 +110,7 @@ class _Resolver:
         return {name: (merges[name][0], counts[name]) for name in merges}
 
     def _check_kinds(self, written: SpelledRows, removed: Ints) -> None:
-        """An attribute may change its kind, if the patch leaves no value of the old one."""
+        """Refuses to change an attribute's kind, unless no value of the old kind remains."""
         kinds = {name: kind for name, (kind, _) in self._table.without(removed)[1].items()}
         try:
             check_attributes(written.rows.attributes, kinds, 0)
@@ -117,7 +118,7 @@ class _Resolver:
             raise InvalidEntry(self._origins[error.index], error.reason) from None
 
     def _assign(self, removed: Ints, names: list[bytes], written: SpelledRows) -> Delta:
-        """An id's new entries take the places of its old ones, for as long as those last."""
+        """Assigns serial numbers. An id's new entries reuse its old serials while any remain."""
         serials = self._table.serials
         free: defaultdict[bytes, list[int]] = defaultdict(list)
         backwards = removed[::-1]
@@ -138,7 +139,7 @@ def _only_merges(item: Any) -> bool:
 
 
 def names_of(items: Sequence[Any], catalog: Catalog, field: str) -> dict[bytes, int]:
-    """Of ids, or of entries that have none. Each comes with an index at which it is listed."""
+    """Maps each item's name to its index in `items`. An item is an id, or an entry without one."""
     if isinstance(items, str | bytes):
         raise InvalidRequest(f"{field} must be a list, not a string.", field)
 

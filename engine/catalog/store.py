@@ -59,7 +59,7 @@ class Catalogs:
 
     @classmethod
     def open(cls, vocabulary: Vocabulary, options: Options) -> Self:
-        """With the catalogs of `options.catalog_dir`. Raises `LoadError`."""
+        """Creates the store and loads the catalogs in `options.catalog_dir`. Raises `LoadError`."""
         catalogs = cls(vocabulary, options.max_catalog_bytes)
         if options.catalog_dir is not None:
             role: Role = "follower" if options.catalog_dir_read_only else "owner"
@@ -89,7 +89,7 @@ class Catalogs:
         limit: int | None = None,
         cursor: str | None = None,
     ) -> Page:
-        """As they were given, in the catalog's order: those of `ids`, or else a page."""
+        """Returns the entries with these `ids`, or else a page, as given and in catalog order."""
         catalog, following = self.get(name), None
         table = catalog.entries
         if ids is not None:
@@ -109,7 +109,7 @@ class Catalogs:
         return Page(catalog.objects(found), following, catalog.version)
 
     def build(self, entries: Entries, prefix: Prefix, skip_unspellable: bool) -> Catalog:
-        """A catalog for one request."""
+        """Builds an unnamed catalog for one request."""
         return self._builder.build(entries, [prefix], self._max_bytes, skip_unspellable)
 
     # Changing
@@ -122,7 +122,7 @@ class Catalogs:
         *,
         skip_unspellable: bool = False,
     ) -> CatalogInfo:
-        """Creates or replaces. The old catalog serves until the new one is built."""
+        """Creates or replaces a catalog. The old one serves until the new one is built."""
         self._check_writable()
         with self._built(name, entries, prefixes, skip_unspellable) as catalog:
             self.versions.replace(name, catalog)
@@ -131,7 +131,7 @@ class Catalogs:
     def preload(
         self, name: str, entries: Entries, *, skip_unspellable: bool = False
     ) -> CatalogInfo:
-        """A catalog that every start gives again, which is stored only once it is patched."""
+        """Adds a catalog that is given again at every start. It is stored only once patched."""
         with self._built(name, entries, None, skip_unspellable) as catalog:
             self.versions.preload(name, catalog)
         return _describe(name, catalog)
@@ -144,7 +144,11 @@ class Catalogs:
         *,
         skip_unspellable: bool = False,
     ) -> CatalogInfo:
-        """An upsert replaces every entry of its id, or merges attributes if it has only those."""
+        """Upserts and deletes entries.
+
+        An upsert replaces every entry with its id. If it has only attributes, it merges them
+        instead.
+        """
         self._check_writable()
         patch = Patch.read(upsert, delete, skip_unspellable)
 

@@ -1,4 +1,4 @@
-"""Entries' attributes as Arrow columns. Only a catalog that has some imports this."""
+"""Entries' attributes as Arrow columns. Imported only when a catalog has attributes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ _COMPARISONS = {"$lt": "less", "$lte": "less_equal", "$gt": "greater", "$gte": "
 
 @dataclass(frozen=True)
 class Times:
-    """An attribute of text, read as dates and times."""
+    """A text attribute, parsed as dates and times."""
 
     instants: Any  # by value, or by item of a list; null for other text
     are_times: Bools  # by row
@@ -54,7 +54,7 @@ class Columns:
 
     @staticmethod
     def join(parts: Sequence["Columns | None"], lengths: Sequence[int]) -> "Columns":
-        """Where an attribute has changed its kind, only the values of the last kind are kept."""
+        """Concatenates parts. If an attribute changes kind, only the last kind's values stay."""
         found = [{n: part.arrays[n] for n in part.schema()} if part else {} for part in parts]
         types = {name: array.type for arrays in found for name, array in arrays.items()}
 
@@ -70,7 +70,7 @@ class Columns:
         return sum(array.nbytes for array in self.arrays.values())
 
     def schema(self) -> dict[str, Attribute]:
-        """Of the attributes that some row has."""
+        """Returns the kind and count of each attribute that at least one row has."""
         return {
             name: Attribute(_KIND_OF_TYPE[array.type], len(array) - array.null_count)
             for name, array in self.arrays.items()
@@ -98,7 +98,7 @@ class Columns:
         return name in self.arrays and bool(self.arrays[name].type == TYPES[kind])
 
     def numbers(self, name: str) -> Floats:
-        """True is 1, and a missing value 0."""
+        """Returns an attribute as floats. True becomes 1, and a missing value 0."""
         numbers: Floats = self.arrays[name].cast(pa.float64()).fill_null(0).to_numpy()
         return numbers
 
@@ -106,7 +106,7 @@ class Columns:
         return _as_flags(self.arrays[name].is_valid())
 
     def compare(self, name: str, operator: str, operands: tuple[Any, ...]) -> Bools:
-        """The rows that have a value for which `$in`, or an order such as `$lt`, holds.
+        """Returns a mask of the rows with a value that satisfies `$in` or a comparison like `$lt`.
 
         Text that is a date or a time is compared as a point in time.
         """
@@ -122,7 +122,11 @@ class Columns:
         return self._by_row(name, holds)
 
     def times(self, name: str) -> Times:
-        """Parsed once, since a filter such as "the last seven days" differs in every request."""
+        """Parses a text attribute as times, and caches the result.
+
+        Caching by filter would not help: one such as "the last seven days" differs in every
+        request.
+        """
         if name not in self._times:
             instants = cells.instants(values := self._values(name))
             are_times = _as_flags(instants.is_valid())
@@ -148,17 +152,17 @@ class Columns:
         _refuse(np.asarray(sizes) > most, first, f"has more than {most} bytes of attributes")
 
     def _values(self, name: str) -> Any:
-        """The items of lists, end to end."""
+        """Returns an attribute's values. Lists are flattened into their items."""
         return self.arrays[name].flatten() if self.has(name, "list") else self.arrays[name]
 
     def _by_row(self, name: str, by_value: Bools) -> Bools:
-        """A list has what any of its items has."""
+        """Turns flags per value into flags per row. A list is flagged if any of its items is."""
         is_list = self.has(name, "list")
         return _add_up_by_list(self.arrays[name], by_value) > 0 if is_list else by_value
 
 
 def to_columns(objects: Sequence[dict[Any, Any]], first: int) -> Columns:
-    """From an object for each entry. `first` is the index of the first among all entries."""
+    """Builds columns from one dict per entry. `first` is the first's index among all entries."""
     arrays = {}
     for count, name in enumerate(dict.fromkeys(chain.from_iterable(objects))):
         if count >= limits.ATTRIBUTES or not is_attribute_name(name):
@@ -175,7 +179,10 @@ def to_columns(objects: Sequence[dict[Any, Any]], first: int) -> Columns:
 
 
 def to_array(name: str, values: list[Any], first: int) -> Any | None:
-    """One attribute's values, with None or NaN where they are missing. None if all are."""
+    """Converts one attribute's values to an Arrow array, or returns None if all are missing.
+
+    None and NaN mark a missing value.
+    """
     kind = _common_kind(values)
     if kind is None:
         values = [None if is_null(value := plain(given)) else value for given in values]
@@ -192,12 +199,15 @@ def to_array(name: str, values: list[Any], first: int) -> Any | None:
 
 
 def without_negative_zero(numbers: Any) -> Any:
-    """`$in` compares bits, and would not find -0.0 under 0."""
+    """Turns -0.0 into 0.0, since `$in` compares bits and would not match the two."""
     return pc.add(numbers, 0.0)
 
 
 def _common_kind(values: list[Any]) -> Kind | None:
-    """Without a step for each value, if they are all as JSON gives them and none is faulty."""
+    """Returns the kind that all the values share, without a Python loop over them.
+
+    Returns None unless they are all valid and of plain JSON types.
+    """
     kinds = set(map(KINDS.get, set(map(type, values)) - {NoneType}))
     if kinds == {"list"} and set(map(type, chain.from_iterable(filter(None, values)))) - {str}:
         return None

@@ -33,8 +33,8 @@ class EntryFrame:
         names = [name for name in names if not str(name).startswith(_UNNAMED_INDEX)]
 
         def could_be_ids(name: str) -> bool:
-            if not needs_content:  # In a patch of a few rows any column could, and replace others.
-                return False
+            if not needs_content:  # In a small patch, any column may look like unique ids.
+                return False  # A wrong guess would replace other entries.
             column = _from_pandas(name, table[name]) if is_pandas else table[name]
             return column is not None and is_key(column)
 
@@ -53,7 +53,7 @@ class EntryFrame:
                 self._add(str(name), _from_pandas(str(name), column) if is_pandas else column)
 
     def slices(self, size: int) -> Iterator[tuple[list[dict[str, Any]], Columns]]:
-        """So many entries at a time, without their attributes, and then those."""
+        """Yields `size` entries at a time: the entries without attributes, and their attributes."""
         for start in range(0, self._size, size):
             part = slice(start, start + size)
             rows = zip(*(column[part].tolist() for column in self._fields.values()), strict=True)
@@ -84,7 +84,11 @@ class EntryFrame:
 
 
 def _from_pandas(name: str, column: Any) -> Any:
-    """Arrow would turn True among numbers into 1, and names no row when types are mixed."""
+    """Converts a pandas column to an Arrow array.
+
+    Object columns are checked here, because Arrow would turn True among numbers into 1, and does
+    not name the row when types are mixed.
+    """
     if column.dtype != object:
         return pa.array(column, from_pandas=True)
     values = column.tolist()
@@ -98,12 +102,12 @@ def _from_pandas(name: str, column: Any) -> Any:
         try:
             return pa.array(values, from_pandas=True)
         except pa.ArrowException:
-            pass  # The row is found below.
+            pass  # `to_array` reports the faulty row.
     return to_array(name, values, 0)
 
 
 def _convert(array: Any) -> Any | None:
-    """To the type of an attribute, if one fits."""
+    """Casts an array to one of the attribute types, or returns None if none fits."""
     kinds = pa.types
     if kinds.is_dictionary(array.type):
         array = array.dictionary_decode()

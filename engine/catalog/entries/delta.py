@@ -1,4 +1,4 @@
-"""What a patch comes to, once its ids are looked up and its entries spelled."""
+"""A resolved patch: its ids have been looked up and its entries tokenized."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class SpelledRows:
 
     @staticmethod
     def join(parts: Sequence["SpelledRows"]) -> "SpelledRows":
-        """`skipped` is the last part's."""
+        """Concatenates the parts. The result has the last part's `skipped`."""
         join = cache(Ragged.join)
         tokens = {p: join(tuple(part.tokens[p] for part in parts)) for p in parts[0].tokens}
         return SpelledRows(Rows.join([part.rows for part in parts]), tokens, parts[-1].skipped)
@@ -36,15 +36,15 @@ class SpelledRows:
 
 @dataclass(frozen=True)
 class Delta:
-    """It names entries by their serial numbers, which a merge does not change."""
+    """The changes of one patch. Entries are named by serial number, which a merge preserves."""
 
     deleted: Ints
-    serials: Ints  # of `written`: an entry's own if it is replaced, else higher than any so far
+    serials: Ints  # per row of `written`: the replaced entry's serial, else a new, higher one
     written: SpelledRows
 
     @staticmethod
     def combine(deltas: Sequence["Delta"]) -> "Delta":
-        """One with the effect of all. For each entry, the last that names it counts."""
+        """Returns one delta with the effect of all. For each entry, the last change wins."""
         if len(deltas) == 1:
             return deltas[0]
         named = [serials for delta in deltas for serials in (delta.deleted, delta.serials)]

@@ -16,9 +16,10 @@ def find_fields(
     needs_content: bool = True,
     has_sure_names: bool = True,
 ) -> dict[str, str]:
-    """Each field that the table has, with its column. `is_key` is as for `id_column`.
+    """Maps each field that the table has to its column's name. `is_key` is as for `id_column`.
 
-    A patch `needs_content` in no row. A CSV file may lack its header, so its names are not sure.
+    `needs_content` is false for a patch, whose rows may have only ids and attributes.
+    `has_sure_names` is false for a CSV file, which may lack its header.
     """
     found = {field: one_of(names, [field], field) for field in CONTENT_FIELDS}
     if needs_content and not any(found.values()):

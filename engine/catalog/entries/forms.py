@@ -1,4 +1,4 @@
-"""The forms in which callers give entries, read into one."""
+"""Reads entries, in any of the forms that callers may give, into uniform chunks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -35,15 +35,15 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True)
 class Flat:
-    """The contents of entries that are all tokens, as those of large catalogs are."""
+    """The contents of a chunk whose entries are all tokens, as is usual in large catalogs."""
 
-    tokens: list[int]  # end to end
+    tokens: list[int]  # of all the entries, concatenated
     lengths: list[int]
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive entries, by column: the garbage collector would walk an object for each."""
+    """Consecutive entries, stored by column to spare the garbage collector an object per entry."""
 
     first: int  # the index of the first among all entries
     ids: list[Id | None]
@@ -67,7 +67,7 @@ def read_entries(entries: Entries, vocabulary: Vocabulary) -> Iterator[Chunk]:
 
 
 def read_entry(entry: Any, number: int, vocabulary: Vocabulary) -> Parsed:
-    """All but its attributes. The range of its token ids is not checked here."""
+    """Parses an entry, except for its attributes. Token ids are not range-checked here."""
     if type(entry) not in (str, list, dict):
         entry = plain(entry)
     if type(entry) is dict:
@@ -105,7 +105,7 @@ def read_id(name: Any, number: int) -> Id:
 
 
 def as_objects(entries: Entries) -> list[Any]:
-    """The entries in a list, each of which carries its own id and attributes."""
+    """Returns the entries as a list, in which each carries its own id and attributes."""
     if _is_table(entries):
         from .dataframes import EntryFrame
 
@@ -119,13 +119,16 @@ def as_objects(entries: Entries) -> list[Any]:
 
 
 def _is_table(entries: Entries) -> bool:
-    """Iterating over a DataFrame would give the names of its columns."""
+    """Whether `entries` is a table, and so cannot be iterated: a DataFrame yields column names."""
     is_series = hasattr(entries, "iloc") and not hasattr(entries, "columns")
     return hasattr(entries, "__arrow_c_stream__") and not is_series
 
 
 def _slices(entries: Entries) -> Iterator[tuple[list[Any] | None, list[Any], "Columns | None"]]:
-    """Some entries at a time, with the ids and attributes that were given beside them."""
+    """Yields batches of (ids, entries, attributes).
+
+    The ids are a mapping's keys and the attributes are a table's columns. Otherwise they are None.
+    """
     if _is_table(entries):
         from .dataframes import EntryFrame
 
@@ -150,7 +153,10 @@ def _read_each(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk:
 
 
 def _read_tokens(items: list[Any], first: int, vocabulary: Vocabulary) -> Chunk | None:
-    """Without a step for each entry, if all are token ids or all are names, and none is faulty."""
+    """Reads entries that are all token ids or all token names, without a Python loop over them.
+
+    Returns None for any other input, or if an entry is faulty.
+    """
     ids, field = None, None
     if set(map(type, items)) == {dict}:
         keys = set(chain.from_iterable(items)) - {"attributes"}
@@ -227,7 +233,7 @@ def _check_second_ids(ids: list[Any], items: list[Any], first: int) -> None:
 
 
 def _check_mapping(entries: Mapping[Any, Any]) -> None:
-    """One entry, or a table by columns, would read as ids called "id" and "text"."""
+    """Refuses a lone entry or a dict of columns, whose keys ("id", "text") would be read as ids."""
     keys = {*FIELDS, "attributes", "entries"}
     if 0 < len(entries) < len(keys) and set(entries) <= keys:
         raise InvalidRequest(
@@ -238,7 +244,10 @@ def _check_mapping(entries: Mapping[Any, Any]) -> None:
 
 
 def _content_of(entry: dict[Any, Any], number: int) -> tuple[str, Any]:
-    """The field of an object that holds its content. pandas fills the others with null or NaN."""
+    """Returns the name and value of the field that holds an entry's content.
+
+    Fields that are null or NaN are ignored, since pandas fills the unused ones that way.
+    """
     beside = ("id", "attributes")
     fields = [name for name, value in entry.items() if name not in beside and not is_null(value)]
     if not fields:

@@ -55,7 +55,7 @@ class Ragged:
         return list(map(bytes, map(self.values.data.__getitem__, slices)))
 
     def hashes(self) -> Ints:
-        """Of each run of bytes: 32 bits, so expect collisions."""
+        """Returns a hash of each run of bytes. It has 32 bits, so expect collisions."""
         hashes = np.empty(len(self), np.int64)
         _hash(self.values, self.bounds, hashes)
         return hashes
@@ -75,7 +75,7 @@ def _gather(source: Array, starts: Ints, bounds: Ints, target: Array) -> None:
 
 @compiled_without_gil
 def _hash(values: Array, bounds: Ints, hashes: Ints) -> None:
-    """FNV-1a."""
+    """Writes the FNV-1a hash of each run into `hashes`."""
     for run in range(len(hashes)):
         state = 0x811C9DC5
         for place in range(bounds[run], bounds[run + 1]):

@@ -22,7 +22,7 @@ _ID_KINDS = {type(None): NO_ID, int: INTEGER, str: STRING}
 
 # A *name* is what a request calls an entry, in bytes: its id, or else its text or its tokens.
 # 7 and "7" are the same name, since a CSV file cannot tell them apart.
-_TOKENS = b"\xff"  # begins a name that is tokens, and no text in UTF-8
+_TOKENS = b"\xff"  # starts a name made of tokens; no UTF-8 text has this byte
 _ROW_BITS = 31
 
 TokenNamer = Callable[[int], str]
@@ -31,7 +31,7 @@ TokenNamer = Callable[[int], str]
 def name_of(value: Id | Content) -> bytes:
     if isinstance(value, list):
         return _TOKENS + to_bytes(value)
-    return str(value).encode(errors="surrogatepass")  # which then names no entry
+    return str(value).encode(errors="surrogatepass")  # A lone surrogate matches no entry.
 
 
 def to_bytes(content: Content) -> bytes:
@@ -39,7 +39,7 @@ def to_bytes(content: Content) -> bytes:
 
 
 def encode_ids(ids: Sequence[Id | None]) -> tuple[Array, Ragged]:
-    """`Rows.id_kinds` and `Rows.ids`."""
+    """Returns the `id_kinds` and `ids` columns of `Rows` for these ids."""
     kinds = np.fromiter(map(_ID_KINDS.__getitem__, map(type, ids)), np.uint8, len(ids))
     if not kinds.any():
         return kinds, Ragged(np.zeros(len(ids) + 1, np.int64), np.empty(0, np.uint8))
@@ -77,7 +77,7 @@ class Rows:
 
     @cached_property
     def nbytes(self) -> int:
-        """With the index."""
+        """The size in bytes, including the name index."""
         attributes = self.attributes.nbytes if self.attributes else 0
         return 10 * len(self) + self.ids.nbytes + self.contents.nbytes + attributes
 
@@ -89,7 +89,7 @@ class Rows:
     # Reading
 
     def labels(self, rows: Ints, token_name: TokenNamer) -> list[Entry]:
-        """What outputs call these entries: by their ids, or else as they were given."""
+        """Returns what outputs call these entries: the id, or else the content as it was given."""
         kinds = self.id_kinds[rows]
         if (kinds == STRING).all():
             return list(map(bytes.decode, self.ids.read(rows)))
@@ -102,7 +102,7 @@ class Rows:
         return self.attributes.read(rows) if self.attributes else [{} for _ in range(len(rows))]
 
     def objects(self, rows: Ints, token_name: TokenNamer) -> list[dict[str, Any]]:
-        """As an upload would give them."""
+        """Returns these entries as dicts, in the format of an upload."""
         fields = {TOKEN_IDS: "token_ids", TOKEN_NAMES: "tokens"}
         return [
             ({} if name is None else {"id": name})
@@ -144,7 +144,7 @@ class Rows:
 
     @cached_property
     def index(self) -> Ints:
-        """Sorted: for each row, the hash of its name in the high bits and its number below."""
+        """Sorted keys, one per row: the name's hash in the high bits, the row number below."""
         keys = self.ids.hashes()
         if not self.id_kinds.all():
             keys = np.where(self.id_kinds == NO_ID, self.contents.hashes(), keys)
@@ -154,7 +154,7 @@ class Rows:
         return keys
 
     def find(self, names: Collection[bytes]) -> Ints:
-        """The rows that have one of these names, each row once."""
+        """Returns the rows that have one of these names, each row once."""
         hashes = np.unique(Ragged.of_bytes([n.removeprefix(_TOKENS) for n in names]).hashes())
         lowest, mask = hashes << _ROW_BITS, (1 << _ROW_BITS) - 1
         bounds = self.index.searchsorted(lowest), self.index.searchsorted(lowest | mask, "right")
@@ -164,7 +164,7 @@ class Rows:
 
     @cached_property
     def namesakes(self) -> tuple[Ints, Ints]:
-        """The rows that may share their name, and for each a number that stands for its name."""
+        """The rows whose name hash is not unique, and a number that identifies each one's name."""
         hashes = self.index >> _ROW_BITS
         is_repeat: Bools = np.zeros(len(self) + 1, np.bool_)
         is_repeat[1:-1] = hashes[1:] == hashes[:-1]

@@ -18,19 +18,19 @@ KINDS: Mapping[type, Kind] = {
 
 class Attribute(NamedTuple):
     kind: Kind
-    entries: int  # that have it
+    entries: int  # how many entries have this attribute
 
 
 Schema = Mapping[str, Attribute]
 
 
 def is_attribute_name(name: object) -> bool:
-    """In a filter, a name that begins with $ is an operator."""
+    """Whether `name` is valid. It may not begin with $, which marks an operator in a filter."""
     return type(name) is str and 0 < len(name) <= limits.ATTRIBUTE_NAME and name[0] != "$"
 
 
 def mixed_kinds(name: str, kind: Kind, other: Kind) -> str:
-    """The reason to refuse an entry, to follow the words that name it."""
+    """Returns the `InvalidEntry` reason for an attribute whose kind differs from other entries'."""
     return f"has a {kind} as its attribute {quote(name)}, where other entries have a {other}"
 
 

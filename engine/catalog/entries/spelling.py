@@ -15,7 +15,7 @@ from ...tokenizer.vocabulary import Prefix, Vocabulary
 from .forms import Chunk, Content, Flat
 from .ragged import Ragged
 
-_SHOWN = 5  # of the entries that cannot be spelled
+_SHOWN = 5  # how many unspellable entries are quoted as examples
 
 
 class Skipped(NamedTuple):
@@ -38,7 +38,7 @@ class Spelling:
         return Skipped(len(self.left_out), self._sample.copy())
 
     def spell(self, chunk: Chunk) -> tuple[dict[Prefix, Ragged], list[bool] | None]:
-        """The tokens of the entries that were kept, and which those are, unless all were.
+        """Returns the kept entries' tokens by prefix, and a mask of those kept (None if all are).
 
         Prefixes that spell the chunk alike share one object.
         """
@@ -89,7 +89,7 @@ class Spelling:
         return self._pack(tokens, list(map(len, sequences)), numbers)
 
     def _pack(self, tokens: list[int], lengths: list[int], numbers: Sequence[int]) -> Ragged:
-        """`numbers` are the entries' indices, for errors."""
+        """Validates the tokens and packs them. `numbers` are the entries' indices, for errors."""
         size, counts = self._vocabulary.size, np.array(lengths, np.int32)
         if len(long := np.flatnonzero(counts > limits.ENTRY_TOKENS)):
             raise InvalidEntry(numbers[long[0]], f"is longer than {limits.ENTRY_TOKENS} tokens")
@@ -107,14 +107,17 @@ class Spelling:
 def spell_contents(
     contents: Sequence[Content], prefix: Prefix, vocabulary: Vocabulary
 ) -> list[Spelled]:
-    """Token ids stay as they are."""
+    """Tokenizes each text under `prefix`. Token ids stay as they are."""
     texts = [content for content in contents if isinstance(content, str)]
     spelled = iter(vocabulary.spell_openings(texts, prefix) if texts else ())
     return [next(spelled) if isinstance(content, str) else content for content in contents]
 
 
 def _effect(prefix: Prefix, texts: int, apart: int) -> Prefix:
-    """The simplest prefix that spells so many texts alike, of which so many stand apart."""
+    """Returns the simplest prefix that spells a chunk the same way as `prefix`.
+
+    The chunk has `texts` texts, and `Vocabulary.stands_apart` is true for `apart` of them.
+    """
     if not texts or not (apart or prefix.before_all):
         return Prefix("")
     return prefix if apart < texts else Prefix(prefix.text)

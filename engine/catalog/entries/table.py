@@ -28,11 +28,11 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class EntryTable:
     base: Rows  # An entry's row here is its number.
-    overlay: Rows | None  # Its rows are numbered on from the base's.
+    overlay: Rows | None  # Its row numbers continue after the base's.
     owners: Ints  # by row of the overlay: the entry that it was written for
     rows: Ints  # by entry: its row, or NONE if it is deleted
-    serials: Ints  # by entry, rising: unlike its number, this outlives a merge
-    form_counts: Ints  # of the entries that are not deleted, as is `schema`
+    serials: Ints  # by entry, ascending; unlike an entry's number, its serial survives a merge
+    form_counts: Ints  # entries per form; this and `schema` leave out deleted entries
     schema: Schema
 
     @staticmethod
@@ -70,20 +70,20 @@ class EntryTable:
         return self._read(entries, Rows.names)
 
     def after(self, serial: int, count: int) -> Ints:
-        """The first so many entries whose serial numbers are above `serial`."""
+        """Returns the first `count` entries whose serial numbers are above `serial`."""
         start = int(self.serials.searchsorted(serial, "right"))
         stop = start + count + len(self.rows) - self.size  # enough, even with every deleted one
         entries: Ints = start + np.flatnonzero(self.rows[start:stop] != NONE)[:count]
         return entries
 
     def find(self, names: Collection[bytes]) -> Ints:
-        """The entries that have one of these names, in order."""
+        """Returns the entries that have one of these names, in order."""
         found = [self._entries(first + part.find(names)) for first, part in self._parts()]
         entries: Ints = np.sort(np.concatenate(found))
         return entries.compress(entries != NONE)
 
     def shared_names(self) -> Ints | None:
-        """By entry, a number that stands for its name. None if no two entries have the same."""
+        """Returns, by entry, a number that identifies its name, or None if all names are unique."""
         entries, groups = [], []
         for first, part in self._parts():  # A patch rewrites all of a name's entries together.
             rows, numbers = part.namesakes
@@ -98,7 +98,10 @@ class EntryTable:
         return by_entry
 
     def scan(self, attribute: str, read: Callable[["Columns"], Array], dtype: type) -> Array:
-        """By row, what `read` makes of an attribute. Zero where no row of a part has it."""
+        """Applies `read` to the base's and the overlay's columns, and returns a value per row.
+
+        A part that lacks the attribute gives zeros.
+        """
         kind = self.schema[attribute].kind
         parts = [
             read(part.attributes)
@@ -114,7 +117,7 @@ class EntryTable:
     # Changing
 
     def without(self, entries: Ints) -> tuple[Ints, Schema]:
-        """`form_counts` and `schema`, were these entries gone."""
+        """Returns what `form_counts` and `schema` would be without these entries."""
         rows, forms, schema = self.rows[entries], self.form_counts, dict(self.schema)
         for first, part in self._parts():
             gone = part.take(rows[(rows >= first) & (rows < first + len(part))] - first)
@@ -124,7 +127,7 @@ class EntryTable:
         return forms, {name: attribute for name, attribute in schema.items() if attribute.entries}
 
     def patched(self, delta: Delta) -> tuple["EntryTable", Ints, Ints]:
-        """Also the entries that were deleted or replaced, and the entry of each row written."""
+        """Returns the new table, the entries deleted or replaced, and each written row's entry."""
         named, added = np.concatenate([delta.deleted, delta.serials]), delta.written.rows
         serials = self.serials
         if len(new := np.sort(named[named > serials[-1]])):
@@ -146,19 +149,19 @@ class EntryTable:
         return table, removed, written
 
     def merged(self) -> tuple["EntryTable", Bools]:
-        """The same entries with no overlay, and which of today's numbers they have."""
+        """Returns the same entries with no overlay, and a mask of the old entry numbers kept."""
         is_kept = self.rows != NONE
         rows = Rows.join([part for _, part in self._parts()]).take(self.rows[is_kept])
         return EntryTable.of(rows, self.serials[is_kept]), is_kept
 
     def _parts(self) -> Iterator[tuple[int, Rows]]:
-        """Each after the number of its first row."""
+        """Yields the base and any overlay, each as (number of its first row, rows)."""
         yield 0, self.base
         if self.overlay:
             yield len(self.base), self.overlay
 
     def _entries(self, rows: Ints) -> Ints:
-        """NONE for a row that has been replaced or deleted."""
+        """Returns the entry of each row, or NONE for a row that has been replaced or deleted."""
         entries, is_overlaid = rows.copy(), rows >= len(self.base)
         entries[is_overlaid] = self.owners[rows[is_overlaid] - len(self.base)]
         return np.where(self.rows[entries] == rows, entries, NONE)

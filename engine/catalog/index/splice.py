@@ -1,4 +1,4 @@
-"""A trie with some entries taken out and others put in, without building it again.
+"""Removes entries from a trie and adds others, without rebuilding it.
 
 The changes form a small trie of their own. Only the nodes on its paths are worked out anew; the
 runs between them are copied, with their numbers shifted. The result is exactly what a build would
@@ -24,19 +24,20 @@ class Site(Record):
     node: I32  # the old node; if there is none, the one before which it belongs
     position: I32  # the old position at which its entries begin
     depth: I16
-    size: I32  # its entries after the changes
-    number: I32  # in the new trie, unless its size is 0
+    size: I32  # how many entries end at or below it after the changes
+    number: I32  # its node number in the new trie, unless its size is 0
 
 
 SITE = Site.dtype
 
 
 def splice(trie: Trie, removed: Ints, added: Ints, tokens: Ragged, entry_count: int) -> Trie:
-    """`removed` and `added` are entry numbers, below `entry_count`, and `tokens` those of `added`.
+    """Returns `trie` without the entries `removed` and with the entries `added`.
 
-    An entry may be in both. At least one must be left.
+    Both hold entry numbers below `entry_count`, and `tokens` are the tokens of `added`. An entry
+    may be in both. At least one entry must be left.
     """
-    by_number = added.argsort()  # which is the order of entries with the same tokens
+    by_number = added.argsort()  # Entries with the same tokens are ordered by number.
     added, tokens = added[by_number], tokens.take(by_number)
     gaps = np.sort(trie.positions[removed])
     old_tokens = trie.tokens(gaps)
@@ -68,7 +69,7 @@ def splice(trie: Trie, removed: Ints, added: Ints, tokens: Ragged, entry_count: 
 
 
 def _recount(old: Trie, new: Trie, sites: Array) -> Trie:
-    """`new` with its own `nested` and `most_shared`. Only the nodes that changed can alter them."""
+    """Returns `new` with `nested` and `most_shared` updated. Only changed nodes can alter them."""
 
     def count(trie: Trie, nodes: Ints) -> tuple[int, int]:
         ending = trie.count_ending_at(nodes)
@@ -77,7 +78,7 @@ def _recount(old: Trie, new: Trie, sites: Array) -> Trie:
     nested_before, shared_before = count(old, sites["node"][sites["exists"]])
     nested, shared = count(new, sites["number"][sites["size"] > 0])
     most_shared = max(old.most_shared, shared)
-    if shared_before == most_shared > max(shared, 1):  # The record may have gone.
+    if shared_before == most_shared > max(shared, 1):  # The maximum may have dropped.
         most_shared = count(new, np.arange(len(new.nodes) - 1))[1]
     return replace(new, nested=old.nested - nested_before + nested, most_shared=most_shared)
 
@@ -129,7 +130,7 @@ def _merge_entries(
 def _merge_nodes(
     old: Array, moved: Ints, changes: Array, growth: Ints, sites: Array, new: Array
 ) -> None:
-    """Writes all of `new`, but for the lengths in the nodes that changed."""
+    """Fills in `new`, except for `shortest` and `longest` in the nodes that changed."""
     done, count, first_child = 0, 0, 1
     for number in range(len(sites) + 1):
         stop = int(sites[number].node) if number < len(sites) else len(old) - 1
@@ -138,7 +139,7 @@ def _merge_nodes(
         count, first_child, done = count + stop - done, old[stop].first_child + shift, stop
         node = new[count]
         node.first_child = first_child
-        if number == len(sites):  # the node that only ends the last one's children
+        if number == len(sites):  # the sentinel, which only ends the last node's children
             node.token = node.first_entry = node.stop_entry = node.shortest = node.longest = 0
             break
         site, change = sites[number], changes[number]
@@ -165,7 +166,7 @@ def _copy_nodes(old: Array, moved: Ints, shift: int, new: Array) -> None:
 
 @compiled_without_gil
 def _find_lengths(sites: Array, new: Array) -> None:
-    """Of the nodes that changed, deepest first."""
+    """Sets `shortest` and `longest` in the nodes that changed, deepest first."""
     for site in sites[::-1]:
         if not site.size:
             continue

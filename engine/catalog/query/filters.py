@@ -1,4 +1,4 @@
-"""Filters on attributes: from a request's JSON to a value that can be cached, and to rows."""
+"""Parses a request's attribute filters into cacheable values, and matches them against rows."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ _WRITE_ISO = "write dates as 2024-01-31, and times as 2024-01-31T10:00:00Z"
 
 @dataclass(frozen=True)
 class Condition:
-    """That some value of an attribute is among `operands`, or stands in an order to the one."""
+    """Tests that an attribute exists, or has a value in `operands` or passing a comparison."""
 
     attribute: str
     operator: str  # "$in", "$exists", or one of `_ORDERS`
@@ -35,7 +35,7 @@ class Condition:
     is_negated: bool
 
     def matches(self, entries: EntryTable) -> Bools:
-        """By row."""
+        """Returns a mask of the rows that pass."""
         name, test = self.attribute, (self.operator, self.operands)
         if self.operator == "$exists":
             holds = entries.scan(name, lambda columns: columns.present(name), np.bool_)
@@ -67,7 +67,7 @@ class FilterReader:
         self._conditions = self._values = self._characters = 0
 
     def read(self, data: Any, path: str = "filter") -> Filter:
-        """`path` says where it stands in the request, as in "boost[2].filter"."""
+        """Parses a filter. `path` is its place in the request, such as "boost[2].filter"."""
         self._field = path.partition("[")[0]
         return self._read(data, path, depth=0)
 
@@ -140,7 +140,7 @@ class FilterReader:
         return Join(among.is_negated, (among, missing))
 
     def _check_order(self, name: str, operand: Any, path: str) -> None:
-        """Dates are never put in the order of their text."""
+        """Refuses a comparison that would order dates as text."""
         if type(operand) is not str:
             return
         if re.match(DAY_OR_MONTH_FIRST, operand):
@@ -154,14 +154,14 @@ class FilterReader:
             self._check_dates(name, (operand,), path)
 
     def _check_dates(self, name: str, operands: tuple[Any, ...], path: str) -> None:
-        """Among times, text that only looks like one would find nothing."""
+        """Refuses a malformed date if the attribute holds times, since it would match nothing."""
         like_dates = (text for text in map(str, operands) if re.match(LIKE_A_DATE, text))
         dates = [text for text in like_dates if not is_time(text)]
         if dates and self._find(name, lambda columns: columns.times(name).are_times):
             raise self._error(f"{path} has {quote(dates[0])}; {_WRITE_ISO}")
 
     def _find(self, name: str, test: Callable[["Columns"], Bools]) -> Any:
-        """The value of the first entry that passes `test`."""
+        """Returns the attribute's value in the first entry that passes `test`, or None."""
         rows, passes = self._entries.rows, self._entries.scan(name, test, np.bool_)
         found = np.flatnonzero(passes[rows] & (rows != NONE)) if passes.any() else ()
         return self._entries.attributes(np.array(found[:1]))[0][name] if len(found) else None
@@ -183,7 +183,7 @@ class FilterReader:
         return value + 0.0  # which also makes -0.0 a plain zero
 
     def _count(self, values: int) -> None:
-        """Takes note of one condition."""
+        """Counts one condition and its values against the request's limits."""
         self._conditions, self._values = self._conditions + 1, self._values + values
         if self._conditions > limits.FILTER_CONDITIONS:
             raise self._error(f"A request's filters may have {limits.FILTER_CONDITIONS} conditions")

@@ -1,4 +1,4 @@
-"""Catalogs to and from a `Storage`. Only a server that has one imports this."""
+"""Saves catalogs to a `Storage` and loads them. Imported only when the server has a storage."""
 
 import logging
 import math
@@ -45,7 +45,7 @@ class Archive:
             self.storage.discard(name, old.snapshot)
 
     def catch_up(self, name: str, current: CatalogVersion) -> CatalogVersion:
-        """With what is stored under a name. Raises `LoadError`."""
+        """Returns `current` brought up to date with what is stored. Raises `LoadError`."""
         while True:
             try:
                 with suppress(Outdated):
@@ -81,7 +81,7 @@ class Archive:
     def _build_again(
         self, name: str, head: LogHead, snapshot: Snapshot, deltas: tuple[Delta, ...]
     ) -> Catalog:
-        """From the entries as they were given."""
+        """Rebuilds a catalog with the current tokenizer, from the entries as they were given."""
         log.warning(
             "Catalog %s was spelled by another tokenizer or release, and is built again", name
         )

@@ -5,7 +5,7 @@ from typing import BinaryIO, Literal, NamedTuple, Protocol
 
 from ...errors import LoadError, quote
 
-# The only writer, one of several that know of each other, or a reader.
+# An owner is the only writer, a partner is one of several cooperating writers, a follower reads.
 Role = Literal["owner", "partner", "follower"]
 
 
@@ -17,14 +17,14 @@ class LogHead(NamedTuple):
     version: int
 
     def first_patch_after(self, known: "LogHead") -> int:
-        """The version of the first patch that a reader lacks, if it has got as far as `known`."""
+        """Returns the version of the first patch that a reader at `known` still lacks."""
         return 1 + max(self.base, known.version if self.continues(known) else 0)
 
     def continues(self, known: "LogHead") -> bool:
         return self.snapshot == known.snapshot and self.version >= known.version
 
 
-NOTHING = LogHead(None, 0, 0)  # under a name that has never been used
+NOTHING = LogHead(None, 0, 0)  # the head of a name that has never been used
 
 
 class Outdated(Exception):
@@ -43,26 +43,30 @@ def unreadable(name: str, where: str, cause: Exception) -> LoadError:
 
 
 class Storage(Protocol):
-    """Safe to use from any thread. Several processes may write to one, as `commit` compares."""
+    """A thread-safe store. Several processes may write to it: `commit` is a compare-and-swap."""
 
     def names(self) -> list[str]: ...
 
     def where(self, name: str) -> str:
-        """For messages."""
+        """Returns the catalog's location, for error messages."""
 
     def read_log(self, name: str, known: LogHead) -> tuple[LogHead, list[bytes]]:
-        """The head, and the patches from `head.first_patch_after(known)` on."""
+        """Returns the head, and the patches from `head.first_patch_after(known)` on."""
 
     def read_snapshot(self, name: str, snapshot: str) -> memoryview:
-        """It is writable, though nothing may be written: numba compiles again for other memory."""
+        """Returns a snapshot's bytes, which the caller must not change.
+
+        The view must be writable even so, or numba would recompile its kernels for read-only
+        arrays.
+        """
 
     def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
-        """It counts for nothing until a head names it."""
+        """Stores a snapshot. It has no effect until a committed head names it."""
 
     def commit(self, name: str, old: LogHead, new: LogHead, patch: bytes | None) -> None:
-        """All or nothing, and durable when it returns. Raises `Outdated` unless the head is `old`.
+        """Replaces the head atomically and durably. Raises `Outdated` unless the head is `old`.
 
-        `patch` makes `new.version`. The patches up to `new.base` are dropped.
+        `patch` is logged as version `new.version`. The patches up to `new.base` are dropped.
         """
 
     def discard(self, name: str, snapshot: str) -> None:

@@ -1,7 +1,7 @@
 """Snapshots and patches as bytes, in format 1. docs/storage.md describes it.
 
 Each is an Arrow stream of one row, whose every column is a list, and then a checksum. So arrays of
-different lengths lie in one file, and are used where they lie.
+different lengths fit in one file, and are used in place without a copy.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ from ..entries.table import EntryTable
 from ..index.trie import TRIE_NODE, Trie
 from .base import Damaged
 
-_SPELLING_RULES = 2  # Raise it when a text gets other tokens, and stored catalogs are built again.
+_SPELLING_RULES = 2  # Bump when texts tokenize differently, so that stored catalogs are rebuilt.
 _ATTRIBUTE = "attribute."
 
 
@@ -55,7 +55,7 @@ class Snapshot:
 
 
 def write_snapshot(catalog: Catalog, tokenizer: Tokenizer, file: BinaryIO) -> None:
-    """Of a catalog that has no overlay."""
+    """Writes a snapshot of `catalog`, which must have no overlay."""
     entries, tries = catalog.entries, list(dict.fromkeys(catalog.tries.values()))
     arrays = _row_arrays(entries.base, entries.serials) | {"token_names": tokenizer.names}
     for at, trie in enumerate(tries):
@@ -106,7 +106,7 @@ def decode_patch(data: bytes) -> Delta:
 
 
 def _rules(tokenizer: Any) -> Any:
-    """All that decides how a tokenizer splits a text, beside its tokens' names."""
+    """Returns everything that decides how a tokenizer splits text, apart from its token names."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         return backend.to_str()
     model = getattr(tokenizer, "spm_target", None) or getattr(tokenizer, "sp_model", None)
@@ -143,7 +143,7 @@ def _write(arrays: dict[str, Any], facts: dict[str, Any], file: BinaryIO) -> Non
 
 @dataclass
 class _Checksummed:
-    """As much of a file as Arrow needs."""
+    """A file wrapper that keeps a CRC of what is written. It has only what Arrow's writer needs."""
 
     file: BinaryIO
     crc: int = 0
@@ -165,7 +165,7 @@ class _Reader:
         self.arrays = {name: column.values for name, column in pairs}
 
     def numbers(self, name: str, dtype: Any) -> Array:
-        """Arrow's own view would be read-only."""
+        """Returns a column as a writable numpy view of the data. Arrow's own view is read-only."""
         array = self.arrays[name]
         if not len(array):
             return np.empty(0, dtype)
@@ -191,5 +191,5 @@ class _Reader:
         )
 
     def prefixes(self) -> dict[Prefix, int]:
-        """With the number of each one's trie or tokens."""
+        """Maps each prefix to the index of its trie (in a snapshot) or its tokens (in a patch)."""
         return {Prefix(text, before): at for text, before, at in self.facts["prefixes"]}

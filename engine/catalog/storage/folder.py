@@ -25,7 +25,7 @@ FORMAT = 1
 
 _LOG, _SNAPSHOT, _CATALOG, _UNFINISHED = "log.sqlite", ".arrows", ".catalog", ".unfinished"
 _BUSY_SECONDS = 30  # to wait for another process's transaction
-_ABANDONED_SECONDS = 3600  # after which no partner is still at work on a file
+_ABANDONED_SECONDS = 3600  # No partner is still writing a file that is this old.
 _TABLES = f"""
     PRAGMA auto_vacuum = FULL;
     PRAGMA user_version = {FORMAT};
@@ -137,7 +137,7 @@ class Folder:
                     self.discard(self._names[path.parent], path.stem)
 
     def _take_lock(self) -> None:
-        """The kernel gives it up when the process ends, however that happens."""
+        """Takes the writer lock. The kernel releases it when the process ends, even by a crash."""
         if not self._path.is_dir():
             self._path.mkdir(parents=True, exist_ok=True)
             _sync(self._path.parent)
@@ -150,7 +150,11 @@ class Folder:
             raise
 
     def _folder(self, name: str) -> Path:
-        """With a digest, since file systems limit a name's length and may ignore its case."""
+        """Returns a catalog's subfolder.
+
+        Its name includes a digest, since file systems limit a name's length and may ignore its
+        case.
+        """
         readable = name.encode()[:200].decode(errors="ignore")
         return self._path / f"{readable}-{_digest(name)}{_CATALOG}"
 
@@ -177,7 +181,7 @@ class Folder:
         return name
 
     def _create(self, name: str) -> None:
-        """The subfolder appears with its log or not at all, so one without a log is damaged."""
+        """Creates a catalog's subfolder and log atomically, so one without a log is damaged."""
         draft = self._path / f"{uuid4().hex}{_UNFINISHED}"
         draft.mkdir()
         try:
@@ -188,14 +192,14 @@ class Folder:
             try:
                 draft.rename(self._folder(name))
             except OSError:
-                if not self._folder(name).exists():  # Else a partner was quicker.
+                if not self._folder(name).exists():  # If it exists, a partner created it first.
                     raise
             _sync(self._path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _connect(self, folder: Path) -> "closing[sqlite3.Connection]":
-        """With a rollback journal: a write-ahead log does not work across machines."""
+        """Opens the SQLite log with a rollback journal, as WAL does not work across machines."""
         uri = f"{(folder / _LOG).as_uri()}?mode={'ro' if self._role == 'follower' else 'rw'}"
         log = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)
         try:
@@ -242,7 +246,7 @@ def _digest(name: str) -> str:
 
 
 def _sync(folder: Path) -> None:
-    """Makes the names of its files durable."""
+    """Fsyncs a folder, which makes the names of its files durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""What a server holds under one name."""
+"""The version of a catalog that a server holds under one name, with its log of patches."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,8 @@ class CatalogVersion:
     catalog: Catalog | None = None  # None if it has been deleted
     head: LogHead = NOTHING  # as it was last read or written
     log: tuple[Delta, ...] = ()  # the patches since the head's snapshot
-    # Whether the catalog is the snapshot and the log, so that a patch can be logged after them. It
-    # is not if it came from a file, or was built again for another tokenizer.
+    # Whether the catalog equals the snapshot plus the log, so that a patch can be appended to the
+    # log. False if it was preloaded from a file, or rebuilt for another tokenizer.
     is_stored: bool = True
 
     @property

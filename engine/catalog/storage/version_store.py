@@ -1,7 +1,7 @@
 """The current version of each catalog, and how a new one takes its place.
 
-A change is stored first and served second. It names the head that it was made for, so if another
-process got there first, it is made again on top of that one's.
+A change is stored before it is served. It names the `LogHead` that it was made for, so if another
+process commits first, the change is made again on top of the new head.
 """
 
 import logging
@@ -32,13 +32,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Runner = Callable[[Callable[[], Any]], Any]
 
-_FOLLOW_SECONDS = 0.5  # between looks at what others have written
+_FOLLOW_SECONDS = 0.5  # between polls for what other processes have written
 _RETRY_SECONDS = 5  # after a failure to follow or to merge
-_QUICK_MERGE = 50_000  # entries, which are merged before a request would notice
+_QUICK_MERGE = 50_000  # Up to this many entries merge too quickly for a request to notice.
 
 
 class VersionStore:
-    """Readers take no lock. Without a storage, catalogs are only in memory."""
+    """Holds each catalog's current version.
+
+    Readers take no lock. Without a storage, catalogs are only in memory.
+    """
 
     def __init__(self, builder: Builder) -> None:
         self._builder, self._stopped = builder, builder.stopped
@@ -60,7 +63,7 @@ class VersionStore:
         }
 
     def has_stored(self, name: str) -> bool:
-        """A catalog of this name, or its deletion."""
+        """Whether the storage holds a catalog of this name, or a record of its deletion."""
         return (
             self._archive is not None and self._current.get(name, CatalogVersion()).head != NOTHING
         )
@@ -93,7 +96,7 @@ class VersionStore:
             threading.Thread(target=self._follow, name="hornbeam-follow", daemon=True).start()
 
     def refresh(self) -> None:
-        """Takes in what others have written. One catalog that cannot be read holds up no other."""
+        """Loads what other processes have written. An unreadable catalog holds up no other."""
         assert self._archive
         failure: LoadError | None = None
         for name in sorted({*self._archive.storage.names(), *self._current.copy()}):
@@ -128,7 +131,7 @@ class VersionStore:
             self._change(name, change)
 
     def patch(self, name: str, apply: Callable[[], tuple[Catalog, Delta]]) -> Catalog:
-        """`apply` patches the current version. It may be called more than once."""
+        """Commits the patched catalog that `apply` returns. It may call `apply` several times."""
 
         def change(old: CatalogVersion) -> Catalog:
             (catalog, delta), version = apply(), old.version + 1
@@ -149,7 +152,10 @@ class VersionStore:
         return self._change(name, change)
 
     def delete(self, name: str, check: Callable[[], object]) -> None:
-        """`check` raises if there is nothing to delete. The version is kept, to go on rising."""
+        """Deletes a catalog. `check` raises if there is nothing to delete.
+
+        The version number is kept, so that it goes on rising if the name is used again.
+        """
 
         def change(old: CatalogVersion) -> None:
             check()
@@ -167,7 +173,7 @@ class VersionStore:
         run(merged.prepare)
 
         def change(old: CatalogVersion) -> None:
-            if old.head.continues(start.head):  # Else it has been replaced or merged since.
+            if old.head.continues(start.head):  # Skip it if replaced or merged meanwhile.
                 later = old.log[len(start.log) :]
                 catalog = merged.patched(Delta.combine(later)) if later else merged
                 head = LogHead(snapshot, start.version, old.version)
@@ -199,7 +205,7 @@ class VersionStore:
 
     @contextmanager
     def _snapshot(self, name: str, catalog: Catalog, run: Runner = call) -> Iterator[str]:
-        """The name of a new one, which is removed again unless it gets committed."""
+        """Writes a new snapshot and yields its name. It is removed on exit unless committed."""
         snapshot = uuid4().hex
         self._builder.check_running()
         try:
@@ -218,7 +224,7 @@ class VersionStore:
             self._current[name] = new
 
     def _store_again(self, name: str, current: CatalogVersion) -> None:
-        """A catalog that was built for another tokenizer, so that the next start need not."""
+        """Stores a catalog rebuilt for a new tokenizer, to spare the next start that work."""
         assert current.catalog
         with self._snapshot(name, current.catalog) as snapshot, self._changing, suppress(Outdated):
             self._commit(
@@ -234,7 +240,7 @@ class VersionStore:
 
     def _merge_or_wait(self, name: str) -> None:
         if not self._succeeds(lambda: self.merge(name), "merge"):
-            self._stopped.wait(_RETRY_SECONDS)  # While this thread lives, no patch starts another.
+            self._stopped.wait(_RETRY_SECONDS)  # No other merge starts while this thread lives.
 
     def _succeeds(self, work: Callable[[], None], verb: str) -> bool:
         try:
@@ -249,12 +255,14 @@ class VersionStore:
 
 
 def _when_idle(work: Callable[[], T]) -> T:
-    """On a thread of the lowest priority. The engine's kernels use every core, and all of their
-    threads wait for one that has lost its own.
+    """Runs `work` on a thread of the lowest priority.
+
+    The engine's kernels use every core, so if one of their threads is preempted, all the others
+    wait for it.
     """
 
     def run() -> T:
-        if sys.platform == "linux":  # where a priority is a thread's own
+        if sys.platform == "linux":  # where priorities are per thread
             with suppress(OSError):  # A sandbox may forbid it.
                 os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         return work()
