@@ -16,9 +16,9 @@ BLOCK = 16  # tokens
 class Namespace(NamedTuple):
     """The requests that may share cached prompts, and in what units.
 
-    A hit shows in `cached_tokens` and in the time taken. Were single tokens reused, a stranger
+    A hit shows in `cached_tokens` and in the time taken. If single tokens were reused, a stranger
     could guess a prompt one token after another; a whole block cannot be guessed. Requests that
-    share a `cache_salt` are no strangers.
+    share a `cache_salt` trust each other, so their block is one token.
     """
 
     tenant: str
@@ -32,14 +32,14 @@ class Namespace(NamedTuple):
         return cls(tenant, sha256(salt.encode(errors="surrogatepass")).digest(), 1)
 
     def whole(self, tokens: int) -> int:
-        """Rounded down to whole blocks."""
+        """Rounds a number of tokens down to whole blocks."""
         return tokens - tokens % self.block
 
     def key(self, tokens: Ints) -> _Key:
         return self, tokens[: self.block].tobytes()
 
 
-_Key = tuple[Namespace, bytes]  # and a run's first block
+_Key = tuple[Namespace, bytes]  # the namespace, and the bytes of a node's first block
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ class Prefixes:
         return child
 
     def add(self, node: PrefixNode, tokens: Ints, slots: Ints, namespace: Namespace) -> PrefixNode:
-        """Takes over `slots`, for tokens that `follow` did not find."""
+        """Adds a child for tokens that `follow` did not find. The child takes over `slots`."""
         child = PrefixNode(node, namespace, tokens.copy(), slots, users=1)
         node.children[child.key] = child
         return child
@@ -97,7 +97,10 @@ class Prefixes:
             node = node.parent
 
     def evict(self, count: int) -> Ints:
-        """Gives up the last blocks of the least recently used prompt: `count` slots, if it can."""
+        """Evicts the last blocks of the least recently used leaf, and returns their slots.
+
+        It frees at least `count` slots, or else the whole leaf.
+        """
         leaf = next(iter(self._idle))
         keep = leaf.namespace.whole(max(0, len(leaf.slots) - count))
         if keep == 0 and leaf.parent:

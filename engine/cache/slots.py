@@ -1,4 +1,4 @@
-"""Who holds the cache's slots. A slot is one token's keys and values, in every layer."""
+"""Allocates the KV cache's slots. A slot is one token's keys and values, in every layer."""
 
 from ..arrays import Ints
 from .prefixes import Prefixes

@@ -1,4 +1,4 @@
-"""What a drafter is. None can change an answer: a draft counts only if the search picks it."""
+"""The drafter interface. Drafts never change an answer: one counts only if the search picks it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ..arrays import Ints
 
 @dataclass(frozen=True)
 class Drafts:
-    """Branches that may be cut. Rows number the beams first, then these, parents first."""
+    """A tree of speculative tokens. Rows number the beams first, then drafts, parents first."""
 
     parents: Ints  # the row that each follows
     tokens: Ints
@@ -26,15 +26,15 @@ NO_DRAFTS = Drafts(*np.empty((3, 0), np.int64))
 class Drafter:
     """Guesses how one sequence goes on."""
 
-    least_depth = 2  # that it is offered, however badly it does
+    least_depth = 2  # the smallest depth that it is offered, however badly it does
     patience = 2  # failures in a row before it has to pause
 
     def propose(self, history: Ints, depth: int, room: int) -> Drafts:
-        """At most `room` drafts, at most `depth` deep, after the prompt and output so far."""
+        """Returns at most `room` drafts, at most `depth` deep, to follow the prompt and output."""
         raise NotImplementedError
 
     def watched(self) -> Ints | None:
-        """The rows of the last proposal whose likeliest tokens it wants to `observe`."""
+        """Returns the rows of the last proposal whose likeliest tokens it wants to `observe`."""
         return None
 
     def observe(self, likeliest: Ints) -> None:
@@ -45,12 +45,12 @@ class Drafter:
 
 
 def line(tokens: Ints) -> Drafts:
-    """One run after the only tip."""
+    """Returns `tokens` as one chain of drafts after the only beam."""
     return Drafts(np.arange(len(tokens)), tokens, np.arange(1, len(tokens) + 1))
 
 
 def tree(paths: Iterable[Sequence[int]]) -> tuple[Drafts, Ints]:
-    """Runs after the only tip, with their common beginnings shared; and each run's last row."""
+    """Merges paths after the only beam into a prefix tree. Also returns each path's last row."""
     rows: dict[tuple[int, int, int], int] = {}
     ends = []
     for path in paths:

@@ -7,7 +7,7 @@ import numpy as np
 from ..arrays import Ints
 from .base import Drafter, Drafts, tree
 
-_SIZE = 5  # of an n-gram
+_SIZE = 5  # tokens in an n-gram
 _WINDOW = 3  # positions that are iterated on side by side
 _GUESSES = 3  # n-grams kept for each first token
 

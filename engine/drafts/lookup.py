@@ -9,13 +9,13 @@ _LONGEST_MATCH = 8
 
 
 class Lookup(Drafter):
-    """Goes on as the history did the last time that it ended this way."""
+    """Prompt lookup: proposes what followed the last earlier match of the history's ending."""
 
     def propose(self, history: Ints, depth: int, room: int) -> Drafts:
         places, matched = _continuations(history[:-1], history)
         if not len(places):
             return NO_DRAFTS
-        # A short match is weak evidence. A run that reaches the present is taken to repeat.
+        # A short match gets a short draft. A copy that reaches the end of the history repeats.
         length = min(depth, room, depth if matched == _LONGEST_MATCH else 2 * matched)
         return line(np.resize(history[places[-1] :], length))
 
@@ -39,7 +39,7 @@ class PredictionDrafter(Drafter):
 
 
 def _continuations(text: Ints, history: Ints) -> tuple[Ints, int]:
-    """The places in `text` just after its longest matches with the end of `history`."""
+    """Finds the longest suffix of `history` in `text`. Returns each match's end, and the length."""
     places, matched = np.flatnonzero(text == history[-1]) + 1, 1
     while matched < min(_LONGEST_MATCH, len(history)):
         longer = places[places > matched]

@@ -1,4 +1,4 @@
-"""Each plugin shape as a `Processor`. Whatever a plugin does wrong fails its own request."""
+"""Wraps each plugin shape as a `Processor`. A faulty plugin fails only its own request."""
 
 import logging
 from collections.abc import Callable
@@ -74,12 +74,15 @@ class TensorRtShape(_WithHistories):
         layout: str,
         takes_client_id: bool,
     ) -> None:
-        """`layout` is the shape that the plugin's target names, if any."""
+        """`layout` is the `@` suffix of the plugin's target: "tensorrt", "tensorrt-torch" or ""."""
         super().__init__(name, plugin, setting, lowers)
         self._layout, self._client_id = layout, (None,) * takes_client_id
 
     def check(self, params: Params) -> None:
-        """For one row the two layouts are the same. For more, a wrong guess edits other beams."""
+        """Requires a layout for more than one row, where a wrong guess would edit other beams.
+
+        For one row the two layouts are the same.
+        """
         if params.max_rows > 1 and not self._layout:
             raise InvalidRequest(
                 f"The plugin {self.name} has TensorRT-LLM's signature, which does not tell how it "

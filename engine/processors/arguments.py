@@ -1,4 +1,4 @@
-"""A processor's arguments, read from its signature: as a JSON Schema, and as a check."""
+"""Derives a JSON Schema from a processor's signature, and checks arguments against it."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,10 @@ _NOT_JSON = (float("inf"), float("-inf"))
 
 
 def check(schema: Schema, args: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The same object, unless a value fits only as a plain one, as an array does as a list."""
+    """Checks `args` against `schema`, and returns the same object if they fit as they are.
+
+    If a value fits only as a plain Python value (an array as a list), returns a converted copy.
+    """
     properties = schema["properties"]
     for name, value in args.items():
         if name not in properties and not schema["additionalProperties"]:
@@ -60,7 +63,7 @@ def check(schema: Schema, args: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _describe(annotation: Any) -> Schema:
-    """What JSON cannot express is left open."""
+    """Returns the schema of a type annotation. A type that JSON cannot express allows anything."""
     origin, members = get_origin(annotation) or annotation, get_args(annotation)
     if origin in (Union, UnionType):
         return {"anyOf": [_describe(member) for member in members]}

@@ -10,7 +10,7 @@ from ..tokenizer.pieces import Pieces
 
 
 class Automaton:
-    """Aho-Corasick as a full table. State 0 is the start; a hit is a bit for each group."""
+    """Aho-Corasick as a full table. State 0 is the start, and hits have one bit per group."""
 
     def __init__(self, groups: Sequence[Sequence[bytes]], pieces: Pieces) -> None:
         self._bytes, self._bounds = pieces.flat
@@ -48,7 +48,7 @@ class Automaton:
         return len(self._next)
 
     def table(self, tokens: Ints) -> tuple[Ints, Ints]:
-        """[states, tokens]: what `walk` gives for every pair. There are at most 32 groups."""
+        """Returns what `walk` gives for every pair, as [states, tokens]. Allows up to 32 groups."""
         after: Ints = np.empty((len(self), len(tokens)), self._next.dtype)
         hits = np.empty(after.shape, np.uint32)
         for at, token in enumerate(tokens.tolist()):
@@ -60,7 +60,10 @@ class Automaton:
         return after, hits
 
     def walk(self, states: Ints, tokens: Ints, skipped: Ints | int = 0) -> tuple[Ints, Ints]:
-        """The state after each token but its first `skipped` bytes, and the groups that ended."""
+        """Feeds each state its token, and returns the new states and the groups that matched.
+
+        The first `skipped` bytes of each token are left out.
+        """
         states, hits = states.copy(), np.zeros(len(tokens), np.int64)
         at, stops = self._bounds[tokens] + skipped, self._bounds[tokens + 1]
         while len(going := np.flatnonzero(at < stops)):

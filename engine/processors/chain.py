@@ -28,7 +28,7 @@ class Bounds:
 
 
 class Chain:
-    """The step walks one constraint's trie itself, in compiled code. The others run here."""
+    """Runs a request's processors, except for one trie that the step walks in compiled code."""
 
     def __init__(self, processors: Sequence[Processor], bounds: Bounds) -> None:
         self.processors, self.bounds = processors, bounds
@@ -42,7 +42,8 @@ class Chain:
         self.has_plugins = any(processor.is_plugin for processor in processors)
         self.has_goals = any(isinstance(constraint, Goal) for constraint in constraints)
         self.longest = longest_output(processors, bounds.forced_first)
-        self.forced_last = None if self.closed else bounds.forced_last  # Those end by themselves.
+        # A closed constraint ends the output by itself.
+        self.forced_last = None if self.closed else bounds.forced_last
 
         with_tries = [constraint for constraint in constraints if constraint.trie]
         if len({(c.ends_without_token, c.closers is None) for c in with_tries}) > 1:
@@ -52,7 +53,7 @@ class Chain:
         self.trie = walked.trie if walked else None
         self.closers = walked.closers if walked else None
         self.ends_at_boundary = self.closers is not None
-        # A plugin must see the effect of the processors before it, so beside one all run here.
+        # A plugin must see the effect of the processors before it, so with one, all run here.
         self._walked, self.trie_begins_late = walked, bool(walked and walked.begins_late)
         all_run_here = self.has_plugins or self.trie_begins_late
         self._own = [p for p in processors if p is not walked or all_run_here]
@@ -77,7 +78,7 @@ class Chain:
         return self._forced.get(self.length)
 
     def each(self, kind: type[P]) -> Iterator[tuple[P, Array]]:
-        """The processors of one kind that have begun, with their states."""
+        """Yields the processors of one kind that have begun, with their states."""
         for processor, states in zip(self._own, self._states, strict=True):
             if isinstance(processor, kind) and not self._waits(processor):
                 yield processor, states
@@ -88,8 +89,8 @@ class Chain:
             restriction.restrict(states, mask)
 
     def apply(self, scores: Tensor, beams: slice) -> Tensor:
-        """Every processor in order, on whole rows, which it may edit in place."""
-        binding = []  # A later plugin cannot give back what these took.
+        """Applies every processor in order to whole rows of scores, possibly in place."""
+        binding = []  # masks that are applied again after each plugin, so that it cannot undo them
         if mask := self._own_mask():
             scores = mask.apply(scores)
             binding.append(mask)
@@ -108,7 +109,7 @@ class Chain:
         return scores
 
     def advance(self, parents: Ints, tokens: Ints, generated: Callable[[], Ints]) -> None:
-        """`generated()` gives the new beams' tokens, [beams, length]."""
+        """Advances every state by a token. `generated()` gives the new beams, [beams, length]."""
         histories = generated() if any(isinstance(p, Remembering) for p in self._own) else None
         for at, processor in enumerate(self._own):
             if histories is not None and isinstance(processor, Remembering):
@@ -125,12 +126,12 @@ class Chain:
         return next((is_free for is_free in each if is_free is not None), None)
 
     def trie_nodes(self) -> Ints:
-        """Where each beam stands in a trie that begins late, and which the step cannot walk."""
+        """Returns each beam's node in a trie that begins late, which the step cannot walk."""
         assert self._walked
         return self._walked.trie_nodes(self._states[self._own.index(self._walked)])
 
     def offers(self) -> tuple[Ints, Ints]:
-        """(beam, token) for each token that brings a beam nearer to some goal."""
+        """Returns (beam, token) for each token that brings a beam nearer to some goal."""
         offers = [goal.offers(states) for goal, states in self.each(Goal)]
         beams, tokens = map(np.concatenate, zip(*offers, strict=True))
         return beams, tokens

@@ -85,7 +85,7 @@ class DeferredGoal(Deferred, Goal):
     _inner: Goal
 
     def needed(self, states: Array) -> Ints:
-        """Writing the marker is one step of progress, so the beams that have done it keep room."""
+        """Counts the marker as one more step, so that the beams that wrote it keep their room."""
         return self._inner.needed(states["inner"]) + ~_inside(states)
 
     def offers(self, states: Array) -> tuple[Ints, Ints]:

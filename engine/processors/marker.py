@@ -9,12 +9,15 @@ from .automaton import Automaton
 from .base import Constraint, Plan
 from .mask import Mask
 
-PASSED = -1  # in place of how many of the marker's bytes a text ends in
+PASSED = -1  # replaces the count of matched bytes once the whole marker has been written
 _MATCHED, _WRITTEN = range(2)  # the columns of a state of `FreeText`
 
 
 class Marker:
-    """It counts in any spelling, but must end where a token does: the constraints begin there."""
+    """Matches the marker in any tokenization.
+
+    It must end where a token does, since the constraints begin there.
+    """
 
     def __init__(self, text: str, vocabulary: Vocabulary, end_tokens: Ints) -> None:
         vocabulary.require_tokenizer("constrain_after")
@@ -37,20 +40,20 @@ class Marker:
         return np.where((matched == PASSED) | (hits > 0), PASSED, after)
 
     def overshooting(self, matched: int) -> Ints:
-        """The tokens that would complete it and go on."""
+        """Returns the tokens that would complete the marker and go on past its end."""
         so_far = self.text[:matched]
         starts = (n for n in range(1, matched + 1) if so_far.endswith(self.text[:n]))
         return np.concatenate([self._holding, *(self._finishing[n] for n in starts)])
 
     def rest(self, tokens: list[int]) -> list[int]:
-        """Those of an output's tokens that follow it."""
+        """Returns the tokens of an output that follow the marker."""
         if (start := self._pieces.join(tokens).find(self.text)) < 0:
             return []
         ends = np.cumsum([len(self._pieces[token]) for token in tokens])
         return tokens[int(ends.searchsorted(start + len(self.text))) + 1 :]
 
     def _tokens_holding_it(self) -> Ints:
-        """All of it, and more after it."""
+        """Returns the tokens that hold the whole marker and more bytes after it."""
         data, bounds = self._pieces.flat
         starts = np.flatnonzero(data[: -len(self.text)] == self.text[0])
         for offset, byte in enumerate(self.text):
@@ -59,17 +62,17 @@ class Marker:
         return owners[starts + len(self.text) < bounds[owners + 1]]
 
     def _tokens_finishing_it(self, start: int) -> Ints:
-        """Its bytes from `start` on, and more after them."""
+        """Returns the tokens that begin with the marker's bytes from `start` on, and have more."""
         rest, pieces = self.text[start:], self._pieces
         tokens = pieces.continuations(rest) if start else []
         return np.array([token for token in tokens if len(pieces[token]) > len(rest)], np.int64)
 
     def _plan(self, usual: list[int]) -> tuple[list[list[int]], int]:
-        """For each number of matched bytes, the token that forces it on, if there is one. And the
-        most tokens that forcing it can take.
+        """Returns the token to force (if any) by matched bytes, and the most tokens forced.
 
-        A text that only happens to end as the marker begins gets all of its usual tokens, which
-        are what the model knows. Where those would overlap with the text, the rest is spelled out.
+        A text that only happens to end as the marker begins gets all of the marker's usual tokens,
+        which are what the model knows. Where those would overlap with the text, the rest is spelled
+        out.
         """
         lengths = [len(self._pieces[token]) for token in usual]
         usual_at = dict(zip(np.cumsum([0, *lengths]).tolist(), usual, strict=False))
@@ -88,7 +91,7 @@ class Marker:
         return next_tokens, max(costs)
 
     def _can_restart(self, matched: int, first: int) -> bool:
-        """Whether its first token, written now, leaves a beam where it would leave a fresh one."""
+        """Whether writing the marker's first token now gives the same state as from no match."""
         piece = self._pieces[first]
         text = self.text[:matched] + piece
         longer = (self.text[:n] for n in range(len(piece) + 1, len(self.text) + 1))

@@ -1,4 +1,4 @@
-"""Which tokens are legal on each row, a bit for each: the form that the kernels read."""
+"""A bitmask of the legal tokens on each row, in the form that the kernels read."""
 
 import math
 from typing import Self
@@ -18,7 +18,7 @@ class Mask:
 
     @classmethod
     def of(cls, tokens: Ints, vocab: int) -> Self:
-        """One row, on which only `tokens` are legal."""
+        """Returns a mask of one row, on which only `tokens` are legal."""
         mask = cls(1, vocab, legal=False)
         mask.allow(np.zeros_like(tokens), tokens)
         return mask
@@ -33,7 +33,7 @@ class Mask:
         return Mask(len(self.words), self.vocab, legal=False)
 
     def allow(self, rows: Ints, tokens: Ints) -> None:
-        """Rows and tokens are pairs, and broadcast."""
+        """Makes each (row, token) pair legal. The two arrays broadcast."""
         np.bitwise_or.at(self.words, (rows, tokens >> 5), _bits(tokens))
 
     def ban(self, rows: Ints, tokens: Ints) -> None:

@@ -65,7 +65,7 @@ def parameters_of(target: Any) -> list[inspect.Parameter]:
 
 
 def _resolve(target: str) -> tuple[Any, str]:
-    """The function or class, and the shape that the target names, if any."""
+    """Imports a target. Returns the function or class, and the shape that it names, if any."""
     source, _, rest = target.rpartition(":")
     attribute, at, named = rest.partition("@")
     if not source:
@@ -92,7 +92,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _inspect(target: Any, named: str) -> tuple[_Shape, list[inspect.Parameter]]:
-    """The plugin's shape, and the parameters that a request may fill."""
+    """Returns the plugin's shape, and the parameters that a request may fill."""
     is_class = inspect.isclass(target)
     if all(hasattr(target, method) for method in ("initial", "advance", "apply")) and not named:
         return adapters.NativeShape, parameters_of(target) if is_class else []
@@ -101,7 +101,8 @@ def _inspect(target: Any, named: str) -> tuple[_Shape, list[inspect.Parameter]]:
     positional = [p for p in call if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = [parameter.name for parameter in positional]
     required = sum(parameter.default is parameter.empty for parameter in positional)
-    # Names settle it where they can, since a function's own arguments follow the shape's.
+    # Parameter names decide the shape where they can. Their count is not enough, since a function's
+    # own arguments follow the shape's.
     if len(names) < 2:
         raise LoadError("its signature is none of the supported shapes; see docs/processors.md")
     shape: _Shape

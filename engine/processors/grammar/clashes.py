@@ -20,19 +20,19 @@ from .lark import Lark, Lexeme
 _MOST_WORDS, _MOST_SECONDS = 1024, 1  # A grammar that needs more goes unchecked.
 _START = Lexeme("rule", "start")
 _ANY = "/(?s:.*)/"
-EMPTY = -1  # among the first bytes of a terminal that matches the empty text
+EMPTY = -1  # In a terminal's set of first bytes, this means that it matches the empty text.
 
 Productions = dict[Lexeme, list[list[Lexeme]]]
 
 
 class Unchecked(Exception):
-    """The grammar may lose texts: it steers the lexer itself, or is too large to tell."""
+    """The grammar cannot be checked for clashes: it steers the lexer itself, or is too large."""
 
 
 def find_clash(grammar: Lark, first_bytes: Callable[[str], set[int]]) -> str | None:
-    """Describes a clash that loses texts. Raises `Unchecked`.
+    """Returns a description of a clash that loses texts, or None. Raises `Unchecked`.
 
-    `first_bytes` takes a grammar, and gives the bytes with which its texts begin.
+    `first_bytes` takes a grammar, and returns the bytes with which its texts begin.
     """
     statements = grammar.statements
     lexemes = _Lexemes(statements, first_bytes)
@@ -62,7 +62,7 @@ def find_clash(grammar: Lark, first_bytes: Callable[[str], set[int]]) -> str | N
 def _rivals(
     first: set[Lexeme], follow: dict[Lexeme, set[Lexeme]], lexemes: "_Lexemes"
 ) -> dict[Lexeme, set[Lexeme]]:
-    """For each lexeme, those that the lexer may be looking for at the same place."""
+    """Maps each lexeme to the lexemes that the lexer may be looking for at the same place."""
     rivals: dict[Lexeme, set[Lexeme]] = defaultdict(set)
     pending, seen = {frozenset(first)}, set[frozenset[Lexeme]]()
     while pending:
@@ -76,7 +76,7 @@ def _rivals(
 
 
 def _productions(statements: list[list[Lexeme]]) -> Productions:
-    """The rules in BNF. A counted repetition becomes an open one, with the same neighbours."""
+    """Returns the rules in BNF. A counted repetition becomes unbounded: neighbours are the same."""
     productions: Productions = {}
     numbers = count()
 
@@ -85,7 +85,7 @@ def _productions(statements: list[list[Lexeme]]) -> Productions:
         return rule
 
     def choice(words: Iterator[Lexeme]) -> list[list[Lexeme]]:
-        """Up to a closing bracket."""
+        """Parses alternatives, up to a closing bracket or the end."""
         found: list[list[Lexeme]] = [[]]
         for word in words:
             if word.text in ")]":
@@ -120,7 +120,7 @@ def _productions(statements: list[list[Lexeme]]) -> Productions:
 def _neighbours(
     productions: Productions, lexemes: "_Lexemes"
 ) -> tuple[set[Lexeme], dict[Lexeme, set[Lexeme]]]:
-    """The lexemes that may begin a text, and those that may follow each lexeme."""
+    """Returns the grammar's FIRST set, and the FOLLOW set of each lexeme."""
     words = {word for rule in productions.values() for each in rule for word in each}
     first = {word: set() if word.kind == "rule" else {word} for word in {*words, *productions}}
     follow: dict[Lexeme, set[Lexeme]] = {word: set() for word in first}
@@ -142,7 +142,7 @@ def _neighbours(
 
 
 class _Lexemes:
-    """Questions about what lexemes match. llguidance answers them, as intersections of regexes."""
+    """Answers questions about what lexemes match, by having llguidance intersect regexes."""
 
     def __init__(self, statements: list[list[Lexeme]], ask: Callable[[str], set[int]]) -> None:
         terminals = (line for line in statements if line[0].kind != "rule")
@@ -174,7 +174,10 @@ class _Lexemes:
         return bool(following and self._begin(f"({some}) & {rival.text}"))
 
     def absorbs(self, lexeme: Lexeme, follower: Lexeme) -> bool:
-        """As in `WORD+`, or white space after white space: the lexeme can stand for both."""
+        """Whether the lexeme alone also matches itself plus `follower`, which it can then replace.
+
+        Examples are `WORD+`, and white space after white space.
+        """
         is_spare = follower == lexeme or EMPTY in self.first_bytes(follower)
         return is_spare and not self._begin(f"({lexeme.text} {follower.text}) & ~{lexeme.text}")
 
@@ -192,8 +195,8 @@ class _Lexemes:
 
 
 def _characters(lead: int) -> str:
-    """Those whose UTF-8 begins with this byte, as part of a character class."""
-    more = (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)  # bytes, with 6 bits in each
+    """Returns a character-class range for the characters whose UTF-8 begins with this byte."""
+    more = (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)  # continuation bytes, of 6 bits each
     low = (lead & 0x3F >> more if more else lead) << 6 * more
     high = {0xED: 0xD7FF, 0xF4: 0x10FFFF}.get(lead, low + (1 << 6 * more) - 1)
     return rf"\x{{{max(low, (0, 0x80, 0x800, 0x10000)[more]):X}}}-\x{{{high:X}}}"

@@ -1,7 +1,8 @@
-"""The keys of JSON objects, where a grammar is not enough.
+"""Enforces the rules on JSON object keys that a grammar cannot.
 
-It cannot remember which keys an object already has. And llguidance takes "\\u0061" for another key
-than "a", which then escapes the schema of "a". So no key may repeat, or use a needless escape.
+A grammar cannot remember which keys an object already has. And llguidance treats "\\u0061" as a
+different key from "a", so it escapes the schema of "a". So no key may repeat, or use a needless
+escape.
 """
 
 import re
@@ -12,7 +13,8 @@ from ...tokenizer.pieces import Pieces
 
 _QUOTE, _BACKSLASH = b'"\\'
 _BETWEEN_STRINGS = frozenset(b" \t\r\n:+-.0123456789Eaeflnrstu")
-# After an even number of backslashes: an escape that JSON does not need, as soon as that shows.
+# Matches an escape that JSON does not need, at the first byte that shows it to be one. The
+# backslashes before it must be even in number.
 _NEEDLESS_ESCAPE = re.compile(
     rb"(?<!\\)(\\\\)*\\(/|u(?:[^0]|0[^0]|00[^017]|000[^0-7bef]|001[A-F]|007[^f]))$"
 )
@@ -20,19 +22,19 @@ _OPEN_ESCAPE = re.compile(rb"\\(u[0-9]{0,3})?$")
 
 
 class Position(NamedTuple):
-    """Where a text stands in JSON. Any text that is no JSON leads back to the start."""
+    """The state of a JSON scanner after some text. Text that is not JSON resets it."""
 
-    keys: frozenset[bytes] | None = None  # of the object that it is in; None in an array or outside
-    outer: "Position | None" = None  # where that object or array began
+    keys: frozenset[bytes] | None = None  # the open object's keys; None in an array or outside
+    outer: "Position | None" = None  # the state in which that object or array began
     expects_key: bool = False
-    string: bytes | None = None  # if it is in one: a key's text so far, or a value's open escape
+    string: bytes | None = None  # inside a string: a key's text so far, or a value's open escape
 
 
 class JsonKeys:
     def __init__(self, pieces: Pieces) -> None:
         self._pieces = pieces
         self._with_escapes: list[int] = []
-        self._with_key: dict[bytes, list[int]] = defaultdict(list)  # that may hold a whole one
+        self._with_key: dict[bytes, list[int]] = defaultdict(list)  # tokens that may hold a key
         for token in range(len(pieces)):
             if b"\\u" in (piece := pieces[token]) or b"\\/" in piece:
                 self._with_escapes.append(token)
@@ -40,7 +42,7 @@ class JsonKeys:
                 self._with_key[key].append(token)
 
     def illegal(self, position: Position) -> list[int]:
-        """The tokens that would repeat a key, or write it with a needless escape."""
+        """Returns the tokens that would repeat a key, or write it with a needless escape."""
         if position.keys is None:
             return []
         suspects = [t for key in position.keys & self._with_key.keys() for t in self._with_key[key]]
@@ -54,7 +56,7 @@ class JsonKeys:
 
 
 def advance(position: Position, text: bytes) -> Position | None:
-    """None if a key in `text` is illegal."""
+    """Returns the position after `text`, or None if a key in `text` is illegal."""
     keys, outer, expects_key, string = position
     for byte in text:
         if string is not None and byte >= 0x20:

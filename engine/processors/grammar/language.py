@@ -1,4 +1,4 @@
-"""All the texts that a grammar allows, if they are few."""
+"""Lists all the texts that a grammar allows, if they are few."""
 
 from collections import deque
 
@@ -6,12 +6,14 @@ from llguidance import LLMatcher
 
 from .tokens import GrammarTokens
 
-_MOST_BYTES = 1 << 20  # of all the texts that are being followed
+_MOST_BYTES = 1 << 20  # limit on the total length of the partial texts that the search visits
 
 
 def few_texts(start: LLMatcher, tokens: GrammarTokens, most: int) -> list[bytes] | None:
-    """None if there are more than `most`. Breadth first and byte by byte: each open path leads to
-    texts of its own, so free text shows itself at its first byte.
+    """Returns every text that the grammar allows, or None if there are more than `most`.
+
+    The search is breadth first, byte by byte. Each open path leads to at least one text of its own,
+    so free text exceeds the limit at its first byte.
     """
     texts: list[bytes] = []
     paths, size = deque([(start, b"", b"")]), 0  # a matcher, its text, and a byte to add

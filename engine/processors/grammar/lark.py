@@ -1,4 +1,4 @@
-"""A grammar in llguidance's dialect of Lark, read as far as Hornbeam needs to mend and check it."""
+"""Parses llguidance's dialect of Lark, as far as Hornbeam needs to rewrite and check a grammar."""
 
 import json
 import re
@@ -33,10 +33,10 @@ class Lexeme(NamedTuple):
 
 
 class Lark:
-    """Its inline schemas are rewritten. Whatever else is wrong is left for llguidance to report."""
+    """A grammar whose inline JSON schemas are rewritten. llguidance reports any other errors."""
 
     def __init__(self, source: str) -> None:
-        self.schemas: list[tuple[str, Rewritten]] = []  # each after what its errors begin with
+        self.schemas: list[tuple[str, Rewritten]] = []  # (prefix for its error messages, schema)
         self._words = list(self._read(source))
         self.text = "".join(word.text for word in self._words)
 
@@ -47,7 +47,7 @@ class Lark:
 
     @cached_property
     def statements(self) -> list[list[Lexeme]]:
-        """Each definition or directive, without what has no bearing on the language."""
+        """The lexemes of each definition or directive, minus those that do not affect matching."""
         statements: list[list[Lexeme]] = []
         begins_line = True
         for word in self._words:
@@ -61,7 +61,7 @@ class Lark:
         return statements
 
     def as_terminal(self) -> str:
-        """With each rule as a terminal, which compiles unless the grammar is recursive."""
+        """Returns the grammar with every rule made a terminal. That compiles unless recursive."""
 
         def spell(word: Lexeme) -> str:
             return f"RULE__{word.text.encode().hex().upper()}" if word.kind == "rule" else word.text
@@ -82,7 +82,7 @@ class Lark:
                     value, at = json.JSONDecoder().raw_decode(source, at)
             text = source[found.start() : at]
             if value is not None and text.startswith("%json"):
-                # The lines of later errors keep their numbers.
+                # Keep the newlines, so that later errors have the right line numbers.
                 text = "%json " + "\n" * text.count("\n") + self._rewrite(value, rule, effort)
             yield Lexeme(kind, text)
 

@@ -1,4 +1,4 @@
-"""llguidance, set up for one vocabulary. Imported when the first grammar is."""
+"""Sets up llguidance for one vocabulary. Imported only when the first grammar is used."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from .lark import Lark
 from .tokens import FORCED_CHARACTERS, GrammarTokens
 from .trial_compiler import TrialCompilers
 
-_CACHED_GRAMMARS = 64  # fewer if they were slow to compile: those are the ones that hold memory
+_CACHED_GRAMMARS = 64  # at most; those slow to compile count for more, as they hold more memory
 _LIMITS: dict[str, Any] = {
     "max_grammar_size": 100_000,
     "max_lexer_states": 50_000,
@@ -34,7 +34,7 @@ _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class BadGrammar(InvalidRequest):
-    """llguidance's own refusal, as against one for a grammar's size."""
+    """An error from llguidance itself, as opposed to a refusal for a grammar's size."""
 
     def __init__(self, report: str) -> None:
         self.cause = _cause(report)
@@ -46,7 +46,7 @@ class BadGrammar(InvalidRequest):
 @dataclass(frozen=True)
 class Compiled:
     matcher: LLMatcher
-    is_narrowed: bool  # It may lack texts that the grammar describes.
+    is_narrowed: bool  # The matcher may rule out texts that the grammar describes.
     has_json: bool = False
 
 
@@ -71,7 +71,7 @@ class Compiler:
         return JsonKeys(self._pieces)
 
     def compile(self, lark: str, lead: str) -> Compiled:
-        """A matcher at the start of `lead` and then the grammar, for the caller alone."""
+        """Compiles `lead` followed by the grammar. The caller gets its own copy of the matcher."""
         with self._lock:
             cached = self._cache.get((lark, lead))
         if cached is None:
@@ -83,7 +83,7 @@ class Compiler:
             return replace(cached[0], matcher=cached[0].matcher.deep_copy())
 
     def has_compiled(self, lark: str) -> bool:
-        """Takes no lock, which is held while a large matcher is copied."""
+        """Whether `lark` is cached. Skips the lock, which copying a large matcher holds."""
         return any((lark, lead) in self._cache for lead in ("", " "))
 
     def _compile(self, grammar: Lark, lead: str) -> Compiled:
@@ -146,14 +146,14 @@ class Compiler:
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(**_LIMITS))
         if problems := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             raise BadGrammar(problems)
-        # The first mask is the dearest, and so belongs off the engine's thread.
+        # The first mask is the slowest to compute, so do it here, off the engine's thread.
         self.mask(matcher, np.empty(0, np.int64))
         return matcher
 
     def mask(self, matcher: LLMatcher, named: Ints, stem: str = "") -> Array:
         words = np.frombuffer(matcher.compute_bitmask(), np.uint32)
         if matcher.is_error():
-            if "NoExtensionBias" in matcher.get_error():  # The vocabulary has no way on.
+            if "NoExtensionBias" in matcher.get_error():  # No token can continue the text.
                 return np.zeros(self._words, np.uint32)
             message = f"The grammar cannot be followed: {_cause(matcher.get_error())}"
             raise InvalidRequest(message, "logits_processors")
@@ -163,7 +163,7 @@ class Compiler:
         return self.tokens.own_mask(matcher, words, named, stem)
 
     def run(self, matcher: LLMatcher) -> tuple[list[int], bool]:
-        """The tokens that are forced next, and whether the output must end after them."""
+        """Returns the tokens that are forced next, and whether the output must end after them."""
         tokens, own = self.tokens.forced(matcher)
         if tokens:
             matcher = matcher.deep_copy()
@@ -178,7 +178,7 @@ class Compiler:
 
 
 def _cause(report: str) -> str:
-    """Without the listing of the grammar and the backtrace, which would bury the reason."""
+    """Extracts the reason from an llguidance error, without its grammar listing and backtrace."""
     if found := re.search(r"regex parse error:\n {4}(.*)\n {4}( *)\^.*\nerror: (.*)", report):
         pattern, before, cause = found.groups()
         return f"{cause}, at character {len(before) + 1} of {quote(pattern)}"

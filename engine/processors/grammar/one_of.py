@@ -1,5 +1,7 @@
-"""oneOf wants a value to match exactly one branch. A grammar can only offer a choice of them,
-which comes to the same if no two branches share a value.
+"""Keeps the branches of a oneOf from overlapping.
+
+oneOf requires a value to match exactly one branch. A grammar can only offer a choice of them, which
+is equivalent if no two branches share a value.
 """
 
 from itertools import permutations
@@ -9,12 +11,13 @@ from .schema_keywords import Schema
 from .schema_reader import SchemaReader
 
 _MOST_BRANCHES = 32  # Each is compared with every other.
-_DEPTH = 3  # of objects within objects, in which a difference is looked for
+_DEPTH = 3  # how many levels of nested objects are searched for a difference
 
 
 def separate(schema: Schema, reader: SchemaReader) -> list[list[str]] | None:
-    """For each branch, the properties that it must go without so that it matches no other.
-    None if no way to keep the branches apart is found.
+    """Returns, for each branch, the properties that it must omit so that it matches no other.
+
+    Returns None if no way to keep the branches apart is found.
     """
     if len(schema["oneOf"]) > _MOST_BRANCHES:
         return None

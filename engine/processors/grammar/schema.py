@@ -1,7 +1,7 @@
-"""A JSON schema, rewritten in the keywords that llguidance can enforce.
+"""Rewrites a JSON schema in the keywords that llguidance can enforce.
 
-A rewriting never allows other values than the schema does. If it allows fewer, it says that it is
-narrowed. Where there is none, the error names the place in the schema and a way out.
+The result never allows a value that the schema does not. If it allows fewer, it is marked as
+narrowed. If no rewriting exists, the error names the place in the schema and a workaround.
 """
 
 import json
@@ -21,13 +21,13 @@ from .schema_keywords import Schema
 from .schema_numbers import Inexact, check_constant, rewrite_bounds
 from .schema_reader import Effort, Path, SchemaReader, with_local_references
 
-_MOST_SETS = 128  # listed for one array with uniqueItems. 256 can outlast the time to compile.
-_SAME_VALUE = ("$ref", "allOf", "anyOf", "oneOf")  # keywords whose schemas describe it too
+_MOST_SETS = 128  # arrays listed for one uniqueItems; 256 can exceed the compile time limit
+_SAME_VALUE = ("$ref", "allOf", "anyOf", "oneOf")  # Their subschemas describe the same value.
 _LIMITS_ON_TEXT = {*keywords.VALUES, *keywords.WAYS_OUT, "const"} - {"type", "$ref"}
 _STYLE = ("whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator")
 _INTEGERS = ("integer", ["integer", "null"], ["null", "integer"])
 _SECONDS_TO_LOCATE = 1  # of processor time
-# By words of llguidance's: the keywords that they may be about, and what to say of those.
+# Maps a pattern in llguidance's error to the keywords that may be to blame, and the message.
 _EXPLANATIONS = {
     "at character|regex": (("pattern", "patternProperties"), "cannot be enforced: {}."),
     "oneOf": (
@@ -51,9 +51,10 @@ class Rewritten:
     parts: list[tuple[Path, Schema]]  # with their places in the original; inner ones come first
 
     def locate(self, cause: str, fault_of: Callable[[str], str | None]) -> str | None:
-        """llguidance's errors do not say where they arose, so each part is compiled by itself.
+        """Returns a message that names the part of the schema behind the error `cause`, or None.
 
-        `fault_of` gives the cause for which it refuses a grammar.
+        llguidance's errors do not say where they arose, so each part is compiled by itself.
+        `fault_of` returns the cause for which llguidance refuses a grammar.
         """
         definitions = dict.fromkeys(self.schema.get("$defs", ()), True)
         deadline = time.thread_time() + _SECONDS_TO_LOCATE
@@ -67,7 +68,7 @@ class Rewritten:
 
 
 def as_rule(schema: Schema, flexible_whitespace: bool = False, declared_only: bool = False) -> str:
-    """The right side of a rule in Lark.
+    """Returns the schema as the right side of a Lark rule.
 
     With `declared_only`, an object that lists properties has no others unless it says so.
     """
@@ -81,10 +82,10 @@ def as_rule(schema: Schema, flexible_whitespace: bool = False, declared_only: bo
 
 
 def rewrite(schema: Schema, effort: Effort) -> Rewritten:
-    """Of what follows `%json` in a grammar."""
+    """Rewrites the schema that follows `%json` in a grammar."""
     schema = dict(schema)
     style = schema.pop("x-guidance", {})
-    # Other options would make llguidance skip keywords without a word.
+    # Other options would make llguidance skip keywords silently.
     if not isinstance(style, dict) or style.keys() - {"declared_only", *_STYLE}:
         raise _refusal(("x-guidance",), f"may hold only {', '.join(_STYLE)}.")
     try:
@@ -120,7 +121,7 @@ class _Rewriter:
         schema = {k: v for k, v in source.items() if k in keywords.ENFORCED}
         self._is_narrowed |= source.get("nullable") is True  # OpenAPI's; validators refuse null.
 
-        # Of several schemas for one object, each would shut out the others' properties.
+        # If several schemas describe one object, closing each would ban the others' properties.
         describers = len(source.get("allOf", ())) + sum(
             keyword in source for keyword in ("properties", "$ref", "anyOf", "oneOf")
         )
@@ -131,7 +132,7 @@ class _Rewriter:
             inner = close and not (keyword in _SAME_VALUE and stays_open)
             schema[keyword] = self._within(keyword, value, (*path, keyword), inner)
 
-        if left_out is not None:  # Else llguidance may find its own reason that they are apart.
+        if left_out is not None:  # Otherwise llguidance may still prove the branches disjoint.
             self._one_of(schema, left_out)
         if schema.pop("format", None):
             self._format(schema, source, path)
@@ -146,7 +147,7 @@ class _Rewriter:
         return schema
 
     def _within(self, keyword: str, value: Any, path: Path, close: bool) -> Any:
-        """A keyword's value, with the schemas in it rewritten."""
+        """Returns a keyword's value, with the schemas in it rewritten."""
         if keyword == "$ref":
             return self._reference(value, path, close)
         if keyword in keywords.MAPS:
@@ -201,7 +202,7 @@ class _Rewriter:
         self._is_narrowed |= is_narrowed or schema.get("multipleOf", 1) % 1 != 0
 
     def _unique_items(self, source: Schema, path: Path) -> Schema:
-        """A grammar cannot remember what it has written, so it gets a list of all the arrays."""
+        """Enforces uniqueItems by listing every valid array, since a grammar has no memory."""
         if source.get("maxItems", 2) < 2:
             return {}
         listed = None if "prefixItems" in source else self._reader.values(source.get("items"))
@@ -210,7 +211,7 @@ class _Rewriter:
             values = [value for at, value in enumerate(listed) if value not in listed[:at]]
             most = min(len(values), int(source.get("maxItems", len(values))))
             sizes = range(int(source.get("minItems", 0)), most + 1)
-            # In any order if that is few enough, or else in the enum's.
+            # Allow the items in any order if that gives few enough arrays, else in enum order.
             for count, arrange in ((perm, permutations), (comb, combinations)):
                 if (total := sum(count(len(values), size) for size in sizes)) <= _MOST_SETS:
                     self._reader.spend(total * most)
@@ -223,7 +224,7 @@ class _Rewriter:
         )
 
     def _property_names(self, schema: Schema, rule: Any, path: Path) -> None:
-        """As `properties` or `patternProperties`, with no others allowed."""
+        """Rewrites propertyNames as `properties` or `patternProperties`, and bans other names."""
         parts = self._reader.parts(rule, through=())
         limits = {k: v for part in parts for k, v in part.items() if k in _LIMITS_ON_TEXT}
         names = self._reader.values(rule) if "string" in self._reader.types(rule) else []
@@ -251,7 +252,7 @@ class _Rewriter:
             schema.setdefault("additionalProperties", False)
         self._is_narrowed |= "additionalProperties" not in source
         names = self._reader.declared(source)
-        # Within a schema, an object that names no property is a map with any keys.
+        # Below the root, an object that names no property is a map with any keys.
         if names is not None and len(names) >= max(source.get("minProperties", 0), not is_root):
             own = schema.get("properties", {})
             schema["properties"] = own | {name: True for name in names if name not in own}
@@ -281,7 +282,7 @@ def _explanation(cause: str) -> tuple[tuple[str, ...], str]:
 
 
 def _as_pattern(limits: Schema) -> str | None:
-    """One regex for these limits on a text, if there is a simple one."""
+    """Returns one regex for these limits on a string, or None if there is no simple one."""
     lengths = limits.get("minLength", 0), limits.get("maxLength", "")
     if limits.keys() <= {"minLength", "maxLength"}:
         return r"^[\s\S]{{{},{}}}$".format(*lengths)

@@ -5,7 +5,7 @@ from .schema_keywords import Schema
 
 _HEX = "[0-9a-f]"
 _TIME = rf"{HOUR}:{MINUTE}:{MINUTE}(\.[0-9]+)?(Z|[+-]{HOUR}:{MINUTE})"
-_NO_PUNYCODE = r"[A-Za-z0-9]([.-]?[A-Za-z0-9])*"  # A name with two hyphens would have to decode.
+_NO_PUNYCODE = r"[A-Za-z0-9]([.-]?[A-Za-z0-9])*"  # A name with "--" must be valid Punycode.
 
 
 def _uuid(version: str) -> str:
@@ -22,7 +22,7 @@ _ANY_TEXT = ("binary", "password", "path", "file-path", "directory-path", "float
 _HOSTNAME = {"format": "hostname", "pattern": f"^{_NO_PUNYCODE}$", "maxLength": 253}
 _EMAIL = {"format": "email", "pattern": f"^[^@]{{1,64}}@{_NO_PUNYCODE}$", "maxLength": 254}
 FORMATS: dict[str, Schema] = {
-    # llguidance's own have a February 29 in each year, and a leap second in each minute.
+    # llguidance's own formats allow February 29 in any year, and a leap second in any minute.
     "date": {"pattern": f"^{DATE}$"},
     "time": {"pattern": f"^{_TIME}$"},
     "date-time": {"pattern": f"^{DATE}T{_TIME}$"},
@@ -38,7 +38,7 @@ FORMATS: dict[str, Schema] = {
     "fraction": {"pattern": "^-?[0-9]+(/[1-9][0-9]*)?$"},
     "json-pointer": {"pattern": "^(/([^~/]|~[01])*)*$"},
 }
-# The others allow the usual values, but not every one that their standard does.
+# Formats not listed here allow the usual values, but not every one that their standard does.
 EXACT_FORMATS = {"date", "ipv4", "uuid", "base64", "byte", "json-pointer", *_ANY_TEXT}
 INTEGER_FORMATS = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},

@@ -1,4 +1,4 @@
-"""JSON Schema's keywords: what each must hold, and what to do about those that no grammar can."""
+"""JSON Schema's keywords: their valid values, and workarounds for those no grammar can enforce."""
 
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -7,7 +7,7 @@ from typing import Any
 Schema = dict[str, Any]
 
 TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
-# Each maps to a schema, a list of schemas, or names with a schema each.
+# Keywords whose value is one schema, a list of schemas, or a map from names to schemas.
 ONE_SCHEMA = ("additionalProperties", "additionalItems", "items")
 LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 MAPS = ("properties", "patternProperties")
@@ -58,7 +58,7 @@ WAYS_OUT = {
     **dict.fromkeys(("$dynamicRef", "$recursiveRef"), "Use $ref"),
 }
 
-# Keywords that limit no value. So does any other name that does not look like a mistake.
+# Keywords that restrict no value. Unknown names are ignored too, unless they look like mistakes.
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "example", "deprecated", "discriminator"),
     *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "contentSchema", "nullable"),
@@ -75,7 +75,7 @@ _NAMES_OF_TYPES = (*TYPES, "str", "int", "float", "bool", "list", "dict")
 
 
 def misunderstanding(name: str, schema: Schema) -> str | None:
-    """What a name that is no keyword was likely meant to do. A validator would pass over it."""
+    """Returns advice if `name` is no keyword and looks like a mistake. Validators ignore those."""
     if name == "x-guidance":
         return "is not supported. Remove it."
     if name in ENFORCED or name in _ANNOTATIONS or name.startswith(("x-", "_")):

@@ -8,7 +8,7 @@ from ...errors import quote
 from .schema_keywords import Schema
 
 _WIDEST = 9_200_000_000_000_000_000  # a round number just below 2^63
-_DIGITS = 15  # that a double always holds
+_DIGITS = 15  # decimal digits that a double always holds
 
 
 class Inexact(Exception):
@@ -26,7 +26,7 @@ def check_constant(keyword: str, value: Any) -> None:
 
 
 def rewrite_bounds(given: Schema, is_integer: bool) -> tuple[Schema, bool]:
-    """Keywords for the same range, and whether that had to be narrowed."""
+    """Returns bounds that llguidance enforces correctly, and whether the range was narrowed."""
     bounds, is_narrowed = Schema(), False
     for keyword, inward in ("minimum", 1), ("maximum", -1):
         exclusive = f"exclusive{keyword.title()}"
@@ -39,7 +39,7 @@ def rewrite_bounds(given: Schema, is_integer: bool) -> tuple[Schema, bool]:
                 name, bound, is_narrowed = keyword, _within(name, bound, inward), True
             bounds[name] = (max if inward > 0 else min)(bound, bounds.get(name, bound))
 
-    # Up to 0.35, llguidance would allow 0.30 but not 0.3.
+    # With a maximum of 0.35, llguidance would allow 0.30 but not 0.3.
     low, high = bounds.get("minimum", -math.inf), bounds.get("maximum", math.inf)
     shorter = {cut for bound in bounds.values() for cut in _cuts(bound) if low <= cut <= high}
     if shorter and not is_integer:
@@ -48,7 +48,7 @@ def rewrite_bounds(given: Schema, is_integer: bool) -> tuple[Schema, bool]:
 
 
 def _is_exact(number: float) -> bool:
-    """llguidance reads a number's digits as a double, and divides that by a power of ten."""
+    """Whether llguidance reads a number exactly. It divides the digits, as a double, by 10^n."""
     if not abs(number) <= _WIDEST:
         return False
     places = max(0, -int(Decimal(repr(number)).normalize().as_tuple().exponent))
@@ -56,7 +56,7 @@ def _is_exact(number: float) -> bool:
 
 
 def _within(keyword: str, bound: float, inward: int) -> float:
-    """A bound a little further in, which is exact. `inward` is 1 for a lower bound, else -1."""
+    """Returns a slightly tighter bound that is exact. `inward` is 1 for a lower bound, else -1."""
     if abs(bound) >= 10**_DIGITS and bound * inward < 0:
         return -inward * (min(abs(bound), _WIDEST) // 1024 * 1024)
     context = Context(prec=_DIGITS, Emin=-8)  # with at most 22 places, which divide exactly
@@ -67,6 +67,6 @@ def _within(keyword: str, bound: float, inward: int) -> float:
 
 
 def _cuts(bound: float) -> list[float]:
-    """0, 0.3 and 0.35, for 0.357."""
+    """Returns a bound's decimal truncations: 0, 0.3 and 0.35 for 0.357."""
     whole, _, fraction = f"{Decimal(repr(bound)):f}".partition(".")
     return [float(f"{whole}.{fraction[:digits]}") for digits in range(len(fraction))]

@@ -1,4 +1,4 @@
-"""Questions about the parts of one JSON schema, answered through its references."""
+"""Answers questions about the parts of one JSON schema, following its references."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,13 +34,13 @@ class Effort:
 
 
 class SchemaReader:
-    """It takes malformed parts too, as saying nothing: they are refused when their turn comes."""
+    """Treats malformed parts as unconstrained. The rewriter refuses them when it reaches them."""
 
     def __init__(self, root: Schema, effort: Effort) -> None:
         self._root, self.spend = root, effort.spend
 
     def find(self, reference: object) -> tuple[Path, Any] | None:
-        """What a reference such as "#/$defs/City" points to."""
+        """Returns the path and target of a reference such as "#/$defs/City", or None."""
         if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
             return None
         steps = [s.replace("~1", "/").replace("~0", "~") for s in unquote(reference).split("/")[1:]]
@@ -53,12 +53,12 @@ class SchemaReader:
         return tuple(steps), target
 
     def parts(self, schema: object, through: tuple[str, ...] = ("allOf",)) -> Iterator[Schema]:
-        """`schema`, and those that describe the same value by $ref or the keywords `through`."""
+        """Yields `schema` and the schemas for the same value, under $ref or a `through` keyword."""
         pending, seen = [schema], set()
         while pending:
             self.spend()
             if (part := pending.pop()) is False:
-                yield {"enum": []}  # Nothing fits either.
+                yield {"enum": []}  # Like `false`, this allows no value.
             elif isinstance(part, dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
@@ -68,7 +68,7 @@ class SchemaReader:
                     pending.append(found[1])
 
     def values(self, schema: object) -> list[Any] | None:
-        """A list that holds all the values that `schema` allows, if it has one."""
+        """Returns a list that includes every value that `schema` allows, or None if it has none."""
         for part in self.parts(schema):
             if "const" in part:
                 return [part["const"]]
@@ -80,7 +80,7 @@ class SchemaReader:
         return None
 
     def types(self, schema: object) -> set[str]:
-        """Integers count as numbers."""
+        """Returns the JSON types that `schema` may allow. Integers count as numbers."""
         types = set(TYPES) - {"integer"}
         for part in self.parts(schema):
             if named := part.get("type"):
@@ -106,7 +106,10 @@ class SchemaReader:
         return {"allOf": rules}
 
     def declared(self, schema: Schema) -> list[str] | None:
-        """The properties that `schema` or any branch names. None if it speaks of others too."""
+        """Returns the properties that `schema` or any branch names.
+
+        Returns None if one of them also has a rule for other properties.
+        """
         names: list[str] = []
         for part in self.parts(schema, ("allOf", "anyOf", "oneOf")):
             if part.keys() & {"additionalProperties", "patternProperties", "propertyNames"}:
@@ -117,7 +120,7 @@ class SchemaReader:
 
 
 def with_local_references(root: Schema) -> Schema:
-    """A copy whose references by `$id` and `$anchor` are pointers from its root."""
+    """Returns a copy in which references by `$id` and `$anchor` are pointers from the root."""
     pointers: dict[str, str] = {"": "#"}
     references: list[tuple[Schema, str]] = []
 
@@ -126,7 +129,7 @@ def with_local_references(root: Schema) -> Schema:
             return [copy(item, base, f"{pointer}/{at}", True) for at, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
-        name = _get(value, "$id", str) or _get(value, "id", str) * (pointer == "#")  # of draft 4
+        name = _get(value, "$id", str) or _get(value, "id", str) * (pointer == "#")  # draft 4's $id
         if is_schema and name:
             pointers[(uri := _resolve(base, name)).removesuffix("#")] = pointer
             base = uri.partition("#")[0]
@@ -154,7 +157,7 @@ def with_local_references(root: Schema) -> Schema:
 def _resolve(base: str, uri: str) -> str:
     try:
         return base + uri if uri.startswith("#") else urljoin(base, uri)
-    except ValueError:  # It then names nothing.
+    except ValueError:  # A malformed URI then matches no schema.
         return uri
 
 

@@ -19,12 +19,12 @@ from ...arrays import Array, Ints
 from ...tokenizer.markers import family
 from ...tokenizer.vocabulary import Vocabulary
 
-# llguidance has all the text that a grammar forces tokenized again at each step, for each beam.
+# Caps the forced text that is tokenized, since llguidance asks for it again per step and per beam.
 FORCED_CHARACTERS = 1024
 _SHORT_STEM = 2  # tokens; llguidance looks back this far by itself
-_MOST_LOOKALIKES = 8  # that are followed at one step
+_MOST_LOOKALIKES = 8  # how many lookalike tokens are checked at one step
 _FEW_TOKENS = 64  # With more legal tokens than this, the text counts as free.
-_MOST_BYTES_AHEAD = 128  # that are tried after a lookalike
+_MOST_BYTES_AHEAD = 128  # how many bytes are tried after a lookalike token
 
 
 class GrammarTokens:
@@ -67,7 +67,7 @@ class GrammarTokens:
         _set_bits(self._watched, np.concatenate([self._aliases, self._lookalikes]))
 
     def __call__(self, text: str) -> list[int]:
-        """The usual tokens for as much of the start of `text` as can be spelled."""
+        """Returns the usual tokens for the longest prefix of `text` that can be spelled."""
         text, last = ("" + text)[:FORCED_CHARACTERS], []  # llguidance tries bytes first.
         if stem := self._long_stem(text):
             text, last = text.removesuffix(stem), [self._stem_of[stem]]
@@ -80,17 +80,17 @@ class GrammarTokens:
         matcher.consume_token(alias if alias and matcher.validate_tokens([alias]) else token)
 
     def forced(self, matcher: LLMatcher) -> tuple[list[int], list[int]]:
-        """The tokens that are forced next, as llguidance's and as the model's."""
+        """Returns the tokens that are forced next, as llguidance's ids and as the model's."""
         tokens = matcher.compute_ff_tokens()
         own = [self._special_of.get(token, token) for token in tokens]
         count = next((at for at, token in enumerate(own) if token >= self._size), len(own))
         return tokens[:count], own[:count]
 
     def own_mask(self, matcher: LLMatcher, words: Array, named: Ints, stem: str) -> Array:
-        """llguidance's mask as one over the model's tokens.
+        """Converts llguidance's mask to a mask over the model's tokens.
 
-        In free text, such as a JSON string, only the `named` special tokens are legal. `stem`
-        is what the text ends in, if that could become a marker's name.
+        In free text, such as a JSON string, only the `named` special tokens are legal. `stem` is
+        what the text ends in, if that could become a marker's name.
         """
         own = words[: -(-self._size // 32)].copy()
         own[-1] &= 0xFFFFFFFF >> -self._size % 32
@@ -119,13 +119,16 @@ class GrammarTokens:
         return self._tails.get(token, "")
 
     def split(self, own: Array) -> tuple[Array, Array]:
-        """A mask's markers, and its other tokens."""
+        """Splits a mask in two: its markers, and its other tokens."""
         others = own.copy()
         _clear_bits(others, self._markers)
         return own ^ others, others
 
     def _leave_stem(self, matcher: LLMatcher, own: Array, stem: str) -> None:
-        """After the "<" of `<a_1>|<b>`, only "b" may follow: the marker had its own token."""
+        """Bans the tokens that would spell out a marker from `stem`, unless no others are legal.
+
+        After the "<" of `<a_1>|<b>`, only "b" may follow, since the marker has its own token.
+        """
         legal = np.flatnonzero(np.unpackbits(own.view(np.uint8), bitorder="little")).tolist()
         spelling = [
             token
@@ -145,7 +148,7 @@ class GrammarTokens:
         return list(range(first, len(self.tokens)))
 
     def _long_stem(self, text: str) -> str | None:
-        """The unfinished name of a marker at the end of `text`, if llguidance would miss it."""
+        """Returns the unfinished marker name at the end of `text`, if llguidance would miss it."""
         tails = (text[-length:] for length in range(min(len(text), self._longest_stem), 0, -1))
         if stem := next((tail for tail in tails if tail in self._stem_of), None):
             tokens = self._vocabulary.spell_exactly(stem)
@@ -153,7 +156,7 @@ class GrammarTokens:
         return None
 
     def _find_tails(self, initials: set[str]) -> dict[int, str]:
-        """The lookalikes: ordinary tokens that end in a stem, such as " <". Each with its stem."""
+        """Maps each lookalike, an ordinary token such as " <" that ends in a stem, to its stem."""
         tails, markers = {}, set(self._markers.tolist())
         for token, piece in enumerate(self._vocabulary.pieces if initials else ()):
             text = piece.decode(errors="replace")
@@ -211,11 +214,14 @@ def _after(matcher: LLMatcher, token: int) -> LLMatcher:
 
 
 def _nonsense(piece: bytes) -> bytes:
-    """`<a_12>` gives `<<<`."""
+    """Returns the text of a marker's probe token: `<a_12>` gives `<<<`."""
     name = piece.lstrip(b" ")
     return piece.removesuffix(name) + name[:1] * 3
 
 
 def _shape(name: str) -> str:
-    r"""In brackets, any number counts as a marker's: `<a_\d+>` means the tokens that exist."""
+    r"""Returns a name's family if it is in brackets, or else the name.
+
+    So any number counts as a marker's, and `<a_\d+>` means the tokens that exist.
+    """
     return family(name) if name[0] in "<[" else name

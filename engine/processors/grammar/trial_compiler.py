@@ -1,8 +1,8 @@
-"""Compiles a grammar in a child process before the engine's own process dares to.
+"""Compiles a grammar in a child process first, to see that the engine can do so safely.
 
 llguidance counts most of its work, but not all: a few kilobytes of schema can keep it busy for
-minutes or overflow its stack, and a thread can be neither stopped nor survived. This file is
-also the child's script, so it imports nothing from the package.
+minutes or overflow its stack. A thread cannot be stopped, and its crash would kill the server.
+This file is also the child's script, so it imports nothing from the package.
 """
 
 import os
@@ -18,7 +18,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-IDLE_SECONDS = 30.0  # after which the children end. Each holds a copy of the vocabulary.
+IDLE_SECONDS = 30.0  # Idle children end after this long, as each holds a copy of the vocabulary.
 _STACK_BYTES = 1 << 20  # far less than the threads that will run the grammar have
 _WATCH_SECONDS = 0.01
 
@@ -75,7 +75,7 @@ class TrialCompilers:
 
 
 def _ask(child: Child, message: bytes) -> bool:
-    """Whether the child lives to answer."""
+    """Sends a message, and returns whether the child survived to answer."""
     assert child.stdin and child.stdout
     with suppress(OSError):
         child.stdin.write(message)
@@ -112,7 +112,7 @@ class _Tokens:
 
 
 def _serve() -> None:
-    """The child. One thread compiles, without the GIL, while this one watches the time."""
+    """The child's main loop. One thread compiles, without the GIL, while this one times it."""
     tokens, limits, seconds = pickle.load(sys.stdin.buffer)
     tokenizer, compiler = LLTokenizer(TokenizerWrapper(_Tokens(tokens))), ThreadPoolExecutor(1)
 
@@ -123,7 +123,7 @@ def _serve() -> None:
         sys.stdout.buffer.write(b".")
         sys.stdout.buffer.flush()
         compiling = compiler.submit(compile_grammar, pickle.load(sys.stdin.buffer))
-        # This clock counts processor time, so a busy machine refuses nothing more.
+        # This clock counts processor time, so a busy machine does not refuse more grammars.
         deadline = time.process_time() + seconds
         while wait([compiling], _WATCH_SECONDS).not_done:
             if time.process_time() > deadline:
