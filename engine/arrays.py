@@ -21,7 +21,7 @@ def offsets(lengths: Ints | list[int]) -> Ints:
 
 
 def expand(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """Every index of every range, after the number of the range that it comes from."""
+    """Returns (range number, index) for all indices of all ranges, as two parallel arrays."""
     lengths = stops - starts
     owners = np.arange(len(starts)).repeat(lengths)
     return owners, np.arange(len(owners)) + (starts - offsets(lengths)[:-1])[owners]

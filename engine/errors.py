@@ -70,13 +70,13 @@ class Unavailable(HornbeamError):
 
 
 def quote(value: object, limit: int = 80) -> str:
-    """A user's value as it may stand in a message: escaped, and short."""
+    """Formats a user's value for an error message: escaped and truncated."""
     text = repr(value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the valid names closest to a wrong one."""
+    """Returns a sentence that suggests the valid names closest to a wrong one."""
     names = sorted(known)
     if close := get_close_matches(name[:100], names):
         return f"Did you mean {' or '.join(close)}?"

@@ -8,7 +8,7 @@ from typing import Literal
 from .errors import LoadError
 from .plain import convert_fields
 
-# Whatever loads these also takes a path or a torch.device.
+# These fields skip type conversion, since their loaders also take a path or a torch.device.
 _NAMES = ("adapter", "device", "catalog_dir", "draft_model")
 
 
@@ -22,7 +22,7 @@ class Options:
     quantize: Literal["int8"] | None = None
     max_context: int | None = None
     cache_tokens: int | None = None
-    max_batch_tokens: int | None = None  # by the device
+    max_batch_tokens: int | None = None  # None picks a default for the device
     max_beam_width: int = 4096
     max_queue: int | None = None
     max_catalog_bytes: int = 4 << 30

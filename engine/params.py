@@ -10,7 +10,7 @@ from . import limits
 from .errors import InvalidRequest
 from .plain import convert_fields, is_table
 
-_SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so that runs with seeds 1 and 2 share none
+_SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so seeds 1 and 2 derive no seed in common
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Params(PromptParams):
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
-        """One width per step, the last repeating."""
+        """The beam width at each step. The last one applies to all later steps."""
         if self.beam_width is None:
             # Without randomness `n` samples would all be the same, so they are the `n` best.
             is_search = self.stochastic_beams or not (self.temperature or self.max_tokens == 0)
@@ -248,7 +248,7 @@ class RankParams(PromptParams):
 
 
 def nth_seed(seed: int | None, number: int) -> int | None:
-    """For one of several prompts that were given the same seed. Each needs noise of its own."""
+    """Derives a seed for one of several prompts that share `seed`, so each gets its own noise."""
     return seed if seed is None or not number else (seed + number * _SEED_STRIDE) % 2**63
 
 

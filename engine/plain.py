@@ -1,4 +1,4 @@
-"""What Python callers pass, as the plain values that JSON would have given."""
+"""Converts what Python callers pass into the plain values that JSON would have given."""
 
 import math
 import sys
@@ -20,7 +20,7 @@ _WRONG = object()
 
 
 def plain(value: Any) -> Any:
-    """An array, a tensor or another collection as a list, and their scalars as Python's own.
+    """Converts an array, tensor or other collection to a list, and their scalars to Python's.
 
     A string, a mapping or a table is not taken for a list.
     """
@@ -39,7 +39,7 @@ def plain(value: Any) -> Any:
 
 
 def whole(value: Any) -> Any:
-    """An id: pandas turns 7 into 7.0, once its column has had a gap."""
+    """Converts a whole float id to an int: pandas turns 7 into 7.0 in a column with gaps."""
     is_whole = type(value := plain(value)) is float and value.is_integer()
     return int(value) if is_whole and abs(value) < limits.NUMBER else value
 
@@ -56,7 +56,7 @@ def deeply_plain(value: Any) -> Any:
 
 
 def is_table(value: object) -> bool:
-    """A DataFrame or an Arrow table, which must not be read as a list of its columns."""
+    """Whether `value` is a DataFrame or Arrow table. Neither may be read as a list of columns."""
     return hasattr(value, "columns")
 
 
@@ -76,15 +76,17 @@ def convert_fields(
 
 
 def integers(value: Any) -> list[int] | None:
-    """None unless `value` holds nothing but integers."""
+    """Returns `value` as a list of ints, or None if it holds anything else."""
     converted = _convert(value, Sequence[int])
     return None if converted is _WRONG else list(converted)
 
 
 @cache
 def _annotations(kind: type) -> list[tuple[str, Any, frozenset[Any], frozenset[Any]]]:
-    """Each field's name and annotation, and the types that need no closer look: always, and when
-    empty. So the fields that a request leaves alone cost no call.
+    """Returns each field's name, its annotation, and two sets of types that need no conversion.
+
+    The first set always fits, and the second fits if the value is empty. So the fields that a
+    request leaves at their defaults cost no call.
     """
     annotations = []
     for name, hint in get_type_hints(kind).items():
@@ -96,7 +98,7 @@ def _annotations(kind: type) -> list[tuple[str, Any, frozenset[Any], frozenset[A
 
 @cache
 def _members(kind: Any) -> tuple[Any, ...]:
-    """The alternatives of a union. Which values of a Literal are valid is for its owner to say."""
+    """Returns a union's member types. A Literal counts as its type; its owner checks the value."""
     options = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     return tuple(type(get_args(o)[0]) if get_origin(o) is Literal else o for o in options)
 

@@ -12,7 +12,7 @@ Attributes = dict[str, str | int | float | bool | list[str]]
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """The model's own value for a token, before any processor. Always finite."""
+    """A token's log-probability under the model, before any logits processor. Always finite."""
 
     id: int
     token: str  # for display: a special token's name, and \xNN for part of a character
@@ -28,7 +28,7 @@ class Output:
     score: float
     cumulative_logprob: float
     finish_reason: FinishReason
-    index: int  # the rank under beams; else the sample's number, as in `Progress`
+    index: int  # the rank in a beam search; otherwise the sample's number, as in `Progress`
     logprobs: Sequence[TokenLogprob] | None = None
     # Under a catalog, every entry with these tokens; empty if the output was cut off.
     entries: list[Entry] | None = None
@@ -102,12 +102,12 @@ class Result:
 
 @dataclass(frozen=True)
 class Ranked:
-    """One id. `text` and `token_ids` are those of its likeliest entry."""
+    """One ranked catalog id. `text` and `token_ids` are those of its likeliest entry."""
 
     entry: Entry
     text: str
     token_ids: list[int]
-    logprob: float  # the model's own, of all the id's entries and their ends
+    logprob: float  # the model's logprob of all the id's entries together, including their ends
     score: float
     probability: float  # among the legal entries; a lower bound unless all of them were scored
     attributes: Attributes | None = None  # of its likeliest entry, if the catalog has any
@@ -117,8 +117,8 @@ class Ranked:
 class RankUsage:
     prompt_tokens: int
     cached_tokens: int
-    rows: int  # of logits
-    passes: int  # that the request was in
+    rows: int  # logit rows that were computed
+    passes: int  # forward passes that the request took part in
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,13 @@ class LiveBeam:
 class Progress:
     """Newly settled text. The deltas of one `index` join to that output's whole text.
 
-    Under beams only index 0, the eventual best output, makes progress.
+    In a beam search only index 0, the eventual best output, makes progress.
     """
 
     index: int
     delta: str
     beams: list[LiveBeam]  # the leading ones, best first
-    logprobs: Sequence[TokenLogprob] | None = None  # these join to the output's, too
+    logprobs: Sequence[TokenLogprob] | None = None  # Like deltas, these join to the output's.
     prompt_logprobs: Sequence[TokenLogprob] | None = None  # on a request's first event only
 
 

@@ -4,8 +4,8 @@ BART and Marian have a norm after each block. mBART, Pegasus, M2M100 and NLLB ha
 block, and one at the end of each stack.
 
 The kernels fuse only RMS norms into a multiply. A layer norm is an RMS norm of an input whose mean
-is 0, and then a shift. Where the norms come first, nothing else reads the hidden state, so all that
-is added to it can lose its mean at load, and each shift can join the next multiply's bias.
+is 0, and then a shift. In pre-norm models only the norms read the hidden state. So the weights that
+add to it are centred at load, and each norm's shift is folded into the next projection's bias.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .decoder import weights_of
 from .encoder_decoder import EncoderDecoder, Stack
 from .layers import AttentionBlock, FeedForward, TransformerLayer
 
-Embed = Callable[[Tensor, Tensor], Tensor]  # of tokens and positions
+Embed = Callable[[Tensor, Tensor], Tensor]  # (tokens, positions) -> embeddings
 
 
 def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
@@ -44,13 +44,13 @@ def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
 
 
 def _last_norm(stack: Any) -> nn.LayerNorm | None:
-    """Only the stacks whose norms come before their blocks have one."""
+    """Returns the stack's final layer norm. Only pre-norm stacks have one."""
     return getattr(stack, "layer_norm", None)
 
 
 def _stack(stack: Any, kernels: Kernels) -> Stack:
     dtype, norms_first = kernels.activations, _last_norm(stack) is not None
-    # Some scale inside their embedding module, and only BART and mBART have a norm.
+    # Some models scale inside the embedding module. Only BART and mBART norm their embeddings.
     words, places, scale = stack.embed_tokens, _positions(stack), getattr(stack, "embed_scale", 1.0)
     norm = getattr(stack, "layernorm_embedding", nn.Identity()).to(dtype)
 
@@ -76,7 +76,7 @@ def _positions(stack: Any) -> Embed:
 
     def embed(tokens: Tensor, positions: Tensor) -> Tensor:
         is_pad = tokens == pad
-        if is_encoder:  # It skips padding when it counts. The decoder, a token at a time, does not.
+        if is_encoder:  # The encoder's count skips padding. The token-by-token decoder's does not.
             pads = is_pad.cumsum(0) - is_pad.long()
             starts = torch.arange(len(tokens), device=tokens.device) - positions
             positions = positions - (pads - pads[starts])
@@ -123,7 +123,7 @@ def _layer(layer: Any, kernels: Kernels, norms_first: bool) -> TransformerLayer:
 
 
 def _after(norm: nn.LayerNorm | None, weights: Weights) -> Weights:
-    """The same multiply, with this layer norm before it. Its input's mean must be 0."""
+    """Returns `weights` with the layer norm folded in before it. The input's mean must be 0."""
     if norm is None:
         return weights
     bias = functional.linear(norm.bias.data, weights.weight, weights.bias)
@@ -131,6 +131,6 @@ def _after(norm: nn.LayerNorm | None, weights: Weights) -> Weights:
 
 
 def _centred(weights: Weights) -> Weights:
-    """The same multiply, less the mean of its output."""
+    """Returns `weights` adjusted so that each output row has a mean of 0."""
     assert weights.bias is not None
     return Weights(weights.weight - weights.weight.mean(0), weights.bias - weights.bias.mean())

@@ -17,15 +17,15 @@ EMPTY: Ints = np.empty(0, np.int32)
 class EncoderBatch:
     """The encoder's side of a batch. A segment is one request's run of tokens."""
 
-    slots: Ints  # where the encoder's output is cached, for every segment, end to end
+    slots: Ints  # the cache slots of every segment's encoder output, concatenated
     bounds: Ints  # [segments + 1] into `slots`
     is_new: Bools  # [segments] whether the segment's encoder runs in this pass
-    tokens: Ints  # the encoder's input, for the new segments only, end to end
+    tokens: Ints  # the encoder inputs of the new segments only, concatenated
 
 
 @dataclass(frozen=True)
 class Batch:
-    """On the host. All integers are int32, and all arrays are contiguous."""
+    """One forward pass's inputs, on the host. Integers are int32, and arrays are contiguous."""
 
     tokens: Ints
     slots: Ints  # where each token's keys and values go

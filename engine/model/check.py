@@ -29,7 +29,7 @@ class _Case:
 
 
 class Check:
-    """Takes transformers' logits when it is made, before a runner takes the model apart."""
+    """Records transformers' logits on construction, before a runner takes the model apart."""
 
     def __init__(self, model: Any, tokenizer: Any | None, context: int) -> None:
         tokens = _tokens(model, tokenizer)
@@ -47,11 +47,11 @@ class Check:
         return self._expected.shape[1]
 
     def error(self, runner: Runner, cache: Sequence[Tensor]) -> float:
-        """The size of the difference, relative to the spread of the logits."""
+        """Returns the runner's logit error, relative to the expected logits' standard deviation."""
         error = _difference(self._packed_logits(runner, cache), self._expected)
         if not isinstance(runner, Decoder) or self._expected_narrow is self._expected:
             return error
-        # An architecture that Hornbeam has never seen may slide in other layers than it expects.
+        # An unfamiliar architecture may use sliding windows in other layers than Hornbeam expects.
         actual = self._packed_logits(runner.with_windows(_WINDOW, below=self._context), cache)
         narrow_error = _difference(actual, self._expected_narrow)
         # No model was trained for so narrow a window, and its rounding errors may be large there.
@@ -97,7 +97,7 @@ def _narrow_windows(model: Any, context: int) -> Iterator[bool]:
 
 
 def _passes(case: _Case, slots: Ints) -> tuple[Span, Span, Span]:
-    """The start of a long prompt, the rest of the prompt, and the tips."""
+    """Returns the spans of three passes: a long prompt's first chunk, its rest, and the tips."""
     source, trunk, tips = np.split(slots, np.cumsum([len(case.source), len(case.prompt)]))
     cut = _CHUNK if len(case.prompt) > _CHUNK else 0
     span = partial(Span, source_slots=source)
@@ -111,7 +111,7 @@ def _passes(case: _Case, slots: Ints) -> tuple[Span, Span, Span]:
 
 
 def _tokens(model: Any, tokenizer: Any | None) -> Ints:
-    """Natural text if there is a tokenizer, since rounding matters least there."""
+    """Returns test tokens: natural text, where rounding matters least, if there is a tokenizer."""
     # The same tokens go to an encoder and its decoder, whose vocabularies may differ in size.
     size = min(len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight))
     if tokenizer is None:

@@ -1,4 +1,4 @@
-"""From a Hub name or a folder to transformers' model and tokenizer, with any adapter merged."""
+"""Loads transformers' model and tokenizer from a Hub name or folder, and merges any adapter."""
 
 import json
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str, adapter_flag: str | None) -> Self:
-        """The adapter may be the one that `name` holds, or that of --adapter."""
+        """Locates the base model and any adapter, which comes from `name` itself or --adapter."""
         base, adapter = Source(name), None if adapter_flag is None else Source(adapter_flag)
         if adapter and not _is_adapter(adapter):
             problem = f"is no folder or Hub repository with {_ADAPTER_CONFIG}"
@@ -67,8 +67,9 @@ class Checkpoint:
         return cls(base, adapter, config)
 
     def stored_dtype(self) -> torch.dtype:
-        """The narrowest type that holds every weight. The configuration's own word for it is often
-        stale, so the files' headers are read.
+        """Returns the narrowest dtype that holds every weight.
+
+        The config's dtype is often stale, so this reads the weight files' headers.
         """
         types = {torch.float32} if self.adapter else set()  # A merged weight needs more bits.
         files = [path] if (path := self.base.find(*_WEIGHTS)) else []
@@ -82,7 +83,7 @@ class Checkpoint:
         return reduce(torch.promote_types, types or [torch.float32])
 
     def read(self, dtype: torch.dtype) -> tuple[Any, Any | None]:
-        """The model, and its tokenizer if it has one."""
+        """Loads the model, and its tokenizer if it has one."""
         base, adapter, config = self.base, self.adapter, self.config
         tokenizer = _read_tokenizer(base, config)
         generation = (adapter and _read_generation_config(adapter)) or _read_generation_config(base)
@@ -105,7 +106,7 @@ class Checkpoint:
 
 
 def named_base(adapter: Source) -> Source | None:
-    """The model that an adapter says it was trained on."""
+    """Returns the base model that an adapter's config names, if any."""
     path = adapter.find(_ADAPTER_CONFIG)
     try:
         config = json.loads(path.read_bytes()) if path else {}
@@ -134,7 +135,10 @@ def _is_adapter(source: Source) -> bool:
 
 
 def _read_generation_config(source: Source) -> GenerationConfig | None:
-    """transformers would pass over a broken one, and take its end tokens from elsewhere."""
+    """Reads generation_config.json, if there is one, and raises if it is broken.
+
+    transformers would ignore a broken file, and take the end tokens from elsewhere.
+    """
     if not (path := source.find("generation_config.json")):
         return None
     try:
@@ -145,8 +149,10 @@ def _read_generation_config(source: Source) -> GenerationConfig | None:
 
 
 def _read_tokenizer(source: Source, config: Any) -> Any | None:
-    """Without files, transformers raises for some architectures, and for others makes a tokenizer
-    of special tokens alone. With files, either means that they are broken.
+    """Loads the tokenizer, or returns None if the checkpoint has no tokenizer files.
+
+    Without files, transformers raises for some architectures, and for others makes a tokenizer of
+    special tokens alone. If there are files, either outcome means that they are broken.
     """
     for file in _TOKENIZER_OPTIONAL:
         source.find(file)
@@ -159,7 +165,7 @@ def _read_tokenizer(source: Source, config: Any) -> Any | None:
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
     except Exception as error:
-        if list(filter(None, map(source.find, _TOKENIZER))):  # Any one may be unreachable.
+        if list(filter(None, map(source.find, _TOKENIZER))):  # Try all: any may be unreachable.
             raise LoadError(f"the tokenizer of {source} cannot be read: {error}") from error
         return None
     return tokenizer

@@ -1,4 +1,4 @@
-"""How many tokens a sequence may have, by the checkpoint and by --max-context."""
+"""The context length, from the checkpoint's config and --max-context."""
 
 import logging
 from typing import Any
@@ -12,7 +12,10 @@ _UNSTATED = 4096
 
 
 def context_length(config: Any, asked: int | None = None) -> int:
-    """`asked` may always lower the checkpoint's own. It may raise it if positions are relative."""
+    """Returns the context length: `asked` if it is given, and otherwise the checkpoint's.
+
+    `asked` may exceed the checkpoint's length only if positions are relative.
+    """
     config = config.get_text_config()
     own: int = (
         getattr(config, "max_position_embeddings", None)

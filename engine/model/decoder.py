@@ -60,7 +60,10 @@ class Decoder:
             out.div_(self._softcap).tanh_().mul_(self._softcap)
 
     def with_windows(self, size: int, below: int) -> Self:
-        """For the load check: the same weights, with `size` for each window that is `below`."""
+        """Returns a copy, for the load check, with each window smaller than `below` set to `size`.
+
+        The copy shares the weights.
+        """
         other = copy(self)
         other._layers = [
             replace(layer, scoring=replace(layer.scoring, window=size))
@@ -92,7 +95,7 @@ class _Layer:
 class _Survey:
     """Stands in for attention in one pass at load, and notes what each layer asks of it.
 
-    Configurations have no common words for this. Gemma 4's layers differ in the size and number of
+    Configs have no standard fields for this. Gemma 4's layers differ in the size and number of
     their heads, and its last ones have no keys and values of their own.
     """
 
@@ -154,7 +157,7 @@ def _attend(
     return options["tree_attention"](query, key, value, **options), None
 
 
-# With no mask function under this name, transformers builds no mask.
+# No mask function is registered under this name, so transformers builds no attention mask.
 _ATTENTION = "hornbeam_tree"
 AttentionInterface.register(_ATTENTION, _attend)
 
@@ -165,14 +168,14 @@ def _project(projection: Projection, dtype: torch.dtype, x: Tensor) -> Tensor:
 
 
 def weights_of(*linears: Any) -> Weights:
-    """One multiply that does the work of all these `Linear` or `Conv1D` modules, side by side."""
+    """Concatenates `Linear` or `Conv1D` modules into the weights of one fused projection."""
     weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in linears]
     bias = None if linears[0].bias is None else torch.cat([m.bias.data for m in linears])
     return Weights(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
 
 
 def sliding_windows(config: Any) -> list[int]:
-    """Each layer's window, or 0."""
+    """Returns each layer's sliding window, or 0 for full attention."""
     layers = layer_configs(config)
     layers *= config.num_hidden_layers // len(layers)
     # A checkpoint may carry the field although its architecture has no use for it.

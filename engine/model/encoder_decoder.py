@@ -25,7 +25,7 @@ from .runner import CacheShape, Stage
 
 @dataclass(frozen=True)
 class Stack:
-    embed: Callable[[Tensor, Tensor], Tensor]  # of tokens and positions
+    embed: Callable[[Tensor, Tensor], Tensor]  # (tokens, positions) -> embeddings
     layers: list[TransformerLayer]
     heads: int
     head_dim: int
@@ -46,7 +46,7 @@ class EncoderDecoder:
         self._encoder, self._decoder = encoder, decoder
         self._kernels, self._device = kernels, device
 
-        # The encoder's layers take turns with one scratch layer, which follows the cache's.
+        # All encoder layers reuse one scratch KV layer, which is numbered after the cache's layers.
         ops = [op for layer in encoder.layers for op in layer.ops(len(decoder.layers))]
         for number, projection in enumerate(cross_kv):
             ops += [Project(projection), StoreKV(number, is_cross=True)]
@@ -74,7 +74,7 @@ class EncoderDecoder:
         scratch = self._scratch
         if len(scratch) < (size := math.prod(shape)):
             scratch = cache[0].new_empty(size)
-            if scratch.is_cpu:  # A graph would go on writing to one that a larger has replaced.
+            if scratch.is_cpu:  # On a GPU, a CUDA graph would keep writing to a replaced buffer.
                 self._scratch = scratch
         x = self._encoder.embed(inputs.tokens, inputs.positions)
         numbers = torch.arange(tokens, dtype=torch.int32, device=self._device)
@@ -87,7 +87,7 @@ class EncoderDecoder:
 
 
 def _encoder_batch(source: EncoderBatch) -> Batch:
-    """A token's number is its slot in the encoder's own scratch cache."""
+    """Builds the encoder's batch. A token's index is its slot in the encoder's scratch cache."""
     lengths = np.diff(source.bounds)
     bounds = offsets(lengths[source.is_new]).astype(np.int32)
     numbers = np.arange(len(source.tokens), dtype=np.int32)
@@ -96,7 +96,7 @@ def _encoder_batch(source: EncoderBatch) -> Batch:
 
 
 def all_visible(token_bounds: Ints, shared: Ints, shared_bounds: Ints) -> AttentionMetadata[Ints]:
-    """Each token sees all of its segment's shared slots, and no others."""
+    """Builds metadata in which each token sees all its segment's shared slots, and no others."""
     sizes, none = np.diff(token_bounds), np.zeros(token_bounds[-1], np.int32)
     return AttentionMetadata(
         positions=np.arange(len(none), dtype=np.int32) - token_bounds[:-1].repeat(sizes),

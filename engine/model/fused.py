@@ -34,7 +34,7 @@ class FusedDecoder:
         positions = torch.arange(context, device=model.device)[None]
         cos, sin = body.rotary_emb(positions.float(), positions)
         table = torch.cat([cos[0, :, : head_dim // 2], sin[0, :, : head_dim // 2]], dim=1)
-        # Each layer is let go once it is converted, so the weights are never all held twice.
+        # Each layer is freed once it is converted, so the weights are never all held twice.
         layers = [
             _convert(body.layers.pop(0), kernels, table, window)
             for window in sliding_windows(config)

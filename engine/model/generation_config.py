@@ -48,12 +48,12 @@ _NEUTRAL = {"max_length": 20, "top_k": 50} | dict.fromkeys(
 
 @dataclass(frozen=True)
 class SearchDefaults:
-    """Under transformers' names, and with its meanings."""
+    """A checkpoint's default search settings, with transformers' names and meanings."""
 
-    fields: Mapping[str, Any] = field(default_factory=dict)  # of `Params`
+    fields: Mapping[str, Any] = field(default_factory=dict)  # defaults for fields of `Params`
     num_beams: int = 1
     num_return_sequences: int = 1
-    # The two lengths count what stands before the output: the prompt, or the decoder's start.
+    # These two lengths include what precedes the output: the prompt, or the decoder's start.
     min_length: int = 0
     max_length: int | None = None
     min_new_tokens: int | None = None
@@ -92,11 +92,11 @@ class SearchDefaults:
         return defaults
 
     def fill(self, params: Params) -> Params:
-        """The request, with these settings in the fields that it leaves out."""
+        """Returns `params` with these defaults in the fields that the request left unset."""
         silent = {k: v for k, v in self.fields.items() if getattr(params, k) in (None, (), [])}
         if params.stochastic_beams:
             silent.pop("early_stopping", None)
-        # Samples and predictions need width 1, and a draw has the size that is asked for.
+        # Sampling and predictions need width 1, and stochastic beams keep the requested size.
         is_search = not (params.temperature or params.stochastic_beams or params.prediction)
         if params.beam_width is None and self.num_beams > 1 and is_search:
             n = params.n or self.num_return_sequences
@@ -104,7 +104,7 @@ class SearchDefaults:
         return replace(params, **silent) if silent else params
 
     def lengths(self, before: int) -> tuple[int, int | None]:
-        """The least and the most tokens of an output that follows `before` others."""
+        """Returns the minimum and maximum length of an output that follows `before` tokens."""
         least = self.min_length - before if self.min_new_tokens is None else self.min_new_tokens
         most = self.max_new_tokens or (self.max_length and self.max_length - before)
         return max(0, least), most

@@ -16,7 +16,7 @@ from .batch import Batch, to_device
 from .runner import Stage, StagedRunner
 from .spans import Span, batch_of
 
-_MOST_TOKENS = 2048  # beyond this, the launches take less time than the work
+_MOST_TOKENS = 2048  # Larger passes need no graph: their work outweighs the kernel launches.
 _BUFFER = 1 << 22  # int32s
 _COLUMNS = 9  # all of a batch's arrays but the two lists of slots
 _Buffer = TypeVar("_Buffer", Tensor, Ints)
@@ -24,13 +24,15 @@ _Pass = Callable[[], Tensor]
 
 
 def bucket(tokens: int) -> int:
-    """The padded size: a multiple of 16, and from 128 on at most an eighth more."""
+    """Returns the padded size: a multiple of 16, which from 128 on adds at most an eighth."""
     step = 1 << max(4, (tokens - 1).bit_length() - 4)
     return -(-tokens // step) * step
 
 
 class Graphed:
-    """Prompt chunks, beams and drafts share the graphs, since only a stage's size is fixed.
+    """Wraps a runner, and replays its stages as CUDA graphs.
+
+    Prompt chunks, beams and drafts share the graphs, since only a stage's size is fixed.
 
     Padding tokens belong to no segment. They attend to nothing, write to the cache's spare slot,
     and their rows, which may hold anything, are never read. On a CPU nothing is captured.
@@ -64,7 +66,7 @@ class Graphed:
         return hidden[: len(batch.keep)]
 
     def _replay(self, stage: Stage) -> Tensor:
-        """A stage that no graph can hold runs unpadded."""
+        """Runs a stage through its graph, or eagerly and unpadded if no graph can hold it."""
         batches = stage.batches
         size = bucket(max(len(batches[0].tokens), len(batches[0].metadata.token_bounds) - 1))
         slots = sum(len(batch.metadata.shared) + len(batch.metadata.private) for batch in batches)
@@ -75,8 +77,10 @@ class Graphed:
         return graph()
 
     def _load(self, batches: Sequence[Batch], size: int) -> None:
-        """A table of columns for each batch. All the lists of slots follow, end to end, so that
-        only what is used is sent.
+        """Uploads the batches, padded to `size`, into the graphs' input buffer.
+
+        Each batch gets a table of columns. The lists of slots follow unpadded, so that only what
+        is used is sent.
         """
         tables, start = np.zeros((len(batches), _COLUMNS, _stride(size)), np.int32), 0
         lists: list[Ints] = []
@@ -108,12 +112,12 @@ class Graphed:
 
 
 def _stride(size: int) -> int:
-    """Room for `size + 1` bounds."""
+    """Returns the length of a column in the buffer: aligned, with room for `size + 1` bounds."""
     return size + ALIGNMENT // 4
 
 
 def _views(buffer: _Buffer, number: int, batches: int, size: int) -> list[_Buffer]:
-    """One batch's arrays, in the order of `Batch.arrays`."""
+    """Returns views of one batch's arrays in the buffer, in the order of `Batch.arrays`."""
     stride, lengths = _stride(size), [size] * (_COLUMNS - 2) + [size + 1] * 2
     rows = enumerate(lengths, number * _COLUMNS)
     columns = [buffer[row * stride :][:length] for row, length in rows]
@@ -121,7 +125,7 @@ def _views(buffer: _Buffer, number: int, batches: int, size: int) -> list[_Buffe
 
 
 def _recorder(device: torch.device) -> Callable[[_Pass], _Pass]:
-    """Its graphs share their working memory, and so must run one at a time."""
+    """Returns a function that captures graphs. They share memory, so must run one at a time."""
     if device.type != "cuda":
         return lambda run: run
     gc.collect()  # Freeing a closed engine's graphs during a capture would spoil it.

@@ -45,7 +45,10 @@ class TransformerLayer:
     cross_attention: AttentionBlock | None = None
 
     def ops(self, cache_layer: int, is_last: bool = False) -> list[Op]:
-        """After a decoder's last attention, only the rows that need logits go on."""
+        """Returns the layer's operations.
+
+        With `is_last`, rows that need no logits are dropped after the layer's last attention.
+        """
         own, cross, mlp = self.attention, self.cross_attention, self.feed_forward
         keep: list[Op] = [KeepRows()] if is_last else []
 

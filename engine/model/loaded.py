@@ -55,7 +55,7 @@ class Model:
         return self.runner.forward(batch, self.cache)
 
     def project(self, hidden: Tensor, columns: Ints | None = None) -> Tensor:
-        """Logits, valid until the next call."""
+        """Applies the LM head to `hidden`. The logits are valid until the next call."""
         if len(hidden) <= self.piece_rows:
             out = self._logits[: len(hidden)]
         else:
@@ -65,7 +65,7 @@ class Model:
 
 
 def allocate_cache(runner: Runner, slots: int, info: ModelInfo) -> list[Tensor]:
-    """One slot more than asked for: padding writes to the last, and nothing reads it."""
+    """Allocates the KV cache, with one extra slot that padding writes to and nothing reads."""
     dtype = getattr(torch, info.dtype)
     return [
         torch.empty(2, layer.kv_heads, slots + 1, layer.head_dim, dtype=dtype, device=info.device)

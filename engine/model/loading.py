@@ -1,4 +1,4 @@
-"""From a Hub name or a folder to a checked `Model`."""
+"""Loads a `Model` from a Hub name or a folder, and checks it against transformers."""
 
 import gc
 import logging
@@ -68,7 +68,10 @@ def _drop_towers(network: Any) -> None:
 
 
 def _copy_what_stays(network: Any) -> None:
-    """Else a norm's few bytes would keep the checkpoint mapped, beside its repacked weights."""
+    """Copies the weights that are not repacked out of the memory-mapped checkpoint.
+
+    Otherwise a norm's few bytes would keep the file mapped, beside the repacked weights.
+    """
     for module in network.modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim < 2 or isinstance(module, torch.nn.Embedding):
@@ -76,7 +79,10 @@ def _copy_what_stays(network: Any) -> None:
 
 
 def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Options) -> Model:
-    """Takes a transformers model with eager attention apart, and checks what it builds."""
+    """Builds and checks a `Model` from a transformers model with eager attention.
+
+    `network` is taken apart in the process.
+    """
     network.eval().requires_grad_(False)
     context = context_length(network.config, options.max_context)
     plain = check.Check(network, tokenizer, context)
@@ -116,7 +122,7 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
 
 @contextmanager
 def _naming_failure(network: Any) -> Iterator[None]:
-    """transformers has just run this model, so the checkpoint is not what is at fault."""
+    """Reports a failure as Hornbeam's own: transformers has just run the same checkpoint."""
     try:
         yield
     except (LoadError, MemoryError, torch.OutOfMemoryError):

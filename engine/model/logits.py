@@ -9,7 +9,7 @@ from .loaded import Model
 
 
 class Logits:
-    """What it hands out is float32, and valid until it is next asked."""
+    """Computes a pass's logits on demand. Results are float32, and valid until the next call."""
 
     def __init__(self, model: Model, hidden: Tensor, with_drafts: bool = False) -> None:
         self._model, self.piece_rows, self._count = model, model.piece_rows, hidden.shape[0]
@@ -23,7 +23,7 @@ class Logits:
         return self._count
 
     def evict(self) -> None:
-        """For when another pass shares the model's buffer: rows are then computed as needed."""
+        """Gives up the model's logits buffer to another pass. Rows are then computed on demand."""
         self._all = None
 
     def take(
@@ -33,10 +33,12 @@ class Logits:
         distinct: bool = False,
         are_consecutive: bool = False,
     ) -> tuple[Tensor, Ints]:
-        """Logits, and where each of `rows` is in them. Given `columns`, others may hold anything.
+        """Returns logits, and the index in them of each of `rows`.
 
-        With `distinct` they are exactly `rows`, in order and the caller's to change, even if some
-        row is asked for twice.
+        Given `columns`, the other columns may hold anything.
+
+        With `distinct`, the logits are exactly `rows` in order, even if a row is asked for twice,
+        and the caller may modify them.
         """
         if self._all is None and are_consecutive:  # the usual case, which needs no search or copy
             first, count = int(rows[0]), len(rows)
@@ -58,7 +60,7 @@ class Logits:
 
     @staticmethod
     def gather(values: Tensor, rows: Ints) -> Tensor:
-        """A view where the rows are one run, as they mostly are; else a copy."""
+        """Returns `values[rows]`: a view if the rows are consecutive, as is usual, else a copy."""
         if (rows[1:] - rows[:-1] == 1).all():
             return values[int(rows[0]) : int(rows[-1]) + 1]
         return values.index_select(0, upload([rows], values.device)[0])

@@ -27,10 +27,10 @@ def require_peft(adapter: str) -> None:
 
 
 def merge_adapter(network: Any, base: Source, adapter: Source) -> Any:
-    """The model that computes what `network` does with the adapter attached."""
+    """Returns `network` with the adapter merged into its weights."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_merge` sees to those.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_merge` handles tying.
             warnings.filterwarnings("ignore", ".*already merged")
             network = _merge(network, base, adapter)
     except Exception as error:  # peft raises all kinds.
@@ -41,7 +41,7 @@ def merge_adapter(network: Any, base: Source, adapter: Source) -> Any:
 
 
 def _merge(network: Any, base: Source, adapter: Source) -> Any:
-    import peft  # An extra.
+    import peft  # an optional dependency
 
     config: Any = peft.PeftConfig.from_pretrained(adapter.name)
     if config.peft_type != peft.PeftType.LORA:
@@ -55,7 +55,7 @@ def _merge(network: Any, base: Source, adapter: Source) -> Any:
 
     adapted = peft.PeftModel(network, config)
     report: Any = peft.set_peft_model_state_dict(adapted, weights)
-    # peft passes over both kinds of key, and would half apply an adapter for another model.
+    # peft ignores unexpected and missing keys, and would half apply another model's adapter.
     # Keys with `modules_to_save` are second copies that it writes of a resized table.
     if extra := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
         raise LoadError(f"the model has no place for its {extra[0].removeprefix(_PEFT_PREFIX)}")
@@ -76,8 +76,10 @@ def _merge(network: Any, base: Source, adapter: Source) -> Any:
 
 
 def _merge_into_16_bits(layer: Any, generator: torch.Generator) -> None:
-    """A young adapter moves a weight by less than the step to the next 16-bit value, so rounding
-    to the nearest would undo the training. Stochastic rounding keeps each change on average.
+    """Merges one LoRA layer into 16-bit weights with stochastic rounding.
+
+    A briefly trained adapter moves a weight by less than the step to the next 16-bit value, so
+    rounding to the nearest would undo the training. This keeps each change on average.
     """
     base = layer.get_base_layer()
     dtype = next(base.parameters()).dtype
@@ -92,8 +94,9 @@ def _merge_into_16_bits(layer: Any, generator: torch.Generator) -> None:
 
 
 def _compare_bases(trained_on: str | None, base: Source, config: Any) -> None:
-    """MODEL may be a copy of the adapter's base under another name, so a user who gives both is
-    believed, unless the two are plainly different models.
+    """Warns if the adapter names another base model, and raises if its model type differs.
+
+    MODEL may be a copy of the adapter's base under another name, so a name alone is no error.
     """
     if not trained_on or base.is_named(trained_on):
         return
@@ -105,7 +108,10 @@ def _compare_bases(trained_on: str | None, base: Source, config: Any) -> None:
 
 
 def _new_vocabulary_size(network: Any, weights: Mapping[str, Tensor], config: Any) -> int | None:
-    """An adapter that adds tokens holds whole embedding tables, or just those tokens' rows."""
+    """Returns the vocabulary size that the adapter needs, or None if it is unchanged.
+
+    An adapter that adds tokens holds whole embedding tables, or just those tokens' rows.
+    """
     tables = (network.get_input_embeddings(), network.get_output_embeddings())
     for name, module in network.named_modules(remove_duplicate=False):
         if module in tables or (isinstance(module, torch.nn.Embedding) and "embed_tokens" in name):
@@ -119,7 +125,7 @@ def _new_vocabulary_size(network: Any, weights: Mapping[str, Tensor], config: An
 
 
 def _resize_vocabulary(network: Any, size: int) -> None:
-    """New rows start as NaN, so that one that the adapter does not fill is noticed."""
+    """Resizes the embeddings and the head. New rows are NaN, so unfilled ones are noticed."""
     table, head = network.get_input_embeddings().weight, network.get_output_embeddings().weight
     was_tied, old_head = head.data_ptr() == table.data_ptr(), head.data[:size]
     network.resize_token_embeddings(size, mean_resizing=False)
@@ -132,7 +138,9 @@ def _resize_vocabulary(network: Any, size: int) -> None:
 
 
 def _untie_adapted_layers(adapted: Any) -> None:
-    """LoRA on a head changed the head alone in training, even if the embeddings share its weights.
+    """Gives each adapted layer that has tied weights a copy of its own.
+
+    LoRA on a head changed the head alone in training, even if the embeddings share its weights.
     Merging into the shared weights would change both.
     """
     uses = Counter(p.data_ptr() for _, p in adapted.named_parameters(remove_duplicate=False))

@@ -17,7 +17,7 @@ _MOST_CACHE_TOKENS = 1 << 20
 _CPU_SHARE = 0.25  # of free memory; the rest is for catalogs, logits and other programs
 _CUDA_SHARE = 0.9  # of what a step leaves; the rest is for fragmentation and kernels' code
 _CPU_PIECE_BYTES = 128 << 20
-_CUDA_PIECE_SHARE = 1 / 64  # of the card
+_CUDA_PIECE_SHARE = 1 / 64  # of the GPU's total memory
 # The logits, and what processors and a sampler's sort make of them, take up to 8 times their size.
 # Selection keeps an int64 for each logit, and as much again while it narrows them.
 _LOGIT_COPIES = 8 + 4
@@ -31,7 +31,7 @@ def piece_rows(info: ModelInfo, options: Options) -> int:
 
 
 def most_tokens(info: ModelInfo, options: Options) -> int:
-    """In one pass. A request's beams are never split, however many they are."""
+    """Returns the most tokens in one pass. A request's beams are never split across passes."""
     batch_limits = choose_batch_limits(torch.device(info.device), options)
     return max(batch_limits.batch_tokens, options.max_beam_width)
 
@@ -46,7 +46,7 @@ def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> i
 
 
 def _cuda_room(runner: Runner, info: ModelInfo, options: Options) -> int:
-    """The bytes that are free beside the largest step."""
+    """Returns the bytes of GPU memory that stay free during the largest step."""
     # CUDA graphs keep working memory of their own, beside that of the passes too large for them.
     step = 2 * _largest_pass(runner, info, options)
     step += _LOGIT_COPIES * piece_rows(info, options) * info.vocab_size * 4

@@ -47,10 +47,10 @@ class Runner(Protocol):
 class Stage:
     """A part of a forward pass that never waits for the device, and so can be a CUDA graph."""
 
-    run: Callable[..., Tensor]  # of the cache, and the `Inputs` of each batch
+    run: Callable[..., Tensor]  # takes the cache, then the `Inputs` of each batch
     batches: Sequence[Batch]
 
 
 class StagedRunner(Runner, Protocol):
     def stages(self, batch: Batch) -> list[Stage]:
-        """`forward` in parts, of which the last gives its result."""
+        """Splits `forward` into stages. The last stage returns its result."""

@@ -1,6 +1,6 @@
-"""A folder or a Hub repository, which tells a file that is missing from one that is unreachable.
+"""Finds files in a folder or a Hub repository, and tells missing ones from unreachable ones.
 
-transformers takes the second for the first, and goes on without the file.
+transformers treats an unreachable file as missing, and goes on without it.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Source:
         return Path(name).resolve() == Path(self.name).resolve()
 
     def find(self, *files: str) -> Path | None:
-        """The first of these files that it has, downloaded if need be."""
+        """Returns the path of the first of `files` that exists, downloading it if necessary."""
         return next(filter(None, map(self._fetch, files)), None)
 
     def _fetch(self, file: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Batches that are written out by hand: for the checks at load, and for a draft model."""
+"""Builds batches directly from spans of tokens, for the load-time checks and for a draft model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ from .batch import EMPTY, Batch, EncoderBatch
 
 @dataclass(frozen=True)
 class Span:
-    """What one sequence adds to a pass: a chunk of its trunk, and then tips."""
+    """One sequence's tokens in a pass: a chunk of its shared trunk, then each branch's tip."""
 
-    trunk: Ints  # slots; the chunk's come last
+    trunk: Ints  # the trunk's cache slots; those of the chunk come last
     chunk: Ints = field(default_factory=EMPTY.view)  # tokens
     tips: Ints = field(default_factory=EMPTY.view)  # tokens
     branches: Sequence[Ints] = ()  # for each tip, the slots from the trunk up to its own
     rows: int = 0  # this many of the last tokens need logits
-    source_slots: Ints = field(default_factory=EMPTY.view)  # an encoder's output
-    source_tokens: Ints = field(default_factory=EMPTY.view)  # its input, in the pass that runs it
+    source_slots: Ints = field(default_factory=EMPTY.view)  # slots of the encoder's output
+    source_tokens: Ints = field(default_factory=EMPTY.view)  # its input, if it runs in this pass
 
 
 def batch_of(spans: Sequence[Span]) -> Batch:

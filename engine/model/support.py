@@ -17,8 +17,9 @@ _RECURRENT_MODELS = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"}
 
 
 def refuse_unknown(fields: dict[str, Any]) -> None:
-    """`fields` are those of config.json. transformers' own messages would advise arguments that
-    Hornbeam does not have.
+    """Raises unless transformers knows the model type in `fields`, the contents of config.json.
+
+    transformers' own messages would advise arguments that Hornbeam does not have.
     """
     if (kind := fields.get("model_type")) in CONFIG_MAPPING:
         return
@@ -66,6 +67,9 @@ def refuse_unsupported(config: Any) -> None:
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """One for each layer if they differ, and then transformers refuses to answer for them all."""
+    """Returns the text config alone, or one config per layer if the layers differ.
+
+    When they differ, transformers refuses to give one value for all layers.
+    """
     text = config.get_text_config()
     return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]

@@ -38,7 +38,10 @@ def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
 
 
 def _scale_hidden_states(model: Any, scale: float) -> None:
-    """All but the embeddings, which the head may share."""
+    """Scales the weights that add to the hidden state, and the norms' epsilons to match.
+
+    The embeddings are left alone, since the head may share them.
+    """
     for name, module in model.named_modules():
         if name.endswith((".o", ".wo")):  # They add to the hidden state.
             module.weight.data = (module.weight.data * scale).half()
@@ -58,7 +61,7 @@ def _stack(stack: Any, kernels: Kernels, scale: float) -> Stack:
     layers = []
     for block in stack.block:
         own, norm = block.layer[0].SelfAttention, block.layer[0].layer_norm
-        if own.has_relative_attention_bias:  # UMT5's layers all do; the others use their first's.
+        if own.has_relative_attention_bias:  # Only UMT5 has one per layer; others reuse the first.
             bias = own.compute_bias(reach + 1, 2 * reach + 1)[0, :, reach].float().contiguous()
         self_attention = attention([own.q, own.k, own.v], own.o, norm, Scoring(1.0, bias=bias))
         cross_attention = None

@@ -1,4 +1,4 @@
-"""What a column of text means: ids, numbers, booleans, times or lists.
+"""Parses a column of text as ids, numbers, booleans, times or lists.
 
 Each function takes a whole Arrow column, whose empty cells are null, and returns one.
 """
@@ -17,7 +17,8 @@ from .dates import LIKE_A_DATE, LOCAL_TIME, ZONED_TIME
 
 Column = Any  # an Arrow array
 
-# How spreadsheets, pandas, R and databases mark a missing value. Among words they are words.
+# How spreadsheets, pandas, R and databases mark a missing value.
+# In a column of text, these stay text.
 _MISSING = (
     r"(?i)|n/?a|nan|nat|null|none|<na>|\\n|\?|[-\p{Pd}]+"
     r"|#(n/a|div/0!|value!|ref!|num!|null!|name\?)|0000-00-00( 00:00:00)?"
@@ -44,20 +45,20 @@ _QUOTED_LIST = rf"\[\s*(({_QUOTED})[,\s]*)*\]"  # of JSON, Python or NumPy
 
 
 class BadCell(Exception):
-    """`problem` follows the words that name the cell."""
+    """A cell that cannot be read. `problem` completes a sentence that starts by naming the cell."""
 
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = row, problem
 
 
 class StaysText(BadCell):
-    """A cell keeps its column from being numbers or times. As text, it gives no wrong answer."""
+    """A cell that keeps its column from being numbers or times. Keeping it as text is safe."""
 
 
 def values(column: Column, may_be_european: bool) -> Column:
-    """Booleans, numbers, ISO dates or lists, if all cells are of one kind, and else the text.
+    """Parses a column of only booleans, numbers, dates (to ISO) or lists. Others stay text.
 
-    With `may_be_european`, a point alone does not show that 1.200 is less than 2.
+    With `may_be_european`, a point may separate thousands, so 1.200 could be 1.2 or 1200.
     """
     cells = _without_gaps(column)
     if cells.null_count == len(cells):
@@ -73,7 +74,7 @@ def values(column: Column, may_be_european: bool) -> Column:
 
 
 def ids(column: Column) -> Column:
-    """Ids stay text, such as 007. pandas writes 1.0 for 1, once a column has had a gap."""
+    """Parses ids as text, which keeps 007. Undoes pandas' 1.0 for 1 in a column with gaps."""
     rounded = _matches(column, r"\d(\.\d+)?[eE]\+\d+")
     _refuse(rounded, "was rounded when the file was saved; save ids as text")
     numbers = _without_gaps(column)
@@ -83,7 +84,7 @@ def ids(column: Column) -> Column:
 
 
 def id_lists(column: Column) -> Column:
-    """A cell is one id, or a list such as [7, 8] or ["a", "b"]."""
+    """Parses cells into lists of ids. A cell is one id, or a list like [7, 8] or ["a", "b"]."""
     are_listed = _matches(column, r"(?s)\[.*\]")
     numbers = _keep(column, _matches(column, r"\[[-\d.,\s]*\]"))
     whole = pc.replace_substring_regex(numbers, r"\.0?([,\s\]])", r"\1")
@@ -112,10 +113,10 @@ def token_names(column: Column) -> Column:
 
 
 def instants(column: Column) -> Column:
-    """ISO dates and times as points in time, and null for other text. No zone means UTC."""
+    """Parses ISO dates and times into timestamps, and other text to null. No zone means UTC."""
     cells = pc.replace_substring(column, "/", "-")
     for pattern, replacement in _BEFORE_CAST.items():
-        if pc.any(pc.match_substring_regex(cells, pattern)).as_py():  # Searching is the quicker.
+        if pc.any(pc.match_substring_regex(cells, pattern)).as_py():  # faster than replacing
             cells = pc.replace_substring_regex(cells, pattern, replacement)
     utc = pa.timestamp("us", "UTC")
     zoned = _keep(cells, _matches(cells, ZONED_TIME)).cast(utc)
@@ -163,7 +164,11 @@ def _numbers(cells: Column, may_be_european: bool) -> Column | None:
 
 
 def _number_pattern(decimal: str, grouping: str | None) -> str:
-    """With a leading zero or a plus sign, it is a code, such as a postal code or a phone number."""
+    """Returns a regex for numbers.
+
+    It rejects a leading zero or plus sign, which marks a code such as a postal code or phone
+    number.
+    """
     whole = r"0|[1-9]\d*" + (rf"|[1-9]\d{{0,2}}({grouping}\d{{3}})+" if grouping else "")
     return rf"-?(({whole})({decimal}\d+)?|{decimal}\d+){_EXPONENT}?"
 
@@ -217,7 +222,7 @@ def _unquote(cell: str) -> list[str]:
 
 
 def _difference(readings: list[Column]) -> int | None:
-    """The first row in which two readings of a column differ."""
+    """Returns the first row in which two readings of a column differ, if any."""
     return _first(pc.not_equal(readings[0], readings[-1]))
 
 
@@ -234,7 +239,7 @@ def _matches(column: Column, pattern: str) -> Column:
 
 
 def _all(column: Column, pattern: str) -> bool:
-    """A few cells rule out most patterns, at no cost."""
+    """Whether all cells match. A few are tried first, which rules out most patterns cheaply."""
     parts = column.slice(0, 64), column
     return all(pc.all(_matches(part, pattern), min_count=0).as_py() for part in parts)
 

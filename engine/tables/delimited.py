@@ -1,4 +1,4 @@
-"""CSV and TSV as columns of text. A file may have a title, and may be several files joined.
+"""Reads CSV and TSV as columns of text. A file may have a title, or be several files joined.
 
 Python's csv module cuts the rows into cells, since it counts lines and is strict. Arrow's reader
 would take all that follows an unclosed quotation mark for one cell, and say nothing.
@@ -28,13 +28,13 @@ _BATCH = 4096  # rows that are Python objects at once
 
 @dataclass(frozen=True)
 class Expected:
-    """The names by which a header is told from a title and from the rows."""
+    """The column names that tell a header from a title and from data rows."""
 
     names: Collection[str]
-    synonyms: Collection[str] = ()  # which stand in if it has none of those
+    synonyms: Collection[str] = ()  # These count only if a row has none of `names`.
 
     def weight(self, cells: Sequence[str]) -> int:
-        """How much a row looks like the header."""
+        """Scores how much a row looks like the header."""
         names = set(map(normalized, cells))
         known = 2 * len(names.intersection(self.names)) or not names.isdisjoint(self.synonyms)
         return known + 2 * (len(names - {""}) > 1 and any(map(may_name_ids, cells)))
@@ -43,7 +43,7 @@ class Expected:
 @dataclass(frozen=True)
 class Delimited:
     columns: pa.Table  # without white space around the cells, and null where they are empty
-    lines: Ints  # by row: where it begins
+    lines: Ints  # the line on which each row begins
     separator: str
 
 
@@ -56,7 +56,7 @@ def read_delimited(path: Path, expected: Expected) -> Delimited:
 
 
 def _find_header(head: list[str], path: Path, expected: Expected) -> tuple[int, str]:
-    """The number of lines above the header, and the separator."""
+    """Returns the number of lines above the header, and the separator."""
     rows = [
         (number, separator, cells)
         for number, line in enumerate(head)
@@ -68,7 +68,7 @@ def _find_header(head: list[str], path: Path, expected: Expected) -> tuple[int, 
         raise LoadError(f"{path} has no header row.")
     best = max(rows, key=lambda row: (expected.weight(row[2]), -row[0], len(row[2])))
     weight, above = expected.weight(best[2]), [row for row in rows if row[0] < best[0]]
-    # A title may hold a name by chance, but so may a row. Then a likelier header stands above it.
+    # The best match may be a data row that holds a name by chance, so look for a header above it.
     for number, separator, cells in above:
         has_rows = number < above[-1][0]
         is_wide = separator == best[1] and _width(cells) >= _width(best[2])
@@ -87,12 +87,12 @@ class _Reader:
     def __init__(self, path: Path, expected: Expected, separator: str) -> None:
         self._path, self._expected, self._separator = path, expected, separator
         self._header: list[str] = []
-        self._rows: list[list[str]] = []  # that are not yet in `_parts`
+        self._rows: list[list[str]] = []  # rows that are not yet in `_parts`
         self._parts: list[pa.Table] = []
         self._lines = array("q")
 
     def read(self, lines: Iterator[str], title: int) -> Delimited:
-        """`lines` begin with the header."""
+        """Reads the table. `lines` begin with the header, which has `title` lines above it."""
         rows = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
         number = title + 1
         try:
@@ -114,7 +114,7 @@ class _Reader:
         return Delimited(columns, np.asarray(self._lines), self._separator)
 
     def _is_header(self, cells: list[str], number: int) -> bool:
-        """Whether another file begins here, and not a row that holds a word such as "text"."""
+        """Whether this is another file's header, and not a row with a word such as "text"."""
         old, new = (set(map(normalized, row)) - {""} for row in (self._header, cells))
         if len(new) > 1:
             return len(new & {"id", *old, *self._expected.names}) > 1

@@ -9,7 +9,10 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")  # of the files that `tables` read
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Lines of UTF-8. Any line ending becomes a newline. Joined files have more than one BOM."""
+    """Yields the lines of a UTF-8 file, with any line ending turned into a newline.
+
+    A BOM is stripped from every line, since joined files have more than one.
+    """
     try:
         with path.open(encoding="utf-8") as file:
             for number, line in enumerate(file, 1):
@@ -23,7 +26,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, each with its number."""
+    """Yields the number and stripped text of each line that is not blank."""
     for number, line in enumerate(read_lines(path), 1):
         if row := line.strip():
             yield number, row

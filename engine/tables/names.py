@@ -1,4 +1,4 @@
-"""Columns by their names, however those are spelled."""
+"""Finds columns by name, whatever their case and spacing."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -7,30 +7,30 @@ from ..errors import InvalidRequest, quote
 
 
 def normalized(name: object) -> str:
-    """In lower case, with underscores: `token_ids` for "Token IDs"."""
+    """Returns the name in lower case with underscores: `token_ids` for "Token IDs"."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def may_name_ids(name: object) -> bool:
-    """`id`, "Item ID", `movieId` or `sku`."""
+    """Whether the name suggests a column of ids, such as `id`, "Item ID", `movieId` or `sku`."""
     pattern = r"(?i:(.*[\s_-])?id|(item|product)id|sku|asin)|.*[a-z]I[Dd]"
     return re.fullmatch(pattern, str(name).strip()) is not None
 
 
 def is_surely_id(name: str) -> bool:
-    """Even if its values repeat, as those of an item's aliases do."""
+    """Whether the name means ids even if the values repeat, as they do for an item's aliases."""
     return normalized(name) in ("id", "item_id")
 
 
 def one_of(names: Sequence[str], wanted: Collection[str], role: str) -> str | None:
-    """The column that has one of the `wanted` names, which could all stand for `role`."""
+    """Returns the column named `role`, or else the only one with one of the `wanted` names."""
     if role in names:
         return role
     return _only([name for name in names if normalized(name) in wanted], role)
 
 
 def id_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None:
-    """`id`, or else a column such as `movieId` that `is_key`: it has no gap and no repeat."""
+    """Returns the id column: `id`, or else one such as `movieId` that has no gap and no repeat."""
     return one_of(names, ["id"], "id") or _only(
         [n for n in names if may_name_ids(n) and (is_surely_id(n) or is_key(n))], "id"
     )

@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Table:
-    """Parquet's columns have their types. Those of CSV are text, until they are read."""
+    """A file's columns. Parquet's are typed; those of CSV and TSV are text until they are read."""
 
     path: Path
     columns: pa.Table
-    lines: Ints | None = None  # by row, in a file of text
+    lines: Ints | None = None  # each row's line number, for a text file
     separator: str | None = None
 
     @staticmethod
@@ -55,7 +55,7 @@ class Table:
         return f"row {row} (from 0)" if self.lines is None else f"line {self.lines[row]}"
 
     def read(self, name: str, meaning: Callable[[Column], Column] = lambda text: text) -> Column:
-        """`meaning` is one of the functions of `cells`."""
+        """Returns a column. In a text file it is parsed by `meaning`, a function from `cells`."""
         column = self.columns[name].combine_chunks()
         try:
             return meaning(column) if self.is_text else column
@@ -63,7 +63,7 @@ class Table:
             raise error_at(self.path, self.place(bad.row), self._about(name, bad)) from bad
 
     def values(self, name: str) -> Column:
-        """A column of whatever kind its cells are."""
+        """Returns a column, with its type inferred from its cells if the file is text."""
 
         def meaning(column: Column) -> Column:
             try:

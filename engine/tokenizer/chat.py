@@ -41,8 +41,10 @@ def render(chat: Chat, tokenizer: Any, template: str | None) -> str:
 
 
 def answer_gap(chat: Chat, prompt: str, render: Callable[[Chat], str]) -> str:
-    """The white space that the template writes between `prompt`, which is `chat` rendered, and an
-    answer. Llama 2's ends its prompt with "[/INST]", and writes an answer after "[/INST] ".
+    """Returns the white space that the template writes between `prompt` and an answer.
+
+    `prompt` is `chat` rendered. Llama 2's template ends it with "[/INST]", but writes an answer
+    after "[/INST] ".
     """
     messages = [*chat.messages, {"role": "assistant", "content": _ANSWER}]
     try:

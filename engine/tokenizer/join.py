@@ -1,4 +1,4 @@
-"""How a text goes on: whether a space joins it to what follows, and what would close that."""
+"""Heuristics for continuing a text: whether a space comes next, and what closes the phrase."""
 
 import re
 
@@ -48,12 +48,12 @@ def takes_space(text: str) -> bool:
 
 
 def attaches(text: str) -> bool:
-    """Whether it follows a word with no further space: it has its own, or is punctuation."""
+    """Whether `text` needs no space after a word: it starts with white space or punctuation."""
     return not text[:1].isalnum() and _ATTACHED.match(text) is not None
 
 
 def awaited_closer(text: str) -> str | None:
-    """Of the innermost tag, bracket or quotation that its last line leaves open."""
+    """Returns what closes the innermost tag, bracket or quote left open on the last line."""
     if _OPEN_TAG.search(text[-128:]):
         return "</"
     opened = _open_delimiters(line := _last_line(text))
@@ -62,7 +62,7 @@ def awaited_closer(text: str) -> str | None:
 
 
 def phrase_ends(text: str) -> tuple[str, ...]:
-    """The punctuation with which a phrase may close after `text`."""
+    """Returns the punctuation marks that may end a phrase that follows `text`."""
     return _PHRASE_ENDS + _UNSPACED_PHRASE_ENDS * bool(_UNSPACED.search(text[-128:]))
 
 
@@ -71,7 +71,10 @@ def _last_line(text: str) -> str:
 
 
 def _ends_in_variable(text: str) -> bool:
-    """With a full stop after it. Only the text before it tells "os." from a sentence's end."""
+    """Whether `text` ends in a variable's name and a dot, such as "os.".
+
+    Only the earlier text can tell that from the end of a sentence.
+    """
     if not (found := re.search(r"\b([A-Za-z_]\w*)(\.\w+)*\.$", text[-64:])):
         return False
     name, before = found[1], text[: -len(found[0])]
@@ -82,7 +85,7 @@ def _ends_in_variable(text: str) -> bool:
 
 
 def _open_delimiters(line: str) -> list[int]:
-    """Where those brackets and quotation marks stand that are not closed."""
+    """Returns the positions of the brackets and quotation marks that are still open."""
     opened: list[int] = []
     for found in _DELIMITER.finditer(line):
         mark, before = found[0], line[found.start() - 1 : found.start()]

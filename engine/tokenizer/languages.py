@@ -16,7 +16,7 @@ _CODE = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}")  # eng_Latn or en_XX
 
 
 def language_tokens(tokenizer: Any | None) -> dict[str, int]:
-    """Each code's token, those that fine-tuning has added included."""
+    """Maps each language code to its token, including codes that fine-tuning has added."""
     if tokenizer is None or not hasattr(tokenizer, "src_lang"):
         return {}
     added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
@@ -34,7 +34,7 @@ class SourceTokens:
 
 
 class Languages:
-    """Empty for a model that has no language codes."""
+    """A model's language codes and their tokens. It is empty for a model that has none."""
 
     def __init__(self, tokenizer: Any | None, vocab_size: int) -> None:
         self.tokens = {c: t for c, t in language_tokens(tokenizer).items() if t < vocab_size}
@@ -65,7 +65,7 @@ class Languages:
         return self.tokens[code]
 
     def frame(self, code: str) -> SourceTokens:
-        """What the tokenizer would put around a text, were its source language `code`."""
+        """Returns the special tokens that the tokenizer puts around a text in language `code`."""
         token = self.token(code, "source_language")
 
         def with_code(tokens: tuple[int, ...]) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ class Languages:
         return SourceTokens(with_code(self._frame.before), with_code(self._frame.after))
 
     def _nearest(self, code: str) -> str:
-        """Codes are matched by how they begin, so that "de" and "de-DE" lead to deu_Latn."""
+        """Suggests similar codes by their prefix, so that "de" and "de-DE" lead to deu_Latn."""
         stem = re.split("[-_ ]", code[:20].lower())[0]
         for start in stem, stem[:3], stem[:2]:
             if len(start) > 1 and (akin := sorted(c for c in self.tokens if c.startswith(start))):

@@ -17,7 +17,7 @@ def is_word(name: str) -> bool:
 
 
 def family(name: str) -> str:
-    """What markers have in common that differ only in their numbers: `<a_12>` gives `<a_0>`."""
+    """Returns the name shared by markers that differ only in numbers: `<a_12>` gives `<a_0>`."""
     return _NUMBER.sub("0", name)
 
 
@@ -35,12 +35,12 @@ class Markers:
         return any(text[-length:] in self.ids for length in self._lengths)
 
     def within(self, text: str) -> Iterator[int]:
-        """The markers whose whole names stand in `text`."""
+        """Yields the ids of the markers whose whole names occur in `text`."""
         for start in (at for at, letter in enumerate(text) if letter in self._initials):
             names = (text[start : start + length] for length in self._lengths)
             yield from (self.ids[name] for name in names if name in self.ids)
 
     def misspelled(self, text: str) -> str | None:
-        """A name in `text` that is no token, but differs from one only in its number."""
+        """Returns a name in `text` that is not a token, but differs from one only in its number."""
         names = _NUMBERED.findall(text) if self._families else ()
         return next((n for n in names if n not in self.ids and family(n) in self._families), None)

@@ -9,29 +9,33 @@ from .chat import answer_gap
 from .vocabulary import Prefix, Vocabulary
 
 _TAIL = 256  # characters of the prompt that are enough to see how its last tokens are cut
-_MOST_MOVED = 32  # characters of its end
+_MOST_MOVED = 32  # Token healing moves fewer characters than this from the prompt to the output.
 _NO_PREFIX = Prefix("")
 _SPACE_BEFORE_WORDS = Prefix(" ", before_all=False)
 
 
 @dataclass(frozen=True)
 class OutputStart:
-    """Two are equal if constraints are spelled alike for them, whatever their prompts."""
+    """How an output's first tokens join its prompt.
 
-    prefix: Prefix = _NO_PREFIX  # the default before a catalog's text entries
-    # What begins the output's tokens, but belongs to the prompt, the chat template or the
+    Two output starts are equal if constraints are tokenized alike for them, whatever their prompts.
+    """
+
+    prefix: Prefix = _NO_PREFIX  # the default prefix of a catalog's text entries
+    # Text that begins the output's tokens, but belongs to the prompt, the chat template or the
     # tokenizer, and so is not part of the output's text. It is a space, unless `is_healed`.
     lead: str = ""
     is_healed: bool = False  # whether `lead` is the prompt's end, which the output's tokens span
     changes_prompt: bool = False
     after_space: bool = False  # whether the prompt, as it was sent, ends in white space
-    closers: tuple[str, ...] = ()  # what a token begins with that closes a phrase here
-    ends_in_token: bool = True  # whether a model would end its answer here, and not go on writing
-    # The place with the prompt as it was sent and no lead, for a request that writes its own space.
+    closers: tuple[str, ...] = ()  # a token that starts with one of these ends a phrase here
+    ends_in_token: bool = True  # whether the model would end its answer with an end token here
+    # The output start for the unchanged prompt, with no lead. It serves a request that writes its
+    # own space.
     fallback: "OutputStart | None" = None
 
-    text: str = field(default="", compare=False)  # the prompt's, as the output's tokens follow it
-    # The last tokens of `text` alone, and those that it has instead before a word.
+    text: str = field(default="", compare=False)  # the prompt text that the output's tokens follow
+    # The last tokens of `text` on its own, and the tokens that replace them when a word follows.
     ending: tuple[list[int], list[int]] = field(default=([], []), compare=False)
 
     @property
@@ -39,14 +43,16 @@ class OutputStart:
         return self.fallback or self
 
     def before(self, texts: Sequence[str], vocabulary: Vocabulary) -> "OutputStart":
-        """Token healing: if a token would span the join with one of `texts`, as "Paris" does for
-        "Par" and "is", the prompt's share of it moves to the output.
+        """Returns the output start for an output that begins with one of `texts` (token healing).
+
+        If a token would span the join, as "Paris" does for "Par" and "is", the prompt's share of
+        it moves to the output.
         """
         if not (self.text and texts):
             return self
         texts = [self.lead + text for text in texts]
         end = vocabulary.speller.spanned_end(self.text[-_TAIL:], texts)
-        if not end and any(text[0].isspace() for text in texts):  # `ending` holds before words.
+        if not end and any(text[0].isspace() for text in texts):  # `ending` assumes a word.
             end = vocabulary.join(self.ending[0]).decode(errors="replace")
         if not (0 < len(end) < min(len(self.text), _MOST_MOVED) and self.text.endswith(end)):
             return self
@@ -59,7 +65,7 @@ class OutputStart:
 def find_output_start(
     prompt: Prompt, vocabulary: Vocabulary, marker: str | None = None
 ) -> OutputStart:
-    """After `prompt`, or after a `marker` that the output is to hold."""
+    """Returns the output start after `prompt`, or after a `marker` that the output will contain."""
     is_chat = isinstance(prompt, Chat)
     before = prompt if marker is None else marker
     if vocabulary.has_encoder or not isinstance(before, str | Chat):

@@ -11,7 +11,7 @@ from ..arrays import Array, Ints, offsets
 
 
 class Pieces:
-    """One piece for each token. A token that is left out of the text has an empty one."""
+    """The bytes of each token. A token that is left out of the text has an empty piece."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self._pieces = pieces
@@ -29,7 +29,7 @@ class Pieces:
         return map(b"".join, map(map, repeat(self._pieces.__getitem__), sequences))
 
     def continuations(self, data: bytes) -> list[int]:
-        """The tokens that spell a beginning of `data`, or all of it and more."""
+        """Returns the tokens whose bytes are a prefix of `data`, or start with all of `data`."""
         lengths = range(1, min(len(data), self._longest + 1))
         tokens = [token for length in lengths for token in self._ids.get(data[:length], ())]
         index = bisect_left(self._sorted, data)
@@ -43,7 +43,7 @@ class Pieces:
         return (first, second) in self._pairs
 
     def longest_match(self, data: bytes) -> list[int] | None:
-        """Tokens that spell exactly `data`, each the longest that fits."""
+        """Tokenizes `data` greedily, longest token first. Returns None where no token fits."""
         tokens, start = [], 0
         while start < len(data):
             ends = range(min(len(data), start + self._longest), start, -1)
@@ -60,7 +60,7 @@ class Pieces:
 
     @cached_property
     def flat(self) -> tuple[Array, Ints]:
-        """All the bytes end to end, and where each token's begin."""
+        """All tokens' bytes concatenated, and the offset of each token in them."""
         data = np.frombuffer(b"".join(self._pieces), np.uint8)
         return data, offsets(list(map(len, self._pieces)))
 

@@ -1,4 +1,4 @@
-"""From text to the tokens that it would have had in training, as part of the model's output."""
+"""Spells text: finds the tokens that it would have had in training, as part of an output."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from .target import NO_TOKEN, TargetTokenizer
 
 Spelled = list[int] | None  # None if the vocabulary cannot spell the text
 
-_HEAD = 32  # characters of a text that may bear on the tokens before it
+_HEAD = 32  # this many leading characters of a text may change the tokens before it
 
 
 class Speller:
@@ -28,17 +28,17 @@ class Speller:
         self.adds_space = self._join(target.encode([self._word])[0]).startswith(b" ")
 
     def at_start(self, texts: Sequence[str]) -> list[Spelled]:
-        """Each text as a whole target of an encoder-decoder."""
+        """Tokenizes each text as the whole target of an encoder-decoder."""
         lead = " " * self.adds_space
         encoded = zip(texts, self._target.encode(texts), strict=True)
         return [self._checked(text, tokens, lead) for text, tokens in encoded]
 
     def inside(self, texts: Sequence[str]) -> list[Spelled]:
-        """Each text as it continues another, so with no space but those that it has."""
+        """Tokenizes each text as a continuation of other text, without adding a leading space."""
         if not self.adds_space:
             return self.at_start(texts)
-        # A word in front takes the space that the tokenizer adds. If the text would join that
-        # word, a sign does.
+        # An anchor word in front absorbs the space that the tokenizer adds. If the text would
+        # merge with that word, "#" is the anchor.
         anchors = [self._word if text.startswith(" ") else "#" for text in texts]
         before = dict(zip((self._word, "#"), self._target.encode([self._word, "#"]), strict=True))
         anchored = self._target.encode([a + text for a, text in zip(anchors, texts, strict=True)])
@@ -48,7 +48,7 @@ class Speller:
         ]
 
     def gap_after(self, text: str, gap: str) -> tuple[str, bool]:
-        """What the tokenizer makes of the white space `gap` between `text` and a word, and
+        """Returns what the tokenizer makes of the white space `gap` between `text` and a word, and
         whether it keeps the gap before a marker as well.
         """
         alone, spaced, whole = self._target.encode([text, text + gap, text + gap + self._word])
@@ -58,8 +58,10 @@ class Speller:
         return gap, spaced != alone
 
     def ending(self, text: str) -> tuple[list[int], list[int]]:
-        """The last tokens of a text that ends in white space, and those that it has instead before
-        a word. GPT-2 has one token for two line breaks, but not if a word follows them.
+        """Returns the last tokens of a text that ends in white space, and the tokens that replace
+        them when a word follows.
+
+        GPT-2 has one token for two line breaks, but not if a word follows them.
         """
         if not text[-1:].isspace():
             return [], []
@@ -69,7 +71,7 @@ class Speller:
         return (old, new) if self._join(old) == self._join(new) else ([], [])
 
     def spanned_end(self, text: str, continuations: Sequence[str]) -> str:
-        """The end of `text` whose tokens change before one of `continuations`."""
+        """Returns the end of `text` whose tokens change when one of `continuations` follows."""
         last = text.encode()[-1]
         joining = {c[:_HEAD] for c in continuations if self._pieces.has_pair(last, c.encode()[0])}
         if not joining:
@@ -82,7 +84,7 @@ class Speller:
         return self._join(alone[same:]).decode(errors="replace")
 
     def why_not(self, text: str) -> str:
-        """The reason that `text` cannot be spelled, to follow the words that name it."""
+        """Returns why `text` cannot be spelled, to complete a sentence that begins by naming it."""
         if name := self._markers.misspelled(text):
             return f"holds {quote(name)}, which looks like this model's added tokens but is none"
         return "cannot be spelled in this model's vocabulary"
@@ -105,10 +107,10 @@ class Speller:
         return self._pieces.longest_match(normalized) or alone
 
     def _checked(self, text: str, tokens: list[int], lead: str) -> Spelled:
-        """The tokenizer's own `tokens`, unless they lose part of the text."""
+        """Returns `tokens`, with control tokens respelled as text, or None if they lose text."""
         if self._is_exact(lead + text, tokens):
             return tokens
-        if not self._control.isdisjoint(tokens):  # Their names stay text.
+        if not self._control.isdisjoint(tokens):  # Control tokens' names stay plain text.
             return self._pieces.longest_match((lead + text).encode())
         if not tokens or NO_TOKEN in tokens:
             return None
@@ -128,6 +130,6 @@ class Speller:
 
 
 def _shared(first: list[int], second: list[int]) -> int:
-    """How many tokens they begin with alike."""
+    """Returns the length of the two lists' common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -23,7 +23,7 @@ _SAMPLE_TOKENS = 64
 
 
 class TargetTokenizer:
-    """Safe to use from any thread.
+    """The tokenizer for the model's output. It is safe to use from any thread.
 
     transformers tokenizes a target by switching the tokenizer's mode and switching it back, and
     meanwhile another thread's prompt would be split as a target. Nothing here switches a shared
@@ -55,7 +55,7 @@ class TargetTokenizer:
         self._check_pieces()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without start and end tokens."""
+        """Tokenizes each text, without adding start and end tokens."""
         if not self._backend:
             names = map(self._tokenizer.tokenize, texts)
             return [[self.ids.get(name, NO_TOKEN) for name in text] for text in names]
@@ -68,8 +68,8 @@ class TargetTokenizer:
         ]
 
     def keeps(self, text: str, spelled: bytes) -> bool:
-        """Whether `spelled` is `text` but for normalizing. BPE drops characters that it lacks."""
-        if not self._backend:  # The others give the unknown token instead.
+        """Whether `spelled` equals `text` up to normalization. BPE drops unknown characters."""
+        if not self._backend:  # Slow tokenizers give the unknown token instead.
             return True
         texts = [text, spelled.decode(errors="replace")]
         if normalizer := self._backend.normalizer:
@@ -116,7 +116,10 @@ class TargetTokenizer:
         return [piece(token, name) for token, name in enumerate(self.names)]
 
     def _check_pieces(self) -> None:
-        """Else a tokenizer of an unknown kind would give wrong text, with no error."""
+        """Checks that the pieces join to what the tokenizer decodes.
+
+        Otherwise a tokenizer of an unknown kind would silently give wrong text.
+        """
         [sentence] = self.encode([_SAMPLE_TEXT])
         sentence = [token for token in sentence if token not in (NO_TOKEN, *self.special)]
         # The sentence may have no word in a small vocabulary, so some single tokens are tried too.

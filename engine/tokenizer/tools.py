@@ -1,4 +1,4 @@
-"""Tools in a prompt: what a chat template does with them, and a plain form for the rest."""
+"""Tool calling in prompts: what a chat template supports, and a plain-text fallback."""
 
 import hashlib
 import json
@@ -40,12 +40,12 @@ class ToolSupport:
     """What a chat template does with tools, as seen by rendering a sample conversation."""
 
     shows_tools: bool = True
-    shows_calls: bool = True  # earlier ones, and their results
-    needs_short_ids: bool = False  # of nine letters or digits, as Mistral's templates do
-    form: CallForm | None = None  # of its calls, if their arguments are JSON
+    shows_calls: bool = True  # whether it renders earlier calls and their results
+    needs_short_ids: bool = False  # Mistral's templates need ids of nine letters or digits.
+    form: CallForm | None = None  # the format of its calls, if their arguments are JSON
 
     def fit(self, chat: Chat) -> Chat:
-        """`chat`, with all that the template would drop or refuse in a form that it takes."""
+        """Rewrites the parts of `chat` that the template would drop or refuse."""
         if not self.shows_tools:
             return in_plain_form(chat)
         if not self.shows_calls:
@@ -62,7 +62,7 @@ def involves_tools(chat: Chat) -> bool:
 
 
 def in_plain_form(chat: Chat) -> Chat:
-    """Tools, calls and results as the text of ordinary messages, which every template shows."""
+    """Rewrites tools, calls and results as ordinary message text, which every template shows."""
     messages = _plain_calls(chat.messages)
     if chat.tools:
         tools = _describe(chat.tools)
@@ -88,8 +88,10 @@ def _describe(tools: Sequence[Message]) -> str:
 
 
 def _plain_calls(messages: Sequence[Message]) -> list[Message]:
-    """Results become the user's. Many templates want roles to alternate, so those that follow one
-    another share a message, with any user's message that comes next.
+    """Rewrites tool calls as text, and tool results as user messages.
+
+    Many templates need roles to alternate, so consecutive results are merged into one message,
+    together with any user message that comes next.
     """
     turns: list[tuple[Message, list[str]]] = []  # each with the texts that replace its own, if any
     follows_result = False
@@ -159,7 +161,7 @@ _CALL = re.compile(rf'(.+?){_NAME}(.+?)\{{\s*"{_KEY}":\s*"{_VALUE}"\s*\}}(.*)', 
 
 
 def find_support(render: Callable[[Chat], str]) -> ToolSupport:
-    """`render` applies the template, and does nothing else."""
+    """Probes a chat template with sample conversations. `render` must only apply the template."""
 
     def sample(*after_question: Message, tools: Sequence[Message] | None = (_TOOL,)) -> str:
         is_open = not after_question or after_question[-1]["role"] == "tool"
@@ -168,7 +170,7 @@ def find_support(render: Callable[[Chat], str]) -> ToolSupport:
         except InvalidRequest:
             return ""
 
-    if not sample(tools=None):  # It needs more than a sample has, so nothing can be learned.
+    if not sample(tools=None):  # The template refuses even a plain sample, so we learn nothing.
         return ToolSupport()
     if _NAME not in sample():
         return ToolSupport(shows_tools=False, shows_calls=False)
@@ -191,7 +193,7 @@ def _exchange(call_id: str) -> tuple[Message, Message]:
 
 
 def _find_form(with_call: str, with_answer: str) -> CallForm | None:
-    """A call is what stands in the place of an answer."""
+    """Infers the format of a call by comparing a rendered call with a rendered plain answer."""
     before, found, after = (part.strip() for part in with_answer.rpartition(_ANSWER))
     with_call = with_call.strip()
     if not (found and with_call.startswith(before) and with_call.endswith(after)):

@@ -1,4 +1,4 @@
-"""Between text and tokens, for prompts and for outputs. Safe to use from any thread."""
+"""Converts between text and tokens, for prompts and outputs. Safe to use from any thread."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Prefix:
     """What is put before a text when it is spelled as the beginning of an output."""
 
     text: str
-    before_all: bool = True  # or only before a text that `Vocabulary.stands_apart`
+    before_all: bool = True  # If false, it goes only before texts that `Vocabulary.stands_apart`.
 
 
 class Vocabulary:
@@ -42,7 +42,7 @@ class Vocabulary:
     ) -> None:
         """Without a tokenizer, every token spells nothing, and text is refused."""
         self.tokenizer, self.has_encoder = tokenizer, has_encoder
-        self.size = size  # of the logits, which may be wider than the tokenizer
+        self.size = size  # the logits' width, which may exceed the tokenizer's size
         self.chat_template: str | None = chat_template or getattr(tokenizer, "chat_template", None)
         target = None if tokenizer is None else TargetTokenizer(tokenizer, size, has_encoder)
         self._target = target
@@ -100,20 +100,20 @@ class Vocabulary:
         return self._plain.join(tokens)
 
     def showing(self, shown: frozenset[int], hidden: Iterable[int | None] = ()) -> Pieces:
-        """The pieces of a text that keeps the special tokens `shown`, but for those `hidden`."""
+        """Returns pieces that keep the special tokens in `shown`, except those in `hidden`."""
         if not shown:
             return self._plain
         return self._showing(shown, shown.intersection(hidden))
 
     def special_within(self, texts: Iterable[str]) -> frozenset[int]:
-        """The special tokens whose names stand in `texts`."""
+        """Returns the special tokens whose names occur in `texts`."""
         return self.special.intersection(t for text in texts for t in self._marked.within(text))
 
     def ends_in_marker(self, text: str) -> bool:
         return self._marked.ends(text)
 
     def stands_apart(self, text: str) -> bool:
-        """Whether it needs a space after a word. Markers, white space and punctuation do not."""
+        """Whether `text` needs a space after a word. Markers, spaces and punctuation do not."""
         return not (self.markers.begins(text) or attaches(text))
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
@@ -124,7 +124,10 @@ class Vocabulary:
     def encode_prompt(
         self, prompt: Prompt, add_special_tokens: bool = True, give_up_at: int | None = None
     ) -> list[int]:
-        """Text with far more tokens than `give_up_at` is refused without being read to its end."""
+        """Returns a prompt's token ids.
+
+        Text with far more tokens than `give_up_at` is refused without being read to its end.
+        """
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat):
             # The template writes the special tokens itself.
@@ -159,7 +162,7 @@ class Vocabulary:
     # Outputs
 
     def encode_output(self, text: str, param: str) -> list[int]:
-        """The tokens in which the model would most likely write `text`."""
+        """Returns the tokens in which the model would most likely write `text`."""
         self.require_tokenizer(param)
         assert self._target
         return [token for token in self._target.encode([text])[0] if token != NO_TOKEN]
@@ -172,19 +175,19 @@ class Vocabulary:
         return tokens
 
     def spell_all(self, texts: Sequence[str], begin_output: bool = False) -> list[Spelled]:
-        """Each text's tokens in the middle of an output, or at its beginning."""
+        """Tokenizes each text for the middle of an output, or for its start if `begin_output`."""
         is_whole = begin_output and self.has_encoder  # A decoder's output continues its prompt.
         return self.speller.at_start(texts) if is_whole else self.speller.inside(texts)
 
     def spell_exactly(self, text: str) -> Spelled:
-        """Tokens whose bytes are exactly `text`: the usual ones, unless those are normalized."""
+        """Returns tokens that spell exactly `text`: the usual ones, unless they normalize it."""
         (tokens,) = self.spell_all([text])
         if tokens is not None and self.marked_pieces.join(tokens) == text.encode():
             return tokens
         return self.marked_pieces.longest_match(text.encode())
 
     def spell_openings(self, texts: Sequence[str], prefix: Prefix) -> list[Spelled]:
-        """Each text's tokens as the beginning of an output, those of `prefix` included."""
+        """Tokenizes each text as the beginning of an output, including the tokens of `prefix`."""
         whole = [prefix.text + t if prefix.before_all or self.stands_apart(t) else t for t in texts]
         spelled = self.spell_all(whole, begin_output=True)
         if prefix.text and prefix.before_all:
@@ -193,8 +196,9 @@ class Vocabulary:
         return [None if misspelled(t) else tokens for t, tokens in zip(texts, spelled, strict=True)]
 
     def forms(self, text: str, param: str) -> list[bytes]:
-        """The ways that `text` may read in an output: as given, and as the tokenizer normalizes
-        it. White space at its ends stays as given, since it says where a word ends.
+        """Returns the forms that `text` may take in an output: as given, and normalized.
+
+        White space at its ends stays as given, since it says where a word ends.
         """
         self.require_tokenizer(param)
         forms = [text.encode()]
@@ -207,7 +211,10 @@ class Vocabulary:
         return chat.render(conversation, self.require_tokenizer("messages"), self.chat_template)
 
     def _restore_prefix(self, prefix: str, texts: Sequence[str], spelled: list[Spelled]) -> None:
-        """A prefix is used as given, even white space that the tokenizer would drop."""
+        """Respells the entries of `spelled` in which the tokenizer changed or dropped `prefix`.
+
+        A prefix is used as given, even if it is white space.
+        """
         expected, join = (self.lead + prefix).encode(), self.marked_pieces.join
         lost = [n for n, t in enumerate(spelled) if t and not join(t).startswith(expected)]
         head = (
@@ -219,7 +226,7 @@ class Vocabulary:
                 spelled[number] = tokens and head + tokens
 
     def _closers(self, marks: tuple[str, ...]) -> Ints:
-        """Sorted: the tokens that begin with one of `marks`, or lack only its last byte."""
+        """Returns the sorted tokens that begin with one of `marks`, or lack only its last byte."""
         whole = tuple(mark.encode() for mark in marks)
         begun = {mark[:-1] for mark in whole} - {b""}
         pieces = map(self.marked_pieces.__getitem__, range(self.size))
@@ -248,7 +255,10 @@ def _check_ids(ids: Sequence[int], size: int, param: str) -> None:
 
 
 def _surely_exceeds(tokenizer: Any, text: str, tokens: int) -> bool:
-    """Tokenizing a megabyte takes a second and 150 MB, so a long text is counted in slices."""
+    """Whether `text` certainly has more than `tokens` tokens.
+
+    Tokenizing a megabyte takes a second and 150 MB, so a long text is counted in slices.
+    """
     for start in range(0, len(text) - _SLICE, _SLICE):
         ids = tokenizer.encode(
             text[start : start + _SLICE], add_special_tokens=False, verbose=False
