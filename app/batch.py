@@ -222,7 +222,7 @@ class BatchRun:
 
 
 async def generate_one(engine: "Engine", prompt: Prompt, params: Params) -> tuple[Params, Result]:
-    """With the parameters as the engine ran them, which decide the response's shape."""
+    """Also returns the parameters as the engine ran them, which decide the response's shape."""
     job = await engine.submit(prompt, params)
     return job.params, await job.result()
 

@@ -23,7 +23,8 @@ from .evaluation.searches import evaluate, read_widths
 from .flags import flag_of, flags_of, read_settings, request_fields
 from .loading import load_engine
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
-from .terminal import evaluation_table, note, outputs_table, printable, ranking_table
+from .terminal import note, printable
+from .terminal_tables import evaluation_table, outputs_table, ranking_table
 from .wire.generate import GenerateRequest, response_json
 from .wire.messages import ChatFields
 from .wire.rank import RankRequest, ranking_json

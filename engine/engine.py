@@ -8,24 +8,22 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from .catalog.store import Catalogs
 from .core.request import Request
 from .core.step import Core
 from .errors import Unavailable
-from .frontend.admission import Admission, Checkpoint
+from .frontend.admission import Admission
 from .frontend.blocking import wait_for
 from .frontend.budget import Lease
 from .frontend.calls import call_for_each, checked_params, plain_prompt
-from .frontend.cost import cost_of, cost_of_ranking
-from .frontend.job import GenerationJob, Job
+from .frontend.cost import cost_of
+from .frontend.job import GenerationJob, Job, job_for
+from .inputs.builder import Resources
 from .inputs.intake import Intake
-from .inputs.ranking import RankIntake
 from .options import Options
-from .outputs.lazy import LazyReport
-from .outputs.ranking import RankReport
-from .outputs.report import Report
+from .outputs.report import report_on
 from .params import Params, Prompt, RankParams
 from .processors.registry import Registry
 from .results import Progress, RankResult, Result, Stats
@@ -67,16 +65,14 @@ class Engine:
         except BaseException:
             self._inbox.put(None)
             raise
-        self._intake = Intake(
-            core.model, core.slots, core.draft_model, self.processors, self.catalogs, self.options
-        )
-        self._rank_intake = RankIntake(core.model, core.slots, self.catalogs, self.options)
+        self._intake = Intake(Resources.of(core, self.processors, self.catalogs, self.options))
 
     async def generate(self, prompt: Prompt, params: Params | None = None) -> Result:
         return await (await self.submit(prompt, params)).result()
 
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
-        return await (await self.submit_rank(prompt, params)).result()
+        [job] = await self.submit_all([plain_prompt(prompt)], checked_params(params, RankParams))
+        return await job.result()
 
     def generate_sync(self, prompt: Prompt, params: Params | None = None) -> Result:
         return wait_for(self.generate(prompt, params))
@@ -87,14 +83,14 @@ class Engine:
     def generate_many(
         self, prompts: Iterable[Prompt], params: Params | Iterable[Params] | None = None
     ) -> list[Result]:
-        """In the prompts' order, under one `Params` or one for each."""
+        """Returns results in the prompts' order. Give one `Params`, or one for each."""
         params = Params() if params is None else params
         return call_for_each(self.generate, prompts, params, self.info, self.options.max_queue)
 
     def rank_many(
         self, prompts: Iterable[Prompt], params: RankParams | Iterable[RankParams]
     ) -> list[RankResult]:
-        """In the prompts' order, under one `RankParams` or one for each."""
+        """Returns results in the prompts' order. Give one `RankParams`, or one for each."""
         return call_for_each(self.rank, prompts, params, self.info, self.options.max_queue)
 
     async def stream(
@@ -112,53 +108,54 @@ class Engine:
         params = Params() if params is None else checked_params(params, Params)
         return (await self.submit_all([plain_prompt(prompt)], params))[0]
 
+    @overload
     async def submit_all(
         self,
         prompts: Sequence[Prompt],
         params: Params,
         arrived: float | None = None,
-        lazy: bool = False,
         tenant: str = "",
-    ) -> list[GenerationJob]:
-        """A job for each prompt, or none. Their timings count from `arrived`, by the monotonic
-        clock. With `lazy`, log-probabilities are sequences that build items as they are read.
-        Only requests of the same `tenant` share cached prompts.
+        lazy: bool = False,
+    ) -> list[GenerationJob]: ...
+
+    @overload
+    async def submit_all(
+        self,
+        prompts: Sequence[Prompt],
+        params: RankParams,
+        arrived: float | None = None,
+        tenant: str = "",
+    ) -> list[Job[RankResult]]: ...
+
+    async def submit_all(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params | RankParams,
+        arrived: float | None = None,
+        tenant: str = "",
+        lazy: bool = False,
+    ) -> list[Any]:
+        """Queues a job for each prompt, or none at all. Every request enters here.
+
+        Timings count from `arrived`, by the monotonic clock. Only requests of the same `tenant`
+        share cached prompts. `lazy` is as in `report_on`.
         """
         arrived = arrived or time.monotonic()
-        prepare = partial(self._intake.prepare_all, prompts, params, tenant)
-        cost = cost_of(prompts, params, self.vocabulary)
+        prepare = partial(self._intake.prepare, prompts, params, tenant)
+        cost = cost_of(prompts, params, self.vocabulary, self.catalogs)
         requests, lease = await self.admission.prepare(prepare, cost, len(prompts))
-        report = LazyReport if lazy else Report
-        jobs = [GenerationJob(r, report(r, self.vocabulary), self._withdraw) for r in requests]
+        jobs = [job_for(r, report_on(r, self.vocabulary, lazy), self._withdraw) for r in requests]
         if lease:
             _release_after(jobs, lease)
         for request, job in zip(requests, jobs, strict=True):
             self._enqueue(request, job, arrived)
         return jobs
 
-    async def submit_rank(
-        self, prompt: Prompt, params: RankParams, arrived: float | None = None, tenant: str = ""
-    ) -> Job[RankResult]:
-        """The same, for a ranking."""
-        prompt, params = plain_prompt(prompt), checked_params(params, RankParams)
-        arrived = arrived or time.monotonic()
-
-        def prepare(checkpoint: Checkpoint) -> tuple[Request, RankReport]:
-            checkpoint()
-            return self._rank_intake.prepare(prompt, params, tenant)
-
-        cost = cost_of_ranking(prompt, params, self._rank_intake.is_ready_for(params))
-        (request, report), _ = await self.admission.prepare(prepare, cost, 1)
-        # A result is about 16 values. Without `n`, there are as many as the request lists.
-        job = Job(request, report, self._withdraw, 16 * params.n if params.n else cost.work)
-        self._enqueue(request, job, arrived)
-        return job
-
     def stats(self) -> Stats:
         return replace(self._core.scheduler.stats, requests_waiting=self.admission.waiting)
 
     def check_health(self, patience: float) -> str | None:
-        """Why the engine cannot serve, if it cannot.
+        """Returns why the engine cannot serve, or None if it can.
 
         A step that has run for more than `patience` seconds counts as hung, for good: every
         open request gets an error, so that nobody waits for a thread that will not return.

@@ -38,6 +38,7 @@ class PromptParams:
     target_language: str | None = None
     truncate_prompt_tokens: int | None = None  # -1 is as many as fit
     add_special_tokens: bool | None = None  # None is true for text, and false for a chat
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         kept = self.truncate_prompt_tokens
@@ -85,7 +86,6 @@ class Params(PromptParams):
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] | None = None
     prediction: str | None = None
-    cache_salt: str | None = None
     trace: bool = False
     # Stands in for a decoder's `max_tokens` when no catalog or generation config sets one.
     # None is as many as the context has room for.
@@ -223,7 +223,6 @@ class RankParams(PromptParams):
     end: Literal["auto", "eos", "boundary", "none"] = "auto"
     length_penalty: float = 0.0
     max_rows: int | None = None
-    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         convert_fields(self, skip=["candidates"] if is_table(self.candidates) else ())

@@ -35,7 +35,7 @@ class Jobs:
 
     @property
     def params(self) -> Params:
-        """As the engine runs them."""
+        """Is the parameters as the engine runs them."""
         return self._jobs[0].params
 
     @property
@@ -51,7 +51,7 @@ class Jobs:
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
         async with self._service.time_limit(self._arrived):
             self._jobs = await self.engine.submit_all(
-                prompts, params, self._arrived, lazy=True, tenant=self._tenant
+                prompts, params, self._arrived, self._tenant, lazy=True
             )
         if self._timed_out:  # The timer has found no jobs to cancel.
             raise self._service.timed_out()
@@ -59,7 +59,7 @@ class Jobs:
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
         """A ranking has no stream, so it ends with this call, however that ends."""
         async with self._service.time_limit(self._arrived):
-            job = await self.engine.submit_rank(prompt, params, self._arrived, self._tenant)
+            [job] = await self.engine.submit_all([prompt], params, self._arrived, self._tenant)
             result = await job.result()
         self._metrics.observe_ranking(result)
         return result
@@ -72,7 +72,7 @@ class Jobs:
         return results
 
     async def events(self) -> AsyncIterator[tuple[int, Update]]:
-        """Each job's events as they come, with the number of its prompt."""
+        """Yields each job's events as they come, with the number of its prompt."""
         streams = [job.batches(self._interval) for job in self._jobs]
         with self._deadline():
             async for prompt, event in _merge(streams):

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from ...engine.errors import InvalidRequest
-from ...engine.frontend.lanes import Lanes
+from ...engine.frontend.lanes import run_by_size
 from ..service import Service
 from ..wire.body import Body, Json
 from ..wire.messages import ChatFields
@@ -18,7 +18,6 @@ from .transport import CurrentService, JsonRoute
 router = APIRouter(route_class=JsonRoute, tags=["Tokenizer"])
 MAX_TOKENS = 131_072
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-run_tokenizer = Lanes("tokenize", most_light=1 << 16).run  # takes a size in characters
 
 
 class TokenizeRequest(ChatFields):
@@ -37,7 +36,7 @@ class DetokenizeRequest(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, service: CurrentService, request: Request) -> Response:
-    return await run_tokenizer(partial(_tokenize, body, service), len(await request.body()))
+    return await run_by_size(partial(_tokenize, body, service), len(await request.body()))
 
 
 def _tokenize(body: TokenizeRequest, service: Service) -> Response:
@@ -67,7 +66,7 @@ async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
         raise InvalidRequest(f"tokens takes at most {most} ids.", "tokens")
     tokenizer = vocabulary.require_tokenizer("/detokenize", "tokens")
     vocabulary.check_ids(body.tokens, "tokens")
-    return {"prompt": await run_tokenizer(partial(tokenizer.decode, body.tokens), len(body.tokens))}
+    return {"prompt": await run_by_size(partial(tokenizer.decode, body.tokens), len(body.tokens))}
 
 
 @router.get("/tokenizer_info")

@@ -12,7 +12,7 @@ from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from ...engine.errors import InvalidRequest
-from ...engine.frontend.lanes import Lane, Lanes
+from ...engine.frontend.lanes import HEAVY_INPUT, LIGHT, Lane
 from ..bodies import MEDIUM_BODY, SMALL_BODY, Arrival
 from ..service import Service
 from ..wire.body import event, parse_json
@@ -23,7 +23,6 @@ _PING = b": ping\n\n"
 _SMALL_RESPONSE = 2048  # values, written in about the time that a hop to a thread takes
 _PIECE_BYTES = 256 << 10
 
-_readers = Lanes("read", MEDIUM_BODY)
 _writers = Lane("write", 2)  # Responses take turns, a piece at a time.
 
 
@@ -64,7 +63,8 @@ class JsonRoute(APIRoute):
             if len(body) <= SMALL_BODY:
                 request.parsed = read(body)
             else:
-                request.parsed = await _readers.run(partial(read, body), len(body))
+                lane = LIGHT if len(body) <= MEDIUM_BODY else HEAVY_INPUT
+                request.parsed = await lane.run(partial(read, body))
                 Arrival.of(request.scope).leave_queue()
             return await handle(request)
 
@@ -72,7 +72,7 @@ class JsonRoute(APIRoute):
 
 
 async def json_response(build: Callable[[], object], size: int) -> Response:
-    """Skips FastAPI's encoder, which walks every value in Python. `size` is about how many."""
+    """Skips FastAPI's encoder, which walks all `size` values in Python."""
     if size <= _SMALL_RESPONSE:
         return Response(to_json(build()), media_type="application/json")
 
@@ -87,7 +87,7 @@ async def json_response(build: Callable[[], object], size: int) -> Response:
 
 
 async def as_events(values: Iterable[object], size: int) -> AsyncIterator[bytes]:
-    """An event for each of `values`, which should be built as they are read."""
+    """Writes an event for each of `values`, which should be built as they are read."""
     if size > _SMALL_RESPONSE:
         async for piece in _pieces(event_fragments(values)):
             yield piece
@@ -116,7 +116,7 @@ class _EventStream(EventSourceResponse):
 
 
 async def _pieces(rest: Iterator[bytes], first: bytes = b"") -> AsyncIterator[bytes]:
-    """The next is written only once the client has taken the last."""
+    """Writes each piece only once the client has taken the one before."""
     if first:
         yield first
     while piece := await _writers.run(partial(_next_piece, rest)):

@@ -40,7 +40,7 @@ def grant(requests: Array, request_indices: Ints, budget: int, number: int) -> t
     for at in range(len(request_indices)):
         request = requests[request_indices[at]]
         backlogs[at] = tokens[at] = _backlog(request) if request.beam_count else 0
-        order[at], turns[at] = at, request.last_pass
+        order[at], turns[at] = at, request.counters.last_pass
         total += backlogs[at]
     if total > budget:
         sort_indices(order, turns, scratch[3])
@@ -52,7 +52,7 @@ def grant(requests: Array, request_indices: Ints, budget: int, number: int) -> t
             request = requests[request_indices[at]]
             if tokens[at] and (request.length == 0) == wants_context:
                 segment = segments[count]
-                segment.request_index, segment.budget, request.last_pass = (
+                segment.request_index, segment.budget, request.counters.last_pass = (
                     request_indices[at],
                     tokens[at],
                     number,

@@ -72,7 +72,7 @@ def add_draft(forest: Forest, request: RequestState, parent: int, token: int) ->
     if not request.draft_count:
         request.first_draft = number
     request.draft_count += 1
-    request.drafted_tokens += 1
+    request.counters.drafted_tokens += 1
     return number
 
 
@@ -143,7 +143,7 @@ def take_pending(forest: Forest, segments: Array, now: float) -> tuple[Ints, int
         request = forest.requests[segment.request_index]
         inner = request.pending - request.beam_count - request.draft_count
         request.has_rows = segment.budget >= inner + request.beam_count
-        request.started = request.started or now
+        request.counters.started = request.counters.started or now
         segment.nodes = request.pending if request.has_rows else min(segment.budget, inner)
         segment.rows = request.pending - inner if request.has_rows else 0
         total += segment.nodes
@@ -162,7 +162,7 @@ def take_pending(forest: Forest, segments: Array, now: float) -> tuple[Ints, int
         request.pending -= segment.nodes
         has_drafts |= request.draft_count > 0
         if segment.chunk + segment.nodes:
-            request.passes += 1
+            request.counters.passes += 1
             segments[kept] = segment
             kept += 1
     return taken, kept, has_drafts

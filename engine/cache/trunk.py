@@ -29,11 +29,11 @@ class Trunk:
         self.root_token = int(prompt[-1])
         self._tokens, self._slots = np.empty((2, length + max_tokens + 1), np.int32)
         self._tokens[:length] = prompt[:length]
-        state.refer(trunk_tokens=self._tokens, trunk_slots=self._slots)
+        state.set(trunk_tokens=self._tokens, trunk_slots=self._slots)
         state.set(trunk_length=length, live=1, pending=1)
         self._source_slots = np.empty(len(source), np.int32)
         if len(source):
-            state.refer(source_tokens=source.astype(np.int32), source_slots=self._source_slots)
+            state.set(source_tokens=source.astype(np.int32), source_slots=self._source_slots)
             state.set(unencoded=len(source))
         # The first `_lent` slots belong to the prefix cache, down to `_prefix`.
         self._namespace, self._shareable = namespace, namespace.whole(length) if namespace else 0

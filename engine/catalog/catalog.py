@@ -10,6 +10,7 @@ import numpy as np
 from .. import limits
 from ..arrays import NONE, Bools, Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
+from ..jit.records import Struct
 from ..plain import plain, whole
 from ..results import Attributes, Entry
 from ..tokenizer.vocabulary import Prefix, Vocabulary
@@ -19,7 +20,7 @@ from .entries.ragged import Ragged
 from .entries.rows import name_of
 from .entries.spelling import Skipped, spell_contents
 from .entries.table import EntryTable
-from .index.aliases import NO_ALIASES, Aliases, find_aliases
+from .index.aliases import find_aliases
 from .index.scans import Scans
 from .index.splice import splice
 from .index.trie import Trie
@@ -40,7 +41,7 @@ class Catalog:
         """Prefixes that spell every entry alike may share a trie."""
         self._vocabulary, self.entries, self.tries = vocabulary, entries, tries
         self.skipped = skipped  # by the change that made this version
-        self._aliases: dict[Trie, Aliases] = {}
+        self._aliases: dict[Trie, Struct | None] = {}
         self._scans: dict[Trie, Scans] = {}
         self.size, counts = entries.size, entries.form_counts.tolist()
         self.has_text = sum(counts[:TOKEN_IDS]) > 0
@@ -57,7 +58,7 @@ class Catalog:
 
     @cached_property
     def sample(self) -> dict[str, list[str]]:
-        """The first entry's token names under each prefix."""
+        """Returns the first entry's token names under each prefix."""
         first, name = self.entries.after(NONE, 1), self._vocabulary.name
         return {
             prefix.text: list(map(name, trie.sequences(trie.positions[first])[0]))
@@ -67,13 +68,13 @@ class Catalog:
 
     @cached_property
     def healable_texts(self) -> list[str]:
-        """All its entries, if they are text and few enough to be spelled anew for one request."""
+        """Lists all entries, if they are text and few enough to be spelled anew for a request."""
         if self.has_tokens or not self.has_words or self.size > limits.HEALED_ENTRIES:
             return []
         return [entry["text"] for entry in self.objects(self.entries.after(NONE, self.size))]
 
     def prepare(self) -> None:
-        """Works out what a request on the event loop may ask: the names, and their kind."""
+        """Fills the caches that a request on the event loop may read: the id index and kind."""
         self.entries.find({b""})
         _ = self.holds_only_ids
 
@@ -81,7 +82,7 @@ class Catalog:
 
     @cached_property
     def holds_only_ids(self) -> bool:
-        """Whether every entry is token ids, token names or added tokens, and so none is prose."""
+        """Is true if every entry is token ids, token names or added tokens, and none is prose."""
         if not self.has_text or (self.has_tokens and not self.has_words):
             return True
         vocabulary, tokens = self._vocabulary, next(iter(self.tries.values())).nodes["token"][1:-1]
@@ -93,19 +94,20 @@ class Catalog:
 
     @property
     def is_ready_to_rank(self) -> bool:
-        """Whether `aliases` has nothing left to work out."""
+        """Is true once `aliases` has nothing left to work out."""
         return len(self._aliases) > 0
 
     def prepare_to_rank(self) -> None:
-        """Left until it is asked for: a catalog that is never ranked has no use for it."""
+        """Finds the aliases. This waits for the first ranking, since nothing else needs them."""
         if not self._aliases:
             names = self.entries.shared_names()
             self._aliases = {
-                trie: NO_ALIASES if names is None else find_aliases(trie, names)
+                trie: None if names is None else find_aliases(trie, names)
                 for trie in set(self.tries.values())
             }
 
-    def aliases(self, trie: Trie) -> Aliases:
+    def aliases(self, trie: Trie) -> Struct | None:
+        """Returns an `Aliases` record, or None if no id has several entries."""
         self.prepare_to_rank()
         return self._aliases[trie]
 
@@ -126,19 +128,19 @@ class Catalog:
     # Reading
 
     def labels(self, entries: Ints) -> list[Entry]:
-        """What outputs call these entries."""
+        """Returns what outputs call these entries."""
         return self.entries.labels(entries, self._vocabulary.name)
 
     def attributes(self, entries: Ints) -> list[Attributes] | None:
-        """None if no entry of the catalog has any."""
+        """Returns None if no entry of the catalog has attributes."""
         return self.entries.attributes(entries) if self.entries.schema else None
 
     def objects(self, entries: Ints) -> list[dict[str, Any]]:
-        """As an upload would give them."""
+        """Returns these entries as an upload would give them."""
         return self.entries.objects(entries, self._vocabulary.name)
 
     def read_item(self, item: Any, number: int) -> Parsed:
-        """An item of a list such as `exclude`: an id, or else an entry."""
+        """Reads an item of a list such as `exclude`, which is an id or else an entry."""
         item = item if type(item) is str else whole(item)
         if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
             return Parsed(item, TOKEN_IDS, [])
@@ -152,7 +154,7 @@ class Catalog:
         return parsed._replace(content=tokens if are_known else [])  # No entry has the others.
 
     def look_up(self, items: Sequence[Any], prefix: Prefix) -> tuple[Bools, Ints]:
-        """Which of `items` stand for some entry, and those entries, which may repeat once.
+        """Returns which of `items` stand for some entry, and those entries, which may repeat.
 
         An item is an id; failing that, an entry's text or tokens.
         """
@@ -192,7 +194,7 @@ class Catalog:
         return catalog
 
     def merged(self) -> "Catalog":
-        """The same catalog with no overlay and no deleted entries."""
+        """Returns the same catalog with no overlay and no deleted entries."""
         entries, is_kept = self.entries.merged()
         numbers = is_kept.cumsum(dtype=np.int32) - np.int32(1)
 

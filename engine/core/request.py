@@ -1,10 +1,11 @@
-"""A request inside the engine: its prompt, its search, and what it brings in Python."""
+"""A request inside the engine: its prompt, its search, and its Python hooks."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +17,9 @@ from ..drafts.forced import add_drafts
 from ..drafts.speculation import Room, Speculation
 from ..errors import HornbeamError, Unavailable
 from ..model.logits import Logits
-from ..results import Timing
 from ..search.base import BeamSnapshot, Search
 from ..search.prompt_scores import PromptScores
-from ..state import PYTHON_FLAGS, Forest
+from ..state import Forest
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,15 @@ class Request:
     ) -> None:
         self.prompt, self.trunk, self.search, self.state = prompt, trunk, search, search.state
         self.speculation, self.prompt_scores = speculation, prompt_scores
-        self.state.set(scores_prompt=prompt_scores is not None)
+        hooks = self.state.record["hooks"]
+        if prompt_scores:
+            self.state.set(scores_prompt=True)
+            hooks["reads_rows"] = True
         if speculation:
-            self.state.set(
-                draft_depth=speculation.most_depth, proposes_drafts=speculation.is_active
-            )
-        self.state.set(reads_rows=bool(prompt_scores or (speculation and speculation.drafter)))
-        self.has_python_hooks = any(map(self.state.record.__getitem__, PYTHON_FLAGS))
+            self.state.set(draft_depth=speculation.most_depth)
+            hooks["proposes_drafts"] = speculation.is_active
+            hooks["reads_rows"] |= speculation.drafter is not None
+        self.has_python_hooks = any(hooks.item())
         self.request_index: int | None = None  # while it runs
         self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
@@ -63,18 +65,19 @@ class Request:
         return not self.state.record["beam_count"]
 
     @property
+    def counters(self) -> Any:
+        """Is its `Counters` record."""
+        return self.state.record["counters"]
+
+    @property
     def started(self) -> float:
-        """When it was first in a pass, by the monotonic clock; 0 until then."""
-        return float(self.state.record["started"])
+        """Is the time of its first pass by the monotonic clock, or 0 until then."""
+        return float(self.counters["started"])
 
     @property
     def has_news(self) -> bool:
-        """Whether the search has taken a step since the last `update`."""
+        """Is true if the search has taken a step since the last `update`."""
         return self.search.length > self._reported_length
-
-    def timing(self, now: float) -> Timing:
-        moments = self.started, float(self.state.record["first_token"]) or now, now
-        return Timing(*(moment - self.submitted for moment in moments))
 
     def begin(self, forest: Forest, history: History) -> None:
         self.search.begin(forest, self._request_index, history)
@@ -98,7 +101,7 @@ class Request:
         if self.prompt_scores and first_row < beam_row:
             self.prompt_scores.read(logits, np.arange(first_row, beam_row))
         state = self.state.record
-        if state["max_tokens"] == 0 and state["has_rows"]:
+        if state["output"]["max_tokens"] == 0 and state["has_rows"]:
             self.search.cut_short(forest, self._request_index)
         if self.speculation and state["draft_count"]:
             self.speculation.observe(lambda rows: logits.rows(beam_row + rows))
@@ -131,7 +134,7 @@ class Request:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Whatever goes wrong inside fails this request, and no other."""
+        """Makes an exception inside it fail this request, and no other."""
         try:
             yield
         except Exception as error:

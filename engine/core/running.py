@@ -15,15 +15,15 @@ class Running:
         self.slots, self.nodes = slots, Nodes()
         self.states: Array = np.zeros(capacity, REQUEST)  # by request index
         self.requests: Array = np.empty(capacity, object)  # by request index
-        # Those that run, oldest first, and their indices.
+        # The running requests, oldest first, and their indices.
         self.in_order: list[Request] = []
         self._taken = np.empty(capacity, np.int32)
         self.request_indices: Ints = self._taken[:0]
-        # Of those, the ones that a step has to call: for their prompt, or for Python they bring.
+        # A step has to call these in Python: for their prompt, or for their hooks.
         self.in_context: dict[int, Request] = {}  # by request index
         self._with_python = 0
-        # Those in a pass that is launched and not committed. They can neither leave nor be
-        # scheduled again.
+        # A request is in flight from its pass's launch to its commit. It can then neither leave
+        # nor be scheduled again.
         self.in_flight: Bools = np.zeros(capacity, np.bool_)  # by request index
         self._free_indices = list(reversed(range(capacity)))
 
@@ -35,7 +35,7 @@ class Running:
         return not self._free_indices
 
     def forest(self, new_nodes: int = 0) -> Forest:
-        """With room for so many more nodes. It is valid until the next call."""
+        """Returns the forest with room for so many more nodes. It is valid until the next call."""
         if new_nodes:
             self.nodes.reserve(new_nodes)
         return Forest(self.states, self.nodes.array, self.nodes.free, self.slots.stack)
@@ -44,7 +44,7 @@ class Running:
         """Returns (place in `request_indices`, request) for each request that has this flag set."""
         if not self._with_python:
             return []
-        places = self.states[flag][request_indices].nonzero()[0]
+        places = self.states["hooks"][flag][request_indices].nonzero()[0]
         return list(zip(places.tolist(), self.requests[request_indices[places]], strict=True))
 
     def over(self) -> list[Request]:
@@ -65,7 +65,7 @@ class Running:
         request.state.move_to(self.states, request_index)
         if not request.has_begun:
             history = self.nodes.plant(request.trunk.root_token)
-            request.begin(self.forest(request.search.most_new_nodes), history)
+            request.begin(self.forest(request.search.first_nodes), history)
 
     def leave(self, request: Request) -> None:
         """Frees its index and its slots. Its beams and processors stay, so it can run again."""

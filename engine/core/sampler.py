@@ -1,22 +1,22 @@
 """One step of every search that has its logits: launched on the device, then committed here.
 
-Both halves are a fixed number of calls, whatever the batch. Only a request that brings Python,
-such as a plugin, a grammar or a stop string, is called by itself.
+Both halves are a fixed number of calls, whatever the batch. Only a request with Python hooks, as
+for a plugin, a grammar or a stop string, is called by itself.
 """
 
 import time
 
-import numpy as np
 from torch import Tensor
 
-from ..arrays import Array, Ints
+from ..arrays import Array
 from ..kernels.interface import Select
 from ..model.logits import Logits
 from ..processors.mask import Mask
-from ..search.beam.phrases import with_probed
-from ..search.beam.step import advance
-from ..search.candidates import judge
-from ..search.selection import NO_PROBES, Probes, Selection
+from ..search.beam.judge import judge
+from ..search.beam.step import advance_beams
+from ..search.offers import Offers
+from ..search.rank.step import advance_rankings
+from ..search.selection import Findings, Selection
 from ..search.table import FIRST_MASK, REQUEST_INDEX, RowTable, build_table, find_ready
 from .pack import Pass
 from .request import Request
@@ -33,29 +33,40 @@ class Sampler:
         """Starts selecting for the searches that have rows in this pass, if any still do."""
         if (table := self._table(packed)) is None:
             return None
-        probes, endings = self._probes(table), self._ending_tokens(table)
-        selection = Selection(self._running.forest(), table, probes, self._vocab, endings)
+        selection = Selection(self._running.forest(), table, self._offers(table), self._vocab)
         selection.launch(logits, self._select, self._run_plugins)
         return selection
 
     def commit(self, selection: Selection) -> bool:
-        """Returns whether some search has logits for a further step."""
+        """Advances all searches. Returns whether some have logits for a further step."""
         findings = selection.collect()
+        self._advance_rankings(findings)
+        return self._advance_beams(findings)
+
+    def _advance_rankings(self, findings: Findings) -> None:
+        """Rankings have the table's first rows. The call is repeated if it needs more nodes."""
+        table, logits, totals = findings.table, findings.listed_logits, findings.log_totals
+        row = nodes = 0
+        while row < len(totals):
+            forest = self._running.forest(nodes)
+            row, nodes = advance_rankings(forest, table.rows, table.lists, logits, totals, row)
+
+    def _advance_beams(self, findings: Findings) -> bool:
         table, candidates = findings.table, findings.candidates
-        if self._running.with_flag(table.request_indices, "has_phrases"):
-            candidates = with_probed(findings, self._running.states["has_phrases"])
+        if len(findings.log_totals) == len(table.rows):
+            return False
+        group_bounds = table.group_bounds[table.row_bounds.searchsorted(len(findings.log_totals)) :]
         forest = self._running.forest(2 * len(candidates))
-        judge(forest, table.rows, table.groups, candidates)
+        judge(forest, table.rows, table.groups[group_bounds[0] :], candidates)
         followers = self._running.with_flag(table.request_indices, "follows_steps")
         for at, request in followers:
             with request.guard():
                 request.search.review(_own(table, at, candidates))
         now = time.monotonic()
-        has_rows = advance(forest, table.group_bounds, table.groups, candidates, self._vocab, now)
+        has_rows = advance_beams(forest, group_bounds, table.groups, candidates, self._vocab, now)
         for at, request in followers:
             if not request.error:
                 with request.guard():
-                    forest = self._running.forest(request.search.most_new_nodes)
                     request.search.follow(forest, findings, at, _own(table, at, candidates))
         return has_rows
 
@@ -72,26 +83,12 @@ class Sampler:
                 return self._table(packed)
         return build_table(self._running.forest(), ready, masks.words)
 
-    def _probes(self, table: RowTable) -> Probes:
-        found = [NO_PROBES]
-        for at, request in self._running.with_flag(table.request_indices, "has_probes"):
+    def _offers(self, table: RowTable) -> Offers | None:
+        found = []
+        for at, request in self._running.with_flag(table.request_indices, "has_offers"):
             with request.guard():
-                found.append(request.search.probes(table, at))
-        if len(found) == 1:
-            return NO_PROBES
-        rows, tokens = [probes.rows for probes in found], [probes.tokens for probes in found]
-        return Probes(np.concatenate(rows), np.concatenate(tokens))
-
-    def _ending_tokens(self, table: RowTable) -> Ints | None:
-        """The end tokens and closers of all the requests that sum their ends."""
-        if not (requests := self._running.with_flag(table.request_indices, "sums_ends")):
-            return None
-        states = [request.state for _, request in requests]
-        # Requests at like places share one array of closers.
-        closers = (state.array("closers") for state in states if state.record["ends_at_boundary"])
-        tokens = [*{id(each): each for each in closers}.values()]
-        tokens += (state.array("end_tokens") for state in states)
-        return np.unique(np.concatenate(tokens)).astype(np.int64)
+                found.append(request.search.offers(table, at))
+        return Offers.join(found) if found else None
 
     def _run_plugins(self, request_index: int, scores: Tensor, beams: slice) -> Tensor:
         request: Request = self._running.requests[request_index]
@@ -102,6 +99,6 @@ class Sampler:
 
 
 def _own(table: RowTable, at: int, candidates: Array) -> Array:
-    """A view of the candidates of the table's request number `at`."""
+    """Returns a view of the candidates of the table's request number `at`."""
     first, last = table.groups[table.group_bounds[at]], table.groups[table.group_bounds[at + 1] - 1]
     return candidates[first["first_candidate"] : last["stop_candidate"]]

@@ -18,7 +18,7 @@ _LOAD = 8  # how many large requests may be running at once; each counts for a q
 @dataclass(frozen=True)
 class Schedule:
     segments: Array  # of `Segment`, with their budgets: context requests first
-    room: Room  # for each one's drafts, beyond its budget
+    room: Room  # what each segment may add in drafts, beyond its budget
 
 
 class Scheduler:
@@ -52,23 +52,23 @@ class Scheduler:
             self._waiting.remove(request)
         else:
             return
-        stats, state = self.stats, request.state.record
+        stats, counters = self.stats, request.counters
         stats.prompt_tokens += len(request.prompt) * (request.started > 0)
         stats.cached_tokens += request.cached_tokens
-        stats.generated_tokens += int(state["generated_tokens"])
-        stats.drafted_tokens += int(state["drafted_tokens"])
-        stats.accepted_tokens += int(state["accepted_tokens"])
+        stats.generated_tokens += int(counters["generated_tokens"])
+        stats.drafted_tokens += int(counters["drafted_tokens"])
+        stats.accepted_tokens += int(counters["accepted_tokens"])
         self._measure()
         assert not (self.idle and self._slots.used), "An idle engine holds no slots."
 
     def schedule(self) -> Schedule:
-        """The next pass, when none is in flight and no request is left to retire."""
+        """Schedules the next pass, when none is in flight and no request is left to retire."""
         self._admit_waiting()
         self._make_room()
         return self._grant(self.running.request_indices)
 
     def schedule_ahead(self, least_tokens: int) -> Schedule | None:
-        """A pass of the requests that are not in flight, if they have so many tokens to compute.
+        """Schedules the requests that are not in flight, if they have so many tokens to compute.
 
         It preempts nobody: the slots that are missing may be about to come free.
         """
@@ -93,7 +93,7 @@ class Scheduler:
         self._measure()
 
     def recover(self) -> None:
-        """After a failed pass, which left slots unwritten that any request may have adopted."""
+        """Frees all slots after a failed pass: any request may hold some that it left blank."""
         for request in self.running.in_order[::-1]:
             if request.is_over:
                 self.running.release(request)
@@ -130,7 +130,7 @@ class Scheduler:
             if len(self.running) and promised > self._slots.available:
                 request.release()
                 return
-            state["last_pass"] = self.stats.forward_passes
+            request.counters["last_pass"] = self.stats.forward_passes
             self.running.enter(self._waiting.popleft())
             load += min(backlog, self._most_load)
 

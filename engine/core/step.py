@@ -39,7 +39,7 @@ class _Flight:
 
 class Core:
     def __init__(self, model: Model, options: Options, draft: Model | None = None) -> None:
-        self._limits = batch_limits = choose_batch_limits(model.device, options)
+        self.limits = batch_limits = choose_batch_limits(model.device, options)
         self.model, self.slots = model, Slots(model.cache_tokens)
         self.draft_model = DraftModel(draft, model, batch_limits.batch_tokens) if draft else None
         self.scheduler = Scheduler(self.slots, batch_limits.batch_tokens, batch_limits.cheap_tokens)
@@ -53,7 +53,9 @@ class Core:
     @classmethod
     def load(cls, name: str, options: Options) -> Self:
         draft = None
-        if options.draft_model:  # First, since the model's cache takes what memory is left.
+        if (
+            options.draft_model
+        ):  # It loads first, since the model's cache takes what memory is left.
             size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
             draft_options = replace(
                 options, cache_tokens=size, adapter=None, enable_generation_config=False
@@ -77,10 +79,10 @@ class Core:
         return updates
 
     def _launch_ahead(self) -> None:
-        while len(self._flights) < self._limits.passes_ahead:
+        while len(self._flights) < self.limits.passes_ahead:
             # A small second pass would cost a whole reading of the weights. It waits, and joins
             # the requests of the first.
-            least = self._limits.cheap_tokens if self._flights else 1
+            least = self.limits.cheap_tokens if self._flights else 1
             schedule = self.scheduler.schedule_ahead(least)
             if not (schedule and self._launch(schedule)):
                 return
@@ -113,7 +115,7 @@ class Core:
         self._running.in_flight[flight.packed.request_indices] = False
         selection, self.last_rows = flight.selection, len(flight.logits)
         try:
-            # Once, and again for as long as some request's beams all land on drafts.
+            # This repeats for as long as some request's beams all land on drafts.
             while selection and self._sampler.commit(selection):
                 selection = self._sampler.launch(flight.packed, flight.logits)
         except Exception as error:
@@ -134,7 +136,7 @@ class Core:
             self.failure = "The device is lost: restart the server. Its log has the cause."
 
     def _read_other_rows(self, packed: Pass, logits: Logits) -> None:
-        """Those that score a prompt, and those that a drafter learns from."""
+        """Hands out the rows that score a prompt, and those that a drafter learns from."""
         for at, request in self._running.with_flag(packed.request_indices, "reads_rows"):
             rows = int(packed.row_bounds[at]), int(packed.beam_rows[at])
             request.read(self._running.forest(), logits, *rows)

@@ -1,4 +1,6 @@
-"""Compiles the step as the engine loads, by running each of its functions on an empty batch."""
+"""Compiles all that a request can run as the engine loads, mostly by running it on nothing."""
+
+from functools import cache
 
 import numpy as np
 
@@ -7,19 +9,27 @@ from ..cache.grants import demand, grant
 from ..cache.nodes import Nodes
 from ..cache.slots import Slots
 from ..cache.tree import give_slots, release_branches, take_pending
-from ..catalog.index.trie import Trie
+from ..catalog.query.walk import CatalogState
+from ..catalog.warm_up import warm_up_catalogs
 from ..drafts.forced import add_drafts, draft_catalog_runs
+from ..jit.decorators import compile_for
+from ..jit.pointers import join_arrays
 from ..processors.mask import Mask
-from ..search.beam.step import advance, cut_short
+from ..search.beam.judge import judge
+from ..search.beam.step import advance_beams, cut_short
 from ..search.boundary import find_boundaries
-from ..search.candidates import judge, read_candidates
-from ..search.edits import join_arrays
+from ..search.candidates import read_candidates
 from ..search.pieces import cut_into_pieces
+from ..search.rank.expand import begin_ranking, measure
+from ..search.rank.ranking import conclude, free_vectors
+from ..search.rank.state import RankState
+from ..search.rank.step import advance_rankings
 from ..search.table import build_table, find_ready
 from ..state import REQUEST, Forest
 from .pack import pack
 
 
+@cache
 def warm_up() -> None:
     none, zero = np.empty(0, np.int64), np.zeros(1, np.int64)
     request_indices, nodes = np.empty(0, np.int32), Nodes()
@@ -40,9 +50,16 @@ def warm_up() -> None:
     cut_into_pieces(forest.requests, table.row_bounds, table.rows, table.groups, 1)
     candidates = read_candidates(table.groups, zero, none, none, np.empty(0, np.float32), 1)
     judge(forest, table.rows, table.groups, candidates)
-    advance(forest, table.group_bounds, table.groups, candidates, 1, 0.0)
+    advance_beams(forest, table.group_bounds, table.groups, candidates, 1, 0.0)
     find_boundaries(forest, table.rows, none)
     cut_short(forest, 0, none, none)
     release_branches(forest, 0)
     join_arrays(np.empty((0, 2), np.int64))
-    Trie.of_one_token().find([])
+
+    values, rankings = np.empty(0, np.float32), np.zeros(1, RankState.dtype)
+    compile_for(measure, np.zeros(1, CatalogState.dtype), 0)
+    compile_for(begin_ranking, forest, 0)
+    advance_rankings(forest, table.rows, table.lists, values, values, 0)
+    conclude(rankings)
+    free_vectors(rankings)
+    warm_up_catalogs()

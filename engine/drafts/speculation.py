@@ -41,7 +41,7 @@ class Speculation:
     def propose(self, room: Room) -> Drafts:
         search, state = self._search, self._search.state.record
         if self.drafter:
-            self._adapt(self.drafter, int(state["accepted_tokens"]))
+            self._adapt(self.drafter, int(state["counters"]["accepted_tokens"]))
         if state["draft_count"]:  # Its catalog leaves no choice.
             return NO_DRAFTS
         # The last token is chosen but never computed.
@@ -62,7 +62,7 @@ class Speculation:
             self.drafter.observe(download([logits_of(watched).argmax(1)])[0])
 
     def _forced(self, depth: int) -> Drafts:
-        """Where constraints leave every beam one way to go on, that way."""
+        """Drafts the tokens that follow where constraints leave every beam one way to go on."""
         runs = self._chain.runs(depth) if depth > 0 else None
         if runs is None or not runs.size:
             return NO_DRAFTS

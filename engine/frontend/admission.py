@@ -8,13 +8,12 @@ from typing import TypeVar
 
 from .. import limits
 from ..errors import QueueFull, Unavailable
+from ..inputs.builder import Checkpoint
 from .budget import ByteBudget, Lease
-from .cost import MOST_LIGHT, Cost
-from .lanes import Lane, Lanes
+from .cost import Cost
+from .lanes import COMPILING, run_by_size
 
 T = TypeVar("T")
-# Called between the dear parts of a preparation. Raises if nobody wants the request any more.
-Checkpoint = Callable[[], None]
 
 
 class Admission:
@@ -26,8 +25,6 @@ class Admission:
         """
         self._max_queue, self._queued, self._check_engine = max_queue, queued, check_engine
         self._unprepared, self._lock = 0, threading.Lock()
-        self._lanes = Lanes("prepare", MOST_LIGHT)
-        self._compiling = Lane("compile", limits.GRAMMAR_COMPILERS)
         self._tables = ByteBudget(limits.TABLE_BYTES)
 
     @property
@@ -78,7 +75,7 @@ class Admission:
         work = partial(prepare, checkpoint)
         try:
             if cost.compiles:
-                return await self._compiling.run(work)
-            return await self._lanes.run(work, cost.work)
+                return await COMPILING.run(work)
+            return await run_by_size(work, cost.work)
         finally:
             is_wanted = False

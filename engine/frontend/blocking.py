@@ -30,7 +30,7 @@ async def for_each(
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs it on another thread, since this one may be inside a loop already, as in a notebook.
+    """Runs a coroutine on another thread, since this one may be inside a loop, as in a notebook.
 
     An interrupt cancels it.
     """

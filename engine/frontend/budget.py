@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 
 class ByteBudget:
-    """First come, first served. It belongs to no event loop, and any thread may give back."""
+    """Serves in order of arrival. It belongs to no event loop, and any thread may give back."""
 
     def __init__(self, total: int) -> None:
         self._total = self._free = total
@@ -55,5 +55,5 @@ class Lease:
         self._budget.shrink(self, amount)
 
     def release(self) -> None:
-        """May be called again."""
+        """Gives everything back. Calling it again does nothing."""
         self.shrink(0)

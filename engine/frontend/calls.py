@@ -47,7 +47,7 @@ def call_for_each(
     info: ModelInfo,
     max_queue: int | None,
 ) -> list[R]:
-    """Blocks. The first error cancels the rest, and names its prompt."""
+    """Blocks until `call` has answered each prompt. The first error cancels the rest."""
     listed = _plain_prompts(prompts, info)
     each = list(params) if _is_ordered_list(params) else [params] * len(listed)
     if len(each) != len(listed):
@@ -101,7 +101,7 @@ def _naming_prompt(index: int) -> Iterator[None]:
 
 
 def _is_encoding(value: object) -> bool:
-    """Whether it is a tokenizer's output."""
+    """Returns whether `value` is a tokenizer's output."""
     return isinstance(value, Mapping) and "input_ids" in value
 
 

@@ -4,45 +4,32 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..core.request import Request, Update
 from ..errors import HornbeamError
-from ..outputs.lazy import LazyReport
-from ..outputs.report import Report
+from ..outputs.base import Report
+from ..outputs.generation import GenerationReport
 from ..outputs.streaming import StreamDetokenizer
 from ..params import Params
 from ..results import Progress, Result
 from ..search.base import BeamSnapshot
-from .lanes import Lanes
+from .lanes import HEAVY_OUTPUT, run_by_size
 
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
-_lanes = Lanes("report", most_light=1 << 16)  # values, which take about 50 ms to report
-_SMALL_UPDATE = 4096  # values: a hop to another thread would cost about as much as these
+_SMALL = 4096  # values: a hop to another thread would cost about as much as reporting these
 _BATCH = 64  # samples, whose progress is worked out at once
-
-
-class _Reports(Protocol[R]):
-    @property
-    def is_small(self) -> bool: ...
-
-    def result(self) -> R: ...
 
 
 class Job(Generic[R]):
     """A submitted request. Whoever stops waiting for it must `cancel` it."""
 
     def __init__(
-        self,
-        request: Request,
-        report: _Reports[R],
-        withdraw: Callable[[Request], None],
-        values: int = 0,
+        self, request: Request, report: Report[R], withdraw: Callable[[Request], None]
     ) -> None:
-        """`values` is about how many the result will hold."""
-        self._request, self._report, self._values = request, report, values
-        self._withdraw = withdraw
+        self._request, self._report, self._withdraw = request, report, withdraw
         self.prompt_tokens = len(request.prompt)
         self.on_end: Callable[[], None] | None = None  # may be called again, and from any thread
         self._loop = asyncio.get_running_loop()
@@ -60,9 +47,7 @@ class Job(Generic[R]):
         try:
             while isinstance(await self._next(), BeamSnapshot):
                 pass
-            if self._report.is_small:
-                return self._report.result()
-            return await _lanes.run(self._report.result, self._result_size())
+            return await _build(self._report.result, self._report.size)
         finally:
             self.cancel()
 
@@ -71,7 +56,7 @@ class Job(Generic[R]):
         self._withdraw(self._request)
 
     def post(self, update: Update) -> None:
-        """Callable from any thread."""
+        """Hands the job an update, from any thread."""
         if isinstance(update, BeamSnapshot):
             self._snapshot = update
             if self._changed.is_set():  # The reader has yet to look, and will find this one.
@@ -82,9 +67,6 @@ class Job(Generic[R]):
                 self.on_end()
         with suppress(RuntimeError):  # The caller's loop has closed.
             self._loop.call_soon_threadsafe(self._wake)
-
-    def _result_size(self) -> int:
-        return self._values
 
     async def _next(self) -> Update | None:
         if not self._end:
@@ -101,17 +83,17 @@ class Job(Generic[R]):
 
 
 class GenerationJob(Job[Result]):
-    _report: Report
+    _report: GenerationReport
 
     @property
     def params(self) -> Params:
-        """The request's own, filled in from the checkpoint's generation config."""
+        """Is the request's parameters, filled in from the checkpoint's generation config."""
         return self._report.search.params
 
     async def events(
         self, interval: Callable[[], float] = lambda: 0
     ) -> AsyncIterator[Progress | Result]:
-        """Progress until all the text is out, then the result.
+        """Yields progress until all the text is out, then the result.
 
         Steps that come within `interval()` seconds are reported together. The end never waits.
         """
@@ -125,24 +107,26 @@ class GenerationJob(Job[Result]):
     async def batches(
         self, interval: Callable[[], float]
     ) -> AsyncIterator[list[Progress] | Result]:
-        """The same, with the progress of several samples together."""
+        """Like `events`, but yields the progress of several samples together."""
         detokenizer, params = StreamDetokenizer(self._report), self.params
         # Each sample is settled by itself, which takes about as long as 256 values do.
         overhead = 0 if params.uses_beams else 256 * params.output_count
+
+        def size_of(steps: int) -> int:
+            tokens = params.max_rows * steps
+            return overhead + self._report.size_of(tokens, with_prompt=not detokenizer.has_begun)
+
         self._request.streams = True
         try:
             while isinstance(update := await self._next(), BeamSnapshot):
-                size = overhead + self._size(
-                    detokenizer.unsettled, with_prompt=not detokenizer.has_begun
-                )
+                size = size_of(detokenizer.unsettled)
                 async for batch in self._in_batches(detokenizer.advance(update), size):
                     yield batch
                 with suppress(TimeoutError):
                     async with asyncio.timeout(interval()):
                         await self._ended.wait()
             result = await self.result()
-            size = overhead + self._size(0, with_prompt=not detokenizer.has_begun)
-            async for batch in self._in_batches(detokenizer.finish(result), size):
+            async for batch in self._in_batches(detokenizer.finish(result), size_of(0)):
                 yield batch
             yield result
         finally:
@@ -154,21 +138,17 @@ class GenerationJob(Job[Result]):
         def take() -> list[Progress]:
             return list(islice(progress, _BATCH))
 
-        while batch := take() if size <= _SMALL_UPDATE else await _lanes.run(take, size):
+        while batch := await _build(take, size):
             yield batch
             if len(batch) < _BATCH:
                 return
 
-    def _result_size(self) -> int:
-        return self._size(self._report.search.length, with_prompt=True)
 
-    def _size(self, steps: int, with_prompt: bool) -> int:
-        """About how many values it takes to report so many steps."""
-        params = self.params
-        tokens, prompt = params.max_rows * steps, self.prompt_tokens * with_prompt
-        size = tokens * (1 + 16 * params.trace)
-        if not isinstance(self._report, LazyReport):
-            size += 0 if params.logprobs is None else 4 * tokens * (1 + params.logprobs)
-            scored = params.prompt_logprobs
-            size += 0 if scored is None else 4 * prompt * (1 + scored)
-        return size
+def job_for(request: Request, report: Report[Any], withdraw: Callable[[Request], None]) -> Job[Any]:
+    """Only a generation can be streamed."""
+    kind = GenerationJob if isinstance(report, GenerationReport) else Job
+    return kind(request, report, withdraw)
+
+
+async def _build(work: Callable[[], T], size: int) -> T:
+    return work() if size <= _SMALL else await run_by_size(work, size, HEAVY_OUTPUT)

@@ -6,11 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
+from .. import limits
+
 T = TypeVar("T")
+
+MOST_LIGHT = 1 << 16  # characters to read or values to write, which take about 50 ms
 
 
 class Lane:
-    """So many threads, and a queue before them."""
+    """A pool of threads with a queue before it."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._pool = ThreadPoolExecutor(threads, f"hornbeam-{name}")
@@ -26,12 +30,11 @@ class Lane:
             held.clear()
 
 
-class Lanes:
-    """Two lanes for one kind of work, which goes to one or the other by its size."""
+LIGHT = Lane("light", 4)
+HEAVY_INPUT = Lane("heavy-input", 2)  # reads, tokenizes and prepares large requests
+HEAVY_OUTPUT = Lane("heavy-output", 2)  # builds large results, which wait behind no new request
+COMPILING = Lane("compile", limits.GRAMMAR_COMPILERS)  # waits for the grammar compilers
 
-    def __init__(self, name: str, most_light: int) -> None:
-        self._light, self._heavy = Lane(name, 4), Lane(f"heavy-{name}", 2)
-        self._most_light = most_light
 
-    async def run(self, work: Callable[[], T], size: int) -> T:
-        return await (self._light if size <= self._most_light else self._heavy).run(work)
+async def run_by_size(work: Callable[[], T], size: int, heavy: Lane = HEAVY_INPUT) -> T:
+    return await (LIGHT if size <= MOST_LIGHT else heavy).run(work)

@@ -5,12 +5,9 @@ from dataclasses import dataclass, replace
 
 from ..params import Prompt
 from ..processors.base import Constraint, Processor, Setting
-from ..processors.registry import is_constraint
-from ..processors.specs import Spec, name_of
+from ..processors.registry import constraint_kind
+from ..processors.specs import Spec
 from ..tokenizer.output_start import OutputStart, find_output_start
-
-# None of them reads the prompt's tokens, so they can be built before those are settled.
-_OPENERS = ("catalog", "force_prefix", "grammar", "json_schema", "regex")
 
 
 @dataclass(frozen=True)
@@ -26,11 +23,13 @@ def build_opening(
     build: Callable[[int, Setting], Processor],
     marker: str | None = None,
 ) -> Opening:
-    """Of the output, or of its part after `marker`. `build` takes an index into `specs`.
+    """Builds the constraints that open the output, or its part after `marker`, and finds where it
+    starts. `build` takes an index into `specs`.
 
-    The place of `setting` stands if no constraint needs one.
+    If there are no such constraints, the output starts where `setting` says.
     """
-    openers = [at for at, spec in enumerate(specs) if name_of(spec) in _OPENERS]
+    kinds = {at: kind for at, spec in enumerate(specs) if (kind := constraint_kind(spec))}
+    openers = [at for at, kind in kinds.items() if kind.opens_output]
     if not openers:
         return Opening(setting.output_start, {})
 
@@ -44,7 +43,7 @@ def build_opening(
     if len(fitting) < len(built) and output_start.fallback:
         built |= build_for(output_start := output_start.as_given, fitting)
     # Another constraint would take the prompt's end for output. A marker's tokens are the model's.
-    if marker is None and sum(map(is_constraint, specs)) == 1:
+    if marker is None and len(kinds) == 1:
         [only] = built.values()
         assert isinstance(only, Constraint)
         if (output_start := output_start.before(only.beginnings, setting.vocabulary)).is_healed:

@@ -9,16 +9,14 @@ import numpy as np
 
 from .. import limits
 from ..arrays import Ints
-from ..cache.prefixes import Namespace
 from ..model.generation_config import SearchDefaults
 from ..params import Params
 from ..processors.bans import AllowedTokens, checkpoint_bans
 from ..processors.base import Processor, Restriction, Setting
 from ..processors.chain import Chain
-from ..processors.registry import Registry
-from ..processors.specs import arguments_of, name_of
+from ..processors.registry import Registry, by_kind
 from ..processors.text import TextRules
-from ..state import State
+from ..search.beam.rules import LogitBias
 from ..tokenizer.output_start import OutputStart
 from ..tokenizer.vocabulary import Vocabulary
 
@@ -30,23 +28,23 @@ class SharedParts:
         self,
         params: Params,
         defaults: SearchDefaults,
-        namespace: Namespace,
         most_steps: int,
         vocabulary: Vocabulary,
         registry: Registry,
         checkpoint: Callable[[], None],
     ) -> None:
         """`checkpoint` is called before each processor is built."""
-        self.params, self.defaults, self.namespace = params, defaults, namespace
+        self.params, self.defaults = params, defaults
+        self.kinds = by_kind(params.logits_processors)
         self.most_steps, self._vocabulary = most_steps, vocabulary
         self._registry, self._checkpoint = registry, checkpoint
         self._built: dict[Hashable, Any] = {}
 
     def processor(self, at: int, setting: Setting) -> Processor:
-        """For this index into `logits_processors`."""
+        """Returns the processor at this index of `logits_processors`."""
         key = at, setting.output_start
         first: Processor | None = self._built.get(key)
-        if len(self.params.logits_processors) > 1 and at in self._implied_ngrams:
+        if len(self.params.logits_processors) > 1 and at in self._need_no_prompt:
             setting = replace(setting, history=setting.history[:0])
         if first and not first.is_plugin:  # A plugin may keep state, so each prompt has its own.
             return first.after(setting.history)
@@ -60,10 +58,10 @@ class SharedParts:
         return [self._once("allowed", lambda: AllowedTokens(setting, list(ids)))]
 
     def checkpoint_bans(self, setting: Setting, has_forced_first: bool) -> list[Restriction]:
-        key, specs = ("bans", has_forced_first), self.params.logits_processors
+        key = "bans", has_forced_first
         if key in self._built:
             return [ban.after(setting.history) for ban in self._built[key]]
-        bans = list(checkpoint_bans(self.defaults, setting, specs, has_forced_first))
+        bans = list(checkpoint_bans(self.defaults, setting, self.kinds, has_forced_first))
         self._built[key] = bans
         return bans
 
@@ -74,30 +72,25 @@ class SharedParts:
         )
 
     def prediction(self, text: str, max_tokens: int) -> Ints:
-        """No more of it is read than the output could possibly reach."""
+        """Tokenizes as much of a prediction as the output could possibly reach."""
         length = min(len(text), limits.PREDICTION_CHARACTERS * (max_tokens + 64))
         encode = self._vocabulary.encode_output
         return self._once(
             ("prediction", length), lambda: np.array(encode(text[:length], "prediction"), np.int64)
         )
 
-    def share_bias(self, state: State) -> None:
-        """Drops the state's own copy of `logit_bias` for that of the first prompt."""
-        if self.params.logit_bias:
-            names = "bias_tokens", "bias_values"
-            state.refer(**self._once("bias", lambda: {name: state.array(name) for name in names}))
+    @cached_property
+    def bias(self) -> LogitBias:
+        bias = self.params.logit_bias
+        return LogitBias(np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32))
 
     @cached_property
-    def _implied_ngrams(self) -> list[int]:
-        """Each `no_repeat_ngram` but the shortest, which bans all that they do. So these need no
-        table of the prompt.
-        """
-        sizes = {
-            at: arguments_of(spec)["size"]
-            for at, spec in enumerate(self.params.logits_processors)
-            if name_of(spec) == "no_repeat_ngram"
+    def _need_no_prompt(self) -> set[int]:
+        return {
+            list(each)[at]
+            for kind, each in self.kinds.items()
+            for at in kind.need_no_prompt(list(each.values()))
         }
-        return sorted(sizes, key=sizes.__getitem__)[1:]
 
     def _once(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._built:

@@ -14,7 +14,7 @@ def values_per_step(params: Params) -> int:
 
 
 def most_steps(params: Params, prompts: int) -> int:
-    """The longest default for `max_tokens` that the limits below let pass."""
+    """Returns the longest default for `max_tokens` that the limits below let pass."""
     values = values_per_step(params) + _VALUES_PER_TRACE_NODE * _trace_nodes(params, 1)
     steps = limits.RESPONSE_VALUES // (prompts * values)
     return min(steps, limits.TRACE_NODES // _trace_nodes(params, 1)) if params.trace else steps

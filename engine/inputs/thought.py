@@ -12,24 +12,23 @@ from ..errors import InvalidRequest
 from ..params import Chat, Params, Prompt
 from ..processors.base import Constraint, Processor, Setting
 from ..processors.deferred import defer
-from ..processors.grammar.constraints import GRAMMARS
 from ..processors.marker import FreeText, Marker
-from ..processors.specs import Spec, arguments_of, name_of
+from ..processors.registry import constraint_kind
+from ..processors.specs import Spec, arguments_of
 from ..tokenizer.vocabulary import Vocabulary
 from .opening import build_opening
 from .shared_parts import SharedParts
 
-_DEFERRED = ("catalog", "require", *GRAMMARS)
 _OPEN_BLOCK = re.compile(r"(?:<([\w:]*think\w*)>|\[(THINK)]|<\|(channel)>thought)\s*\Z")
 _TAIL = 48  # tokens, enough for such a block's opening
 _NO_THINKING = 'chat_template_kwargs {"enable_thinking": false}'
 
 
 def specs_before_marker(params: Params) -> Sequence[Spec]:
-    """`logits_processors`, with those that wait for a marker blanked out."""
+    """Returns `logits_processors`, with those that wait for a marker blanked out."""
     if params.constrain_after is None:
         return params.logits_processors
-    return ["" if name_of(spec) in _DEFERRED else spec for spec in params.logits_processors]
+    return ["" if _waits(spec) else spec for spec in params.logits_processors]
 
 
 class Thought:
@@ -38,11 +37,11 @@ class Thought:
         self._params, self._end_tokens = shared.params, setting.end_tokens
         vocabulary = setting.vocabulary
         vocabulary.require_tokenizer("constrain_after")
-        specs = [s if name_of(s) in _DEFERRED else "" for s in self._params.logits_processors]
+        specs = [s if _waits(s) else "" for s in self._params.logits_processors]
         setting = replace(setting, shown=vocabulary.special_markers)
         opening = build_opening(prompt, specs, setting, shared.processor, marker=text)
         setting = replace(setting, output_start=opening.output_start)
-        # By their index in `logits_processors`.
+        # The constraints that wait, by their index in `logits_processors`.
         self.constraints = {
             at: opening.constraints.get(at) or shared.processor(at, setting)
             for at, spec in enumerate(specs)
@@ -53,7 +52,7 @@ class Thought:
         self._marker = Marker(text, vocabulary, setting.end_tokens)
 
     def share_out(self, longest: int | None, room: int, steps: int) -> tuple[int, int | None]:
-        """`max_tokens` and `max_free_tokens`, given the `longest` answer if that is known.
+        """Returns `max_tokens` and `max_free_tokens`, given the `longest` answer if it is known.
 
         The context has `room` for so many tokens, and the response for so many `steps`.
         """
@@ -89,7 +88,7 @@ class Thought:
 def refuse_constraining_a_thought(
     prompt: Prompt, tokens: Ints, params: Params, vocabulary: Vocabulary
 ) -> None:
-    specs = [spec for spec in params.logits_processors if name_of(spec) in _DEFERRED]
+    specs = [spec for spec in params.logits_processors if _waits(spec)]
     if not specs or params.constrain_after is not None:
         return
     closing = _open_block(prompt, tokens, vocabulary)
@@ -113,8 +112,13 @@ def refuse_ranking_a_thought(prompt: Prompt, tokens: Ints, vocabulary: Vocabular
         )
 
 
+def _waits(spec: Spec) -> bool:
+    kind = constraint_kind(spec)
+    return kind is not None and kind.waits_for_marker
+
+
 def _open_block(prompt: Prompt, tokens: Ints, vocabulary: Vocabulary) -> str | None:
-    """The tag that closes the block which the prompt has just opened. Token ids go as given."""
+    """Returns the tag that closes a block which the prompt has just opened, unless it is ids."""
     if vocabulary.has_encoder or not isinstance(prompt, str | Chat):
         return None
     tail = vocabulary.marked_pieces.join(tokens[-_TAIL:].tolist()).decode(errors="replace")

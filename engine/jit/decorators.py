@@ -63,6 +63,11 @@ def jit_inline(function: Callable[..., T]) -> Callable[..., T]:
     return cast(Callable[..., T], dispatcher)
 
 
+def compile_for(function: Any, *arguments: object) -> None:
+    """Compiles a function for arguments of these types, without running it."""
+    function.compile(tuple(map(numba.typeof, arguments)))
+
+
 def _cached(function: F, **options: Any) -> F:
     """Keeps the machine code on disk: beside the source, or else under the user's home."""
     # numba names the cache after the function, and notices a change only to its own file. It

@@ -5,10 +5,12 @@ arrays that go with it, and compiled code makes arrays of them again.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from ..arrays import Array
+from ..arrays import Array, Ints
+from .decorators import compiled
 
 
 def reference_to(array: Array) -> tuple[int, int]:
@@ -59,3 +61,22 @@ def emit_array(context: Any, builder: Any, kind: Any, address: Any, sizes: list[
         array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
     )
     return array._getvalue()
+
+
+def join_arrays(refs: Ints) -> tuple[Ints, Ints]:
+    """Concatenates the arrays of 32-bit values behind `refs` [n, 2].
+
+    Returns the number of each element's array, and the elements as int32.
+    """
+    words = np.empty(refs[:, 1].sum(), np.int32)
+    _copy_all(np.ascontiguousarray(refs), words)
+    return np.arange(len(refs)).repeat(refs[:, 1]), words
+
+
+@compiled
+def _copy_all(refs: Ints, words: Ints) -> None:
+    count = 0
+    for at in range(len(refs)):
+        for word in view(refs[at], np.int32):
+            words[count] = word
+            count += 1

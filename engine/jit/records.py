@@ -4,7 +4,10 @@ from typing import Annotated, Any, ClassVar, get_type_hints
 
 import numpy as np
 
-# The types of a record's fields.
+from ..arrays import Array
+from .pointers import reference_to
+
+# The types of a record's fields. A field may also be another record.
 Flag = Annotated[bool, np.bool_]
 I8 = Annotated[int, np.int8]
 I16 = Annotated[int, np.int16]
@@ -12,7 +15,7 @@ I32 = Annotated[int, np.int32]
 I64 = Annotated[int, np.int64]
 F32 = Annotated[float, np.float32]
 F64 = Annotated[float, np.float64]
-# The address and length of an array that lies outside the record. See `view`.
+# The address and length of an array that lies outside the record. `pointers.view` reads it.
 Ref = Annotated[Any, (np.int64, 2)]
 
 
@@ -27,4 +30,36 @@ class Record:
     def __init_subclass__(cls) -> None:
         hints = get_type_hints(cls, include_extras=True)
         del hints["dtype"]
-        cls.dtype = np.dtype([(name, t.__metadata__[0]) for name, t in hints.items()], align=True)
+        fields = [
+            (name, hint.__metadata__[0] if hasattr(hint, "__metadata__") else hint.dtype)
+            for name, hint in hints.items()
+        ]
+        cls.dtype = np.dtype(fields, align=True)
+
+
+class Struct:
+    """Python's handle on one record. Fields start at zero, and a `Ref` as an empty array."""
+
+    def __init__(self, kind: type[Record], **fields: object) -> None:
+        self.array: Array = np.zeros(1, kind.dtype)  # the form that compiled functions take
+        self.record: Any = self.array[0]
+        self._kept: list[object] = []
+        self.set(**fields)
+
+    def set(self, **fields: object) -> None:
+        """Writes fields. An array goes into a `Ref`, and a `Struct` is copied into a nested
+        record. The arrays that the record then points at live as long as this handle.
+        """
+        record = self.record
+        for name, value in fields.items():
+            if isinstance(value, np.ndarray):
+                self._kept.append(value)
+                value = reference_to(value)
+            elif isinstance(value, Struct):
+                self._kept.append(value)
+                value = value.record
+            record[name] = value
+
+    def keep_alive(self, owner: object) -> None:
+        """Holds on to memory that the record points at by way of another array."""
+        self._kept.append(owner)

@@ -6,7 +6,7 @@ from .decorators import jit_helper
 
 @jit_helper
 def count_below(values: Array, value: int) -> int:
-    """How many of the sorted `values` are less than `value`."""
+    """Returns how many of the sorted `values` are less than `value`."""
     low, high = 0, len(values)
     while low < high:
         middle = (low + high) >> 1
@@ -19,14 +19,14 @@ def count_below(values: Array, value: int) -> int:
 
 @jit_helper
 def contains(values: Array, value: int) -> bool:
-    """Whether the sorted `values` hold `value`."""
+    """`values` must be sorted."""
     place = count_below(values, value)
     return bool(place < len(values) and values[place] == value)
 
 
 @jit_helper
 def sort_indices(order: Ints, keys: Floats, spare: Ints) -> None:
-    """A stable merge sort of indices into `keys`. numba's own takes seconds to compile."""
+    """Sorts indices into `keys` by a stable merge sort. numba's own takes seconds to compile."""
     size = 1
     while size < len(order):
         for start in range(0, len(order), 2 * size):

@@ -13,7 +13,7 @@ import numpy as np
 from ..cache.nodes import Paths
 from ..results import TokenLogprob
 from ..search.selection import Top
-from .report import Report
+from .generation import GenerationReport
 
 T = TypeVar("T")
 
@@ -41,7 +41,9 @@ class Lazy(Sequence[T]):
         return next(self._make(range(index, index + 1)))
 
 
-class LazyReport(Report):
+class LazyReport(GenerationReport):
+    _LOGPROB_VALUES = 1 / 16  # They stay in their arrays.
+
     def prompt_logprobs(self) -> Any:
         if not (scores := self._request.prompt_scores):
             return None

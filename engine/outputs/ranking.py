@@ -1,88 +1,80 @@
 """A finished ranking as its `RankResult`."""
 
 import math
-import time
 from itertools import repeat
 
 from ..arrays import NONE
-from ..catalog.catalog import Catalog
-from ..catalog.index.trie import Trie
 from ..core.request import Request
 from ..errors import NoLegalOutput
-from ..processors.text import TextRules, decode
-from ..results import End, Ranked, RankResult, RankUsage
-from ..search.rank.ranking import Ranking
+from ..processors.text import decode_all
+from ..results import Ranked, RankResult, RankUsage
+from ..search.rank.ranking import Outcome, Ranking
+from ..tokenizer.vocabulary import Vocabulary
+from .base import Report
+from .columns import from_columns
 
-_SMALL = 256  # results: a hop to another thread would cost about as much as reporting these
+_RESULT_VALUES = 16  # what one result counts for in `size`
 
 
-class RankReport:
-    def __init__(
-        self,
-        request: Request,
-        ranking: Ranking,
-        catalog: Catalog,
-        trie: Trie,
-        end: End,
-        text: TextRules,
-        forced: list[int],
-    ) -> None:
-        """`forced` is the first token that the checkpoint demands, if it does."""
-        self._request, self._ranking, self._catalog, self._trie = request, ranking, catalog, trie
-        self._end, self._text, self._forced = end, text, forced
+class RankReport(Report[RankResult]):
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        super().__init__(request, vocabulary)
+        assert isinstance(request.search, Ranking)
+        self._ranking = request.search
 
     @property
-    def is_small(self) -> bool:
-        return len(self._ranking.standings) <= _SMALL
+    def size(self) -> int:
+        return _RESULT_VALUES * self._ranking.count
 
     def result(self) -> RankResult:
-        request, ranking = self._request, self._ranking
-        leaders, (least, most) = ranking.leaders(), ranking.log_mass()
-        if not len(leaders) and not ranking.ran_out_of:
+        request, catalog, outcome = self._request, self._ranking.catalog, self._ranking.outcome()
+        if not len(outcome.leaders) and not outcome.is_cut_short:
             raise NoLegalOutput(
                 "The model gives no legal entry a probability. An entry that holds an end token "
                 'needs end "none"; if none does, try the server with --dtype float32.'
             )
-        sequences = self._trie.sequences(leaders["position"])
-        entries = self._trie.order[leaders["position"]]
-        names = self._catalog.labels(entries)
-        attributes = self._catalog.attributes(entries) or repeat(None, len(entries))
-        columns = (leaders[name].tolist() for name in ("end_token", "logprob", "score"))
-        results = [
-            Ranked(
-                name,
-                decode(self._text.pieces.join(tokens).removeprefix(self._text.lead)),
-                self._forced + tokens + [end_token] * (self._end == "eos" and end_token != NONE),
-                logprob,
-                score,
-                math.exp(min(logprob - most, 0)),
-                own,
-            )
-            for name, own, tokens, end_token, logprob, score in zip(
-                names, attributes, sequences, *columns, strict=True
-            )
-        ]
-        proven, passes = ranking.proven(leaders), int(request.state.record["passes"])
-        warnings = [request.warning, self._shortfall(proven, len(leaders))]
+        least, most = outcome.log_mass
+        passes = int(request.counters["passes"])
         return RankResult(
-            results,
-            proven,
+            self._results(outcome),
+            outcome.proven,
             (math.exp(least), math.exp(most)),
-            self._end,
-            RankUsage(len(request.prompt), request.cached_tokens, ranking.rows, passes),
-            request.timing(time.monotonic()),
-            " ".join(filter(None, warnings)) or None,
-            self._catalog.version or None,
+            catalog.end,
+            RankUsage(len(request.prompt), request.cached_tokens, outcome.rows, passes),
+            self._timing(),
+            " ".join(filter(None, [request.warning, self._shortfall(outcome)])) or None,
+            catalog.scope.catalog.version or None,
         )
 
-    def _shortfall(self, proven: int, found: int) -> str | None:
+    def _results(self, outcome: Outcome) -> list[Ranked]:
+        ranking, leaders, vocabulary = self._ranking, outcome.leaders, self._vocabulary
+        catalog, trie = ranking.catalog.scope.catalog, ranking.catalog.scope.trie
+        entries, sequences = trie.order[leaders["position"]], trie.sequences(leaders["position"])
+        texts = vocabulary.showing(vocabulary.special_markers).join_all(sequences)
+        shows_end, logprobs = ranking.catalog.end == "eos", leaders["logprob"].tolist()
+        return from_columns(
+            Ranked,
+            len(leaders),
+            catalog.labels(entries),
+            decode_all(map(bytes.removeprefix, texts, repeat(ranking.lead.encode()))),
+            [
+                ranking.forced + tokens + [end] * (shows_end and end != NONE)
+                for tokens, end in zip(sequences, leaders["end_token"].tolist(), strict=True)
+            ],
+            logprobs,
+            leaders["score"].tolist(),
+            [math.exp(min(logprob - outcome.log_mass[1], 0)) for logprob in logprobs],
+            catalog.attributes(entries) or repeat(None),
+        )
+
+    def _shortfall(self, outcome: Outcome) -> str | None:
         ranking = self._ranking
-        if not ranking.ran_out_of or proven == ranking.count:
+        if not outcome.is_cut_short or outcome.proven == ranking.count:
             return None
-        cause, advice = f"max_rows ({ranking.budget.rows})", "raise max_rows"
-        if ranking.ran_out_of == "slots":
+        cause, advice = f"max_rows ({ranking.limits.rows})", "raise max_rows"
+        if outcome.rows < ranking.limits.rows:
             cause, advice = "the whole cache", "shorten the prompt, or raise --cache-tokens"
         return (
-            f"The search used up {cause}, and proved {proven} of the {found} results that it "
-            f"found. Lower n, or {advice}."
+            f"The search used up {cause}, and proved {outcome.proven} of the "
+            f"{len(outcome.leaders)} results that it found. Lower n, or {advice}."
         )

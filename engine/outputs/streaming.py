@@ -10,8 +10,8 @@ from ..arrays import Ints
 from ..processors.text import decode
 from ..results import LiveBeam, Progress, Result
 from ..search.base import BeamSnapshot
-from ..state import GOES_ON
-from .report import Report
+from ..search.beam.state import GOES_ON
+from .generation import GenerationReport
 
 _LEADING_BEAMS = 8
 # Each update repeats the beams' unsettled text. So that a stream's size stays in proportion to its
@@ -30,7 +30,7 @@ class _Stream:
 
 
 class StreamDetokenizer:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: GenerationReport) -> None:
         self._report, self._search = report, report.search
         self._streams: dict[int, _Stream] = defaultdict(_Stream)
         self.has_begun = False
@@ -38,7 +38,7 @@ class StreamDetokenizer:
 
     @property
     def unsettled(self) -> int:
-        """About how many tokens of each beam or sample the next update has to read."""
+        """Is about how many tokens of each beam or sample the next update has to read."""
         settled = self._streams[0].depth if self._search.params.uses_beams else self._last_update
         return self._search.length - settled
 
@@ -71,8 +71,8 @@ class StreamDetokenizer:
         return replace(progress, prompt_logprobs=self._report.prompt_logprobs())
 
     def _settle(self, index: int, rivals: Ints, reasons: Ints, live: int) -> Progress:
-        """Any of the nodes `rivals` may yet become the output. The first `live` of them are still
-        growing, and the others have ended for their `reasons`.
+        """Reports the text that the nodes `rivals` share, since any may become the output. The
+        first `live` of them are still growing, and the others have ended for their `reasons`.
         """
         stream, endings = self._streams[index], self._search.endings
         paths = self._search.history.paths(rivals, stream.depth)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Self
 
@@ -13,9 +13,9 @@ from .. import limits
 from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest
 from ..model.generation_config import SearchDefaults
-from .base import Remembering, Restriction, Setting
+from .base import Processor, Remembering, Restriction, Setting
 from .mask import Mask
-from .specs import Spec, name_of
+from .specs import Arguments
 
 _FEW_FOLLOWERS = 64
 _SPELLED_AT_ONCE = 256  # words: a tokenizer takes about 150 bytes for each character
@@ -72,6 +72,11 @@ class _Followers:
 
 class NoRepeatNgram(Remembering, Restriction):
     """Never repeat a run of `size` tokens, the prompt's included."""
+
+    @classmethod
+    def need_no_prompt(cls, each: Sequence[Arguments]) -> Sequence[int]:
+        """The shortest bans all that the longer ones do."""
+        return sorted(range(len(each)), key=lambda at: each[at]["size"])[1:]
 
     def __init__(self, setting: Setting, size: int) -> None:
         if not 1 <= size <= limits.NGRAM:
@@ -153,9 +158,14 @@ class BadWords(BanSequences):
 
 
 def checkpoint_bans(
-    defaults: SearchDefaults, setting: Setting, specs: Sequence[Spec], has_forced_first: bool
+    defaults: SearchDefaults,
+    setting: Setting,
+    kinds: Collection[type[Processor]],
+    has_forced_first: bool,
 ) -> Iterator[Restriction]:
-    """Those of a generation config, as transformers applies them, beside a request's `specs`."""
+    """Yields a generation config's bans, as transformers applies them. `kinds` are those of the
+    request's own processors.
+    """
 
     def known(tokens: Sequence[int]) -> list[int]:
         return [token for token in tokens if 0 <= token < setting.vocabulary.size]
@@ -164,7 +174,7 @@ def checkpoint_bans(
         ban.name = f"the checkpoint's {name}"
         return ban
 
-    if (size := defaults.no_repeat_ngram_size) and "no_repeat_ngram" not in map(name_of, specs):
+    if (size := defaults.no_repeat_ngram_size) and NoRepeatNgram not in kinds:
         yield named("no_repeat_ngram_size", NoRepeatNgram(setting, size))
     if words := defaults.bad_words_ids:
         ends = [[token] for token in setting.end_tokens.tolist()]

@@ -20,6 +20,7 @@ from ..results import Attributes, Entry
 from ..tokenizer.output_start import OutputStart
 from ..tokenizer.vocabulary import Vocabulary
 from .mask import Mask
+from .specs import Arguments
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,38 @@ class Processor:
     treats_rows_independently = True
     reserves = 0  # tokens at the output's end, which the processors before it must leave to it
 
+    # The intake asks a processor's class these questions before it builds anything. `args` may
+    # not have been checked yet, and `each` holds those of all its kind in one request.
+
+    @classmethod
+    def is_quick(cls, args: Arguments) -> bool:
+        """Returns whether building it takes less time than a hop to another thread."""
+        return False
+
+    @classmethod
+    def table_bytes(cls, size: int) -> int:
+        """Returns the memory that it will keep, given the size of its arguments in characters."""
+        return 0
+
+    @classmethod
+    def needs_compiling(cls, args: Arguments, vocabulary: Vocabulary) -> bool:
+        """Returns whether building it will have to wait for a grammar compiler."""
+        return False
+
+    @classmethod
+    def check_together(cls, each: Sequence[Arguments]) -> None:
+        """Refuses processors that are within their own limits, but not within a request's."""
+
+    @classmethod
+    def need_no_prompt(cls, each: Sequence[Arguments]) -> Sequence[int]:
+        """Returns the indices of those that may skip the prompt, since another one covers it."""
+        return ()
+
     def check(self, params: Params) -> None:
         """Refuses a search that it cannot serve."""
 
     def after(self, history: Ints) -> Self:
-        """The same for another prompt of its request. Most read no prompt, and so are shared."""
+        """Returns the processor for another of the request's prompts. Most can be shared."""
         return self
 
     def initial(self, plan: Plan) -> Array:
@@ -102,46 +130,50 @@ class Restriction(Processor):
 class Constraint(Restriction):
     """Says which whole outputs are legal. It is only ever advanced by tokens that it allowed."""
 
+    # It decides where the output starts. It is built before the prompt's last tokens are settled,
+    # and so must not read them.
+    opens_output = False
+    waits_for_marker = True  # Under `constrain_after`, it holds only for what follows the marker.
     closed = False  # An output is complete only when this constraint ends it.
     merges_texts = False
     is_narrowed = False  # It may rule out texts that the request allows, so nothing can be proven.
     ends_without_token = False
     closers: Ints | None = None  # the tokens that close a phrase, if its end token stands for them
     longest: int | None = None  # the most tokens that an output can have
-    most_entries = 0  # that `entries_of` may give for one output
+    most_entries = 0  # the most that `entries_of` gives for one output
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
     # True if it is spelled for `Setting.output_start`, and False if for the prompt as given.
     fits_start = False
-    beginnings: Sequence[str] = ()  # of all its outputs, if it can be spelled for a healed place
+    beginnings: Sequence[str] = ()  # the texts of all its outputs, if it allows token healing
     trie: TrieView | None = None  # its outputs, if it has them in a form that the step can walk
     begins_late = False  # Each beam enters it at a step of its own, so the step cannot walk `trie`.
 
     def entries_of(self, outputs: list[list[int]]) -> Naming | None:
-        """What it calls these complete outputs, if it names them. They begin where it does."""
+        """Returns its names for these complete outputs, if it has any. They start where it does."""
         return None
 
     def outputs(self, most: int) -> list[list[int]] | None:
-        """If it `merges_texts` and allows no more than `most` texts: each in its usual tokens."""
+        """Returns the usual tokens of each text, if it `merges_texts` and allows at most `most`."""
         return None
 
     def trie_nodes(self, states: Array) -> Ints:
-        """If it has a `trie`: where each beam stands in it."""
+        """Returns where each beam stands in `trie`."""
         return states
 
     def is_free(self, states: Array) -> Bools | None:
-        """If outputs begin with free text: which beams are still in it."""
+        """Returns which beams are still in the free text, if outputs begin with one."""
         return None
 
     def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
-        """If `ends_without_token`: which candidates complete an output, and which can go on."""
+        """Under `ends_without_token`, returns which candidates are whole and which can go on."""
         raise NotImplementedError
 
     def accepts(self, text: bytes) -> bool:
-        """Whether an output that ends early, as at a stop string, is legal."""
+        """Returns whether an output that ends early, as at a stop string, is legal."""
         return False
 
     def runs(self, states: Array, limit: int) -> Ints:
-        """[beams, n <= limit]: the next tokens, for as long as no beam has a choice.
+        """Returns the next tokens, [beams, n <= limit], for as long as no beam has a choice.
 
         A beam that ends sooner is padded with -1. The last token of an output is left out,
         since nothing follows it.
@@ -153,9 +185,9 @@ class Goal(Constraint):
     """Something that every output must come to hold. The beam keeps room for progress toward it."""
 
     def needed(self, states: Array) -> Ints:
-        """How many more tokens surely suffice to meet it."""
+        """Returns how many more tokens surely suffice to meet it."""
         raise NotImplementedError
 
     def offers(self, states: Array) -> tuple[Ints, Ints]:
-        """(row, token) for the tokens that should be candidates however unlikely they are."""
+        """Returns (row, token) for the tokens that must be candidates however unlikely they are."""
         raise NotImplementedError

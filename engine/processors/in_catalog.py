@@ -6,17 +6,30 @@ import numpy as np
 
 from ..arrays import Array, Bools, Ints
 from ..catalog.query.scope import Item, Query, Scope
+from ..catalog.query.walk import TrieView
 from ..errors import InvalidRequest
 from ..params import Params
-from ..results import Entry
+from ..results import End, Entry
 from .base import Constraint, Naming, Setting
 from .mask import Mask
+from .specs import Arguments
+
+_FEW_IDS = 256
 
 
 class InCatalog(Constraint):
     """Every output is an entry of the catalog called `name`, or one of `entries`."""
 
     closed = True
+    opens_output = True
+    longest: int
+    trie: TrieView
+
+    @classmethod
+    def is_quick(cls, args: Arguments) -> bool:
+        """Inline entries have to be spelled, and a filter may have a whole column to scan."""
+        is_named = args.get("entries") is None and args.get("filter") is None
+        return is_named and _are_few_ids(args.get("include")) and _are_few_ids(args.get("exclude"))
 
     def __init__(
         self,
@@ -46,21 +59,25 @@ class InCatalog(Constraint):
             filter=filter,
             skip_unspellable=skip_unspellable,
         )
-        scope = Scope(query, setting.catalogs, setting.output_start)
-        end = scope.end(end, setting.output_start)
-        self._scores_end, self._end_tokens = end != "none", setting.end_tokens
-        if self._scores_end:
-            setting.require_end_token()
-        if end == "boundary":
-            setting.vocabulary.require_tokenizer('end "boundary"')
+        self.scope = scope = Scope(query, setting.catalogs, setting.output_start)
+        self.end = scope.end(end, setting.output_start)
+        self._scores_end, self._end_tokens = self.end != "none", setting.end_tokens
+        self._check_end(self.end, setting)
+        if self.end == "boundary":
             self.closers = setting.vocabulary.closers(setting.output_start.closers)
         self._catalog, self._trie = scope.catalog, scope.trie
-        self._view = self.trie = scope.view(self._scores_end)
+        self.trie = scope.view(self._scores_end)
         self.fits_start, self.warning = scope.fits_start, scope.warning
         self.beginnings = scope.beginnings(setting.output_start)
         self.longest = scope.trie.longest + self._scores_end
         self.most_entries = scope.trie.most_shared
         self.ends_without_token = not self._scores_end
+
+    def _check_end(self, end: End, setting: Setting) -> None:
+        if end != "none":
+            setting.require_end_token()
+        if end == "boundary":
+            setting.vocabulary.require_tokenizer('end "boundary"')
 
     def check(self, params: Params) -> None:
         if self._trie.is_nested and not self._scores_end and params.stochastic_beams:
@@ -78,7 +95,7 @@ class InCatalog(Constraint):
 
     def entries_of(self, outputs: list[list[int]]) -> Naming:
         sequences = [tokens[:-1] for tokens in outputs] if self._scores_end else outputs
-        owners, entries = self._view.entries(self._trie.find(sequences))
+        owners, entries = self.trie.entries(self._trie.find(sequences))
         catalog, version = self._catalog, self._catalog.version or None
         names, rows = catalog.labels(entries), owners.tolist()
         if rows == list(range(len(outputs))):
@@ -100,13 +117,20 @@ class InCatalog(Constraint):
         return self._trie.follow(states, tokens, places, places + 1)
 
     def restrict(self, states: Array, mask: Mask) -> None:
-        rows, children = self._view.children(states)
+        rows, children = self.trie.children(states)
         legal = mask.empty()
         legal.allow(rows, self._trie.nodes["token"][children])
         if self._scores_end:
-            legal.set_ends(self._end_tokens, self._view.is_entry(states))
+            legal.set_ends(self._end_tokens, self.trie.is_entry(states))
         mask.keep(legal)
 
     def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
         nodes = self.advance(states, tokens)
-        return self._view.is_entry(nodes), self._trie.has_children(nodes)
+        return self.trie.is_entry(nodes), self._trie.has_children(nodes)
+
+
+def _are_few_ids(items: object) -> bool:
+    """A string that turns out to be no id is tokenized, so only short ones count."""
+    if not isinstance(items, list | tuple) or len(items) > _FEW_IDS:
+        return items is None
+    return all(type(item) is int or (type(item) is str and len(item) <= 32) for item in items)

@@ -22,6 +22,9 @@ class ForcePrefix(Constraint):
     # change. Beside a catalog or grammar, any spelling will do. So the state is the number of
     # bytes written, or of tokens if the request gave tokens.
 
+    opens_output = True
+    waits_for_marker = False
+
     def __init__(
         self,
         setting: Setting,

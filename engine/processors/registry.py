@@ -1,7 +1,7 @@
 """Processors by name: the built-ins, and the plugins from options and entry points."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -9,22 +9,24 @@ from typing import Any
 from ..errors import InvalidRequest, LoadError, nearest, quote
 from . import arguments
 from .bans import BadWords, BanTokens, NoRepeatNgram
-from .base import Processor, Setting
-from .grammar.constraints import GRAMMARS
+from .base import Constraint, Processor, Setting
+from .grammar.constraints import Grammar, JsonSchema, Regex
 from .in_catalog import InCatalog
 from .plugins import NAMED_SHAPES, Plugin, parameters_of
 from .prefix import ForcePrefix
 from .require import Require
-from .specs import Spec, arguments_of, name_of
+from .specs import Arguments, Spec, arguments_of, name_of
 
-_BUILT_INS: dict[str, Callable[..., Processor]] = {
+_BUILT_INS: dict[str, type[Processor]] = {
     "bad_words": BadWords,
     "ban_tokens": BanTokens,
     "catalog": InCatalog,
     "force_prefix": ForcePrefix,
+    "grammar": Grammar,
+    "json_schema": JsonSchema,
     "no_repeat_ngram": NoRepeatNgram,
+    "regex": Regex,
     "require": Require,
-    **GRAMMARS,
 }
 _PARAM = "logits_processors"
 
@@ -63,7 +65,7 @@ class Registry:
         return [ProcessorInfo(name, kind.description, kind.arguments) for name, kind in kinds]
 
     def check(self, given: Spec) -> Spec:
-        """All that is known before it is built, which may take long.
+        """Checks all that can be checked before it is built, which may take long.
 
         Returns `given`, or a copy if some argument had to be made a plain value.
         """
@@ -81,7 +83,7 @@ class Registry:
         return given if checked is args else {"name": name, "args": checked}
 
     def build(self, spec: Spec, setting: Setting) -> Processor:
-        """Of a `spec` that has passed `check`."""
+        """`spec` must have passed `check`."""
         name = name_of(spec)
         try:
             processor = self._kinds[name].build(setting, arguments_of(spec))
@@ -91,9 +93,22 @@ class Registry:
         return processor
 
 
-def is_constraint(spec: Spec) -> bool:
-    """Whether it says which whole outputs are legal."""
-    return name_of(spec) in ("catalog", "force_prefix", "require", *GRAMMARS)
+def kind_of(spec: Spec) -> type[Processor]:
+    """Returns the class that says what a processor needs. A plugin has the base class's needs."""
+    return _BUILT_INS.get(name_of(spec), Processor)
+
+
+def constraint_kind(spec: Spec) -> type[Constraint] | None:
+    """Returns the processor's class, if it says which whole outputs are legal."""
+    return kind if issubclass(kind := kind_of(spec), Constraint) else None
+
+
+def by_kind(specs: Sequence[Spec]) -> dict[type[Processor], dict[int, Arguments]]:
+    """Returns the arguments of each kind's processors, by their index in `specs`."""
+    kinds: dict[type[Processor], dict[int, Arguments]] = {}
+    for at, spec in enumerate(specs):
+        kinds.setdefault(kind_of(spec), {})[at] = arguments_of(spec)
+    return kinds
 
 
 def _target_of(point: EntryPoint) -> str:

@@ -11,7 +11,7 @@ from ..tokenizer.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Goal, Plan, Setting
 from .mask import Mask
-from .specs import Spec, arguments_of, name_of
+from .specs import Arguments
 
 _MATCH, _MET, _LEFT = range(3)  # a state's columns: in the automaton, phrase bits, tokens left
 _NEVER = 1 << 20
@@ -22,6 +22,18 @@ class Require(Goal):
     """Every output holds all of `phrases`. A list within the list gives alternatives."""
 
     # A phrase counts in any spelling. To finish one, the search is offered its usual tokens.
+
+    @classmethod
+    def table_bytes(cls, size: int) -> int:
+        """Its automaton has a state and a column for each byte of the phrases."""
+        return 6 * min(size, 4096) ** 2
+
+    @classmethod
+    def check_together(cls, each: Sequence[Arguments]) -> None:
+        texts = (text for args in each for group in _groups(args["phrases"]) for text in group)
+        if len(each) > 1 and sum(len(t.encode()) for t in texts) > (most := limits.REQUIRED_BYTES):
+            message = f"require: the phrases of all processors must fit in {most} bytes together."
+            raise InvalidRequest(message, "logits_processors")
 
     def __init__(self, setting: Setting, phrases: list[str | list[str]]) -> None:
         groups = _groups(phrases)
@@ -125,23 +137,12 @@ class Require(Goal):
         return costs
 
 
-def check_all_phrases(specs: Sequence[Spec]) -> None:
-    """Each `require` takes memory by the square of its size, so their sum has a limit too."""
-    lists = (arguments_of(spec)["phrases"] for spec in specs if name_of(spec) == "require")
-    sizes = [
-        sum(len(text.encode()) for group in _groups(phrases) for text in group) for phrases in lists
-    ]
-    if len(sizes) > 1 and sum(sizes) > (most := limits.REQUIRED_BYTES):
-        message = f"require: the phrases of all processors must fit in {most} bytes together."
-        raise InvalidRequest(message, "logits_processors")
-
-
 def _groups(phrases: list[str | list[str]]) -> list[list[str]]:
     return [[phrase] if isinstance(phrase, str) else phrase for phrase in phrases]
 
 
 def _usual(phrase: str, normalized: bytes, vocabulary: Vocabulary) -> list[int]:
-    """The tokens of a phrase after a space, and within a word."""
+    """Returns the tokens of a phrase after a space, and within a word."""
     text = normalized.decode(errors="replace")
     spaced, bare = map(vocabulary.spell_exactly, (" " + text.removeprefix(" "), text))
     if spaced is None or vocabulary.markers.misspelled(phrase):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Spec = str | Mapping[str, Any]  # a name, or {"name": ..., "args": {...}}
+Arguments = Mapping[str, Any]
 
 
 def name_of(spec: Spec) -> str:
@@ -11,6 +12,6 @@ def name_of(spec: Spec) -> str:
     return name if isinstance(name, str) else ""
 
 
-def arguments_of(spec: Spec) -> Mapping[str, Any]:
+def arguments_of(spec: Spec) -> Arguments:
     args = spec.get("args") if isinstance(spec, Mapping) else None
     return args if isinstance(args, Mapping) else {}

@@ -22,7 +22,7 @@ def decode(text: bytes) -> str:
 
 
 def without_lead(text: bytes, lead: bytes) -> bytes:
-    """Nothing is left of a text that has not yet got past the lead."""
+    """Cuts the lead off a text. Nothing is left of one that has not yet got past it."""
     return b"" if lead.startswith(text) else text.removeprefix(lead)
 
 

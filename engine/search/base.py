@@ -1,15 +1,16 @@
-"""What a step asks of a request's search, beyond the record that compiled code works on."""
+"""The Python side of a request's search: its records, and the hooks that a step may call."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..arrays import Array
 from ..cache.nodes import History
+from ..jit.records import Struct
 from ..processors.mask import Mask
 from ..state import Forest, State
-from .selection import Findings, Probes
+from .offers import Offers
+from .selection import Findings
 from .table import RowTable
 
 
@@ -21,56 +22,59 @@ class BeamSnapshot:
     finished: Array  # of `Hypothesis`
 
 
-class Search(ABC):
-    """A step calls the methods that take a table only if the record's flags ask for that.
-    There, `at` is the request's number in the table.
+class Search:
+    """Compiled code advances a search. A step calls a hook below only if the flag that the hook
+    names is set in the request's `Hooks`. There, `at` is the request's number in the table.
     """
 
-    _beams: Array  # of `Beam`: the nodes that the next pass gives logit rows
-
-    def __init__(self) -> None:
-        self.state = State()
-        self.history: History  # from when the request first runs
+    def __init__(self, own: Struct, beams: Array, **parts: object) -> None:
+        """`own` is the search's own record, `beams` has room for its tips, and `parts` are
+        further fields of `RequestState`.
+        """
+        self._own, self._beams = own, beams
+        self.state = State(search=own.array, beams=beams, beam_count=1, **parts)
+        self.history: History  # is set when the request first runs
 
     @property
     def length(self) -> int:
-        """Steps taken."""
+        """Is the number of steps taken."""
         return int(self.state.record["length"])
 
     @property
-    def most_new_nodes(self) -> int:
-        """That `begin` or `follow` may add."""
+    def first_nodes(self) -> int:
+        """Is the most nodes that `begin` allocates."""
         return 0
 
     def begin(self, forest: Forest, request_index: int, history: History) -> None:
+        """Makes the tree's root the only tip."""
         self.history = history
         self._beams[0]["node"] = root = history.root
         self.state.set(first_node=root, last_node=root, cursor=root)
 
     def restrict(self, mask: Mask) -> None:
-        """If it `has_masks`: clears the tokens that it rules out, on a row for each beam."""
+        """`has_masks`: clears the illegal tokens in `mask`, which has a row for each beam."""
         raise NotImplementedError
 
     def apply(self, scores: Tensor, beams: slice) -> Tensor:
-        """If it `has_plugins`: the scores of these beams, as its plugins leave them."""
+        """`has_plugins`: runs the processors on the scores of these beams."""
         raise NotImplementedError
 
-    @abstractmethod
-    def probes(self, table: RowTable, at: int) -> Probes:
-        """If it `has_probes`: the tokens whose values it wants, whatever their rank."""
+    def offers(self, table: RowTable, at: int) -> Offers:
+        """`has_offers`: returns the tokens that must be candidates, however unlikely they are."""
+        raise NotImplementedError
 
     def review(self, candidates: Array) -> None:
-        """If it `follows_steps`: may amend what the compiled step has judged of its candidates."""
-        return
+        """`follows_steps`: amends the compiled step's verdict on the candidates."""
+        raise NotImplementedError
 
-    @abstractmethod
     def follow(self, forest: Forest, findings: Findings, at: int, candidates: Array) -> None:
-        """If it `follows_steps`: catches up with the step that has just been committed."""
+        """`follows_steps`: catches up with the step that has just been committed."""
+        raise NotImplementedError
 
     def cut_short(self, forest: Forest, request_index: int) -> None:
-        """Ends where it stands, if its next step can come to outgrow the whole cache."""
+        """Ends the search where it stands. Needed only if a step can outgrow the whole cache."""
         raise NotImplementedError
 
     def snapshot(self) -> BeamSnapshot:
-        """If it streams."""
+        """Copies the search's present state. Needed only if the search can be streamed."""
         raise NotImplementedError

@@ -13,14 +13,26 @@ from ..arrays import NONE, Array, Bools, Ints
 from ..catalog.index.trie import TRIE_NODE, child_for
 from ..catalog.query.walk import is_entry
 from ..jit.decorators import compiled
-from ..jit.pointers import view
+from ..jit.pointers import join_arrays, view
 from ..jit.sorting import contains
 from ..kernels.transfer import upload
 from ..state import Forest
 
 
+def ending_tokens(forest: Forest, request_indices: Ints) -> Ints | None:
+    """Returns the end tokens and closers of the requests that sum their ends, if any does."""
+    rules = forest.requests["output"]
+    if not len(summing := request_indices[rules["sums_ends"][request_indices]]):
+        return None
+    closers = rules["closers"][summing]
+    # Requests whose outputs start alike share one long array of closers, which is read once.
+    distinct = closers[np.unique(closers[:, 0], return_index=True)[1]]
+    _, tokens = join_arrays(np.concatenate([distinct, rules["end_tokens"][summing]]))
+    return np.unique(tokens).astype(np.int64)
+
+
 class Boundaries:
-    """Among some of a table's rows."""
+    """Finds those of a table's rows that stand after a whole entry, and sums their ends."""
 
     def __init__(self, forest: Forest, rows: Array, columns: Ints) -> None:
         """`columns` are all the tokens that may end an entry in these rows."""
@@ -28,7 +40,7 @@ class Boundaries:
         self._rows, self._ends, self._closes = find_boundaries(forest, rows, columns)
 
     def fold(self, values: Tensor, first_row: int = 0) -> None:
-        """In place, in logits or log-probabilities whose rows are those from `first_row` on."""
+        """Sums the ends in place. `values` are logits or log-probabilities from `first_row` on."""
         here = slice(*self._rows.searchsorted([first_row, first_row + len(values)]))
         arrays = [self._rows[here] - first_row, self._ends[here], self._closes[here]]
         rows, ends, closes, columns = upload([*arrays, self._columns], values.device)
@@ -40,11 +52,13 @@ class Boundaries:
 
 @compiled
 def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, Bools, Bools]:
-    """The rows that stand after an entry, which columns are their end tokens, and which end it."""
+    """Returns the rows after an entry, and for each which columns are end tokens or end it."""
     found, count = np.empty(len(rows), np.int64), 0
     for at in range(len(rows)):
         request = forest.requests[rows[at].request_index]
-        if request.sums_ends and is_entry(request, forest.nodes[rows[at].node].trie_node):
+        if request.output.sums_ends and is_entry(
+            request.catalog, forest.nodes[rows[at].node].trie_node
+        ):
             found[count] = at
             count += 1
     ends = np.empty((count, len(columns)), np.bool_)
@@ -57,11 +71,11 @@ def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, B
         if row.request_index != request_index:  # A request's rows stand together, and share these.
             request_index = row.request_index
             for column, token in enumerate(columns):
-                is_end[column] = contains(view(request.end_tokens, np.int32), token)
-                is_closer[column] = request.ends_at_boundary and contains(
-                    view(request.closers, np.int32), token
+                is_end[column] = contains(view(request.output.end_tokens, np.int32), token)
+                is_closer[column] = request.output.ends_at_boundary and contains(
+                    view(request.output.closers, np.int32), token
                 )
-        trie = view(request.trie, TRIE_NODE)
+        trie = view(request.catalog.trie, TRIE_NODE)
         for column, token in enumerate(columns):
             ends[at, column] = is_end[column]
             closes[at, column] = is_end[column] or (

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from ..arrays import Array, Bools, Ints
 from ..cache.nodes import read_paths
-from ..jit.decorators import compiled
-from ..jit.pointers import view
-from ..jit.records import Record, Ref
+from ..jit.pointers import join_arrays
 from ..kernels.interface import SelectionTable
 from ..kernels.reference import legal_tokens
 from ..kernels.transfer import upload
@@ -35,15 +33,16 @@ class Edits:
     def __init__(self, forest: Forest, rows: Array, scores: Tensor) -> None:
         self._forest, self._rows, self._scores = forest, rows, scores
         self._requests = forest.requests.take(rows["request_index"])
+        self._sampling = self._requests["sampling"]
 
     def process(self, table: SelectionTable, run_plugins: RunPlugins) -> None:
-        """All that comes before the narrowing. `table` gives the rows' legal tokens."""
-        requests, scores = self._requests, self._scores
-        is_beam = ~(requests["is_sampling"] | requests["draws"])
+        """Applies all that comes before `narrow`. `table` gives the rows' legal tokens."""
+        sampling, scores = self._sampling, self._scores
+        is_beam = ~(sampling["is_sampling"] | sampling["draws"])
         for some in self._listing("bias_tokens"):
             some._add_bias()
         self._divide_by_temperature(is_beam)
-        self._log_softmax(is_beam & ~requests["renormalize"])
+        self._log_softmax(is_beam & ~sampling["renormalize"])
         for some in self._listing("prompt_tokens"):
             some._penalize_repetition()
         self._penalize_occurrence()
@@ -52,15 +51,15 @@ class Edits:
         self._run_plugins(run_plugins)
         if max(table.mask_rows.max(), table.list_starts.max()) >= 0:
             scores.masked_fill_(~legal_tokens(table, scores.shape[1], scores.device), -math.inf)
-        self._divide_by_temperature(requests["draws"])
-        self._log_softmax(requests["draws"] | (is_beam & requests["renormalize"]))
+        self._divide_by_temperature(sampling["draws"])
+        self._log_softmax(sampling["draws"] | (is_beam & sampling["renormalize"]))
 
     def narrow(self) -> Tensor:
         """Applies top_k, top_p and min_p. Returns the best value that each row lost to them."""
-        requests, scores = self._requests, self._scores
-        if not requests["narrows"].any():
+        sampling, scores = self._sampling, self._scores
+        if not sampling["narrows"].any():
             return scores.new_full((len(scores),), -math.inf)
-        least = cutoffs(scores, requests["top_k"], requests["top_p"], requests["log_min_p"])
+        least = cutoffs(scores, sampling["top_k"], sampling["top_p"], sampling["log_min_p"])
         lost = scores.new_empty(len(scores))
         for rows in blocks(len(scores), scores):
             outside = scores[rows] < least[rows]
@@ -73,13 +72,13 @@ class Edits:
 
         If there are stochastic beams, returns the log-probabilities that the rows had before.
         """
-        requests, scores, drawn = self._requests, self._scores, None
-        if len(beams := np.flatnonzero(requests["is_stochastic"])):
-            self._log_softmax(requests["is_stochastic"] & requests["narrows"])
+        sampling, scores, drawn = self._sampling, self._scores, None
+        if len(beams := np.flatnonzero(sampling["is_stochastic"])):
+            self._log_softmax(sampling["is_stochastic"] & sampling["narrows"])
             drawn = scores.clone()
-            samples = np.where(requests["is_stochastic"], self._rows["beam"], samples)
-        if len(rows := np.flatnonzero(requests["draws"])):
-            seeds, positions = requests["seed"][rows], requests["length"][rows]
+            samples = np.where(sampling["is_stochastic"], self._rows["beam"], samples)
+        if len(rows := np.flatnonzero(sampling["draws"])):
+            seeds, positions = sampling["seed"][rows], self._requests["length"][rows]
             add_noise(scores, rows, seeds, positions, samples[rows])
         if len(beams):
             nodes = self._forest.nodes[self._rows["node"][beams]]
@@ -87,20 +86,20 @@ class Edits:
         return drawn
 
     def _listing(self, field: str) -> list["Edits"]:
-        """All the rows, in runs for which the tokens of this field make a short list."""
-        size = max(1, _MOST_PAIRS // max(1, int(self._requests[field][:, 1].max())))
+        """Splits the rows into runs for which the tokens of this field make a short list."""
+        size = max(1, _MOST_PAIRS // max(1, int(self._sampling[field][:, 1].max())))
         if size >= len(self._rows):
             return [self]
         runs = (slice(start, start + size) for start in range(0, len(self._rows), size))
         return [Edits(self._forest, self._rows[run], self._scores[run]) for run in runs]
 
     def _add_bias(self) -> None:
-        rows, tokens = join_arrays(self._requests["bias_tokens"])
+        rows, tokens = join_arrays(self._sampling["bias_tokens"])
         if len(rows):
-            self._add(rows, tokens, join_arrays(self._requests["bias_values"])[1].view(np.float32))
+            self._add(rows, tokens, join_arrays(self._sampling["bias_values"])[1].view(np.float32))
 
     def _divide_by_temperature(self, where: Bools) -> None:
-        temperatures = np.where(where, self._requests["temperature"], np.float32(1))
+        temperatures = np.where(where, self._sampling["temperature"], np.float32(1))
         if (temperatures != 1).any():
             self._scores.div_(upload([temperatures], self._scores.device)[0][:, None])
 
@@ -114,11 +113,11 @@ class Edits:
                 scores[rows] = values.nan_to_num_(nan=-math.inf, neginf=-math.inf)
 
     def _penalize_repetition(self) -> None:
-        """As in transformers: once for each distinct token, the prompt's included."""
-        penalties = self._requests["repetition_penalty"]
+        """Penalizes each distinct token once, the prompt's included, as transformers does."""
+        penalties = self._sampling["repetition_penalty"]
         if (penalties == 1).all():
             return
-        seen = join_arrays(self._requests["prompt_tokens"]), self._generated(penalties != 1)
+        seen = join_arrays(self._sampling["prompt_tokens"]), self._generated(penalties != 1)
         rows, tokens = map(np.concatenate, zip(*seen, strict=True))
         flat = self._scores.view(-1)
         places, factors = upload([self._places(rows, tokens), penalties[rows]], flat.device)
@@ -126,10 +125,10 @@ class Edits:
         flat[places] = torch.where(values < 0, values * factors, values / factors)
 
     def _penalize_occurrence(self) -> None:
-        """OpenAI's presence and frequency penalties, which count generated tokens only."""
+        """Applies OpenAI's presence and frequency penalties, which count generated tokens only."""
         presence, frequency = (
-            self._requests["presence_penalty"],
-            self._requests["frequency_penalty"],
+            self._sampling["presence_penalty"],
+            self._sampling["frequency_penalty"],
         )
         if not (where := (presence != 0) | (frequency != 0)).any():
             return
@@ -139,7 +138,9 @@ class Edits:
 
     def _run_plugins(self, run_plugins: RunPlugins) -> None:
         request_indices, beams = self._rows["request_index"], self._rows["beam"]
-        for request_index in np.unique(request_indices[self._requests["has_plugins"]]).tolist():
+        for request_index in np.unique(
+            request_indices[self._requests["hooks"]["has_plugins"]]
+        ).tolist():
             first, last = np.flatnonzero(request_indices == request_index)[[0, -1]]
             own = self._scores[first : last + 1]
             # At the first step all the rows are the prompt's, which a plugin sees once.
@@ -149,14 +150,14 @@ class Edits:
             )
 
     def _generated(self, where: Bools) -> tuple[Ints, Ints]:
-        """(row, token) for every token that these rows' beams have generated."""
+        """Returns (row, token) for every token that these rows' beams have generated."""
         rows = np.flatnonzero(where)
         tokens = read_paths(self._forest.nodes, self._rows["node"][rows]).tokens
         owners, steps = np.nonzero(tokens >= 0)
         return rows[owners], tokens[owners, steps]
 
     def _add(self, rows: Ints, tokens: Ints, amounts: Array) -> None:
-        """No (row, token) may come twice."""
+        """Adds `amounts` to the scores. No (row, token) may come twice."""
         places, values = upload([self._places(rows, tokens), amounts], self._scores.device)
         self._scores.view(-1)[places] += values
 
@@ -165,23 +166,3 @@ class Edits:
 
     def _index(self, where: Bools) -> Tensor:
         return upload([np.flatnonzero(where)], self._scores.device)[0]
-
-
-class _Words(Record):
-    array: Ref  # of 32-bit values
-
-
-def join_arrays(refs: Ints) -> tuple[Ints, Ints]:
-    """Every element of the arrays behind `refs` [n, 2], after the number of its array."""
-    words = np.empty(refs[:, 1].sum(), np.int32)
-    _copy_all(np.ascontiguousarray(refs).view(_Words.dtype)[:, 0], words)
-    return np.arange(len(refs)).repeat(refs[:, 1]), words
-
-
-@compiled
-def _copy_all(sources: Array, words: Ints) -> None:
-    count = 0
-    for source in sources:
-        for word in view(source.array, np.int32):
-            words[count] = word
-            count += 1

@@ -11,7 +11,7 @@ from ..state import SPARSE
 def cut_into_pieces(
     requests: Array, row_bounds: Ints, rows: Array, groups: Array, most: int
 ) -> tuple[Ints, Ints, Ints, Ints]:
-    """A *run* is the part of a group that lies in one piece. Returns:
+    """Cuts the rows into pieces of at most `most`. A *run* is a group's part in one. Returns:
 
     - for each piece, its stop row and stop run, and whether its logits are consecutive rows;
     - each run's first row, and then the number of rows;
@@ -22,13 +22,15 @@ def cut_into_pieces(
     run_counts, run_bounds = np.empty(len(rows), np.int64), np.empty(len(groups) + 1, np.int64)
     start = count = runs = at = 0
     while start < len(rows):
-        stop, is_sparse = start, requests[rows[start].request_index].treatment == SPARSE
+        stop, is_sparse = start, requests[rows[start].request_index].sampling.treatment == SPARSE
         while stop < len(rows):
             request, end = requests[rows[stop].request_index], row_bounds[at + 1]
             # Sparse rows go apart from the others, so that the head can skip most of their logits.
-            if stop > start and (end - start > most or (request.treatment == SPARSE) != is_sparse):
+            if stop > start and (
+                end - start > most or (request.sampling.treatment == SPARSE) != is_sparse
+            ):
                 break
-            if end - start > most and not request.keeps_rows_together:
+            if end - start > most and not request.hooks.keeps_rows_together:
                 stop = start + most  # Only a request that exceeds a whole piece is split.
                 break
             stop, at = end, at + 1

@@ -14,32 +14,13 @@ from ..arrays import NONE, Array, Bools, Floats, Ints
 from ..kernels.interface import Select, SelectionTable
 from ..kernels.transfer import Download, upload
 from ..model.logits import Logits
-from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, SPARSE, Forest
-from .boundary import Boundaries
+from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, PLAIN, SPARSE, Forest
+from .boundary import Boundaries, ending_tokens
 from .candidates import read_candidates
 from .edits import Edits, RunPlugins
+from .offers import Offers
 from .pieces import cut_into_pieces
 from .table import RowTable
-
-BEST = -1  # in place of a probe's token: whichever is the row's best
-
-
-@dataclass(frozen=True)
-class Probes:
-    """Tokens whose values are wanted whatever their rank, sorted by their row in the table."""
-
-    rows: Ints
-    tokens: Ints
-
-
-NO_PROBES = Probes(np.empty(0, np.int64), np.empty(0, np.int64))
-
-
-@dataclass(frozen=True)
-class Probed(Probes):
-    values: Floats  # what the token would add to its beam's sum
-    logprobs: Floats  # the model's own, if its request reports them
-    drawn: Floats  # what a stochastic beam would draw it with
 
 
 @dataclass(frozen=True)
@@ -52,9 +33,14 @@ class Top:
 
 @dataclass(frozen=True)
 class Findings:
+    """What a selection brings back from the device."""
+
     table: RowTable
     candidates: Array  # The table's groups say where their own are.
-    probed: Probed
+    # For the ALL_LEGAL rows, which come first: the logit of each token in `table.lists`, and what
+    # to subtract from a row's logits to get log-probabilities.
+    listed_logits: Floats
+    log_totals: Floats
     reported: slice  # the rows that `top` covers
     top: Top
     edited: slice  # the rows that `best` covers
@@ -65,7 +51,7 @@ class Findings:
         return Top(self.top.tokens[rows, :count].copy(), self.top.logprobs[rows, :count].copy())
 
     def stuck(self, rows: slice) -> Bools:
-        """Which of one request's rows have no legal token."""
+        """Returns which of one request's rows have no legal token."""
         own = self.table.rows[rows]
         stuck: Bools = (own["list_start"] >= 0) & (own["list_start"] == own["list_stop"])
         if self.edited.start <= rows.start < self.edited.stop:
@@ -86,18 +72,21 @@ class _Readings:
     top_logprobs: list[Tensor] = field(default_factory=list)
     narrowed: list[Tensor] = field(default_factory=list)  # for each edited row
     best: list[Tensor] = field(default_factory=list)
-    probe_tokens: list[Tensor] = field(default_factory=list)
-    probe_values: list[Tensor] = field(default_factory=list)
-    probe_logprobs: list[Tensor] = field(default_factory=list)
-    probe_drawn: list[Tensor] = field(default_factory=list)
+    listed_logits: list[Tensor] = field(default_factory=list)
+    log_totals: list[Tensor] = field(default_factory=list)
+    offered_tokens: list[Tensor] = field(default_factory=list)
+    offered_values: list[Tensor] = field(default_factory=list)
 
     def download(self) -> Download:
         return Download([tensor for kind in vars(self).values() for tensor in kind])
 
-    def receive(self, download: Download) -> list[Array]:
-        """Each field's tensors, joined, in the order of the fields."""
-        kinds, arrays = vars(self).values(), iter(download.wait())
-        return [_joined(list(islice(arrays, len(kind)))) if kind else _EMPTY for kind in kinds]
+    def receive(self, download: Download) -> dict[str, Array]:
+        """Returns each field's tensors as one array on the host."""
+        arrays = iter(download.wait())
+        return {
+            name: _joined(list(islice(arrays, len(tensors)))) if tensors else _EMPTY
+            for name, tensors in vars(self).items()
+        }
 
 
 def _joined(arrays: list[Array]) -> Array:
@@ -112,29 +101,22 @@ class _Piece:
     rows: slice  # of the table
     group_bounds: Ints  # these two as in `SelectionTable`
     counts: Ints
-    are_consecutive: bool  # whether its rows are, among the logits
+    are_consecutive: bool  # Its rows are one run among the logits.
 
 
 class Selection:
     """One table's selection, in flight. Its rows go in pieces if not all their logits fit."""
 
-    def __init__(
-        self,
-        forest: Forest,
-        table: RowTable,
-        probes: Probes,
-        vocab: int,
-        ending_tokens: Ints | None,
-    ) -> None:
-        """`ending_tokens` are those of the requests that sum their ends, if any does."""
-        self._forest, self._table, self._probes, self._vocab = forest, table, probes, vocab
-        self._ending_tokens = ending_tokens
+    def __init__(self, forest: Forest, table: RowTable, offers: Offers | None, vocab: int) -> None:
+        self._forest, self._table, self._offers, self._vocab = forest, table, offers, vocab
+        self._ending_tokens = ending_tokens(forest, table.request_indices)
         # The requests are sorted by treatment, so each kind of work is one run of rows.
         starts = table.treatment_rows
+        self._all_legal = slice(0, starts[PLAIN])
         self._reported = slice(starts[LOGPROBS], starts[EDITS])
         self._edited = slice(starts[LOGPROBS_AND_EDITS], starts[SPARSE])
         self._has_stochastic_beams = self._edited.start < self._edited.stop and bool(
-            forest.requests["is_stochastic"][table.request_indices].any()
+            forest.requests["sampling"]["is_stochastic"][table.request_indices].any()
         )
         self._readings = _Readings()
 
@@ -153,24 +135,27 @@ class Selection:
 
     def collect(self) -> Findings:
         table, rows, groups = self._table, self._table.rows, self._table.groups
-        readings = self._readings.receive(self._download)
-        keys, logprobs, drawn, top_tokens, top_logprobs, narrowed, best, *probed = readings
+        read = self._readings.receive(self._download)
         runs = self._run_bounds, self._run_rows
-        candidates = read_candidates(groups, *runs, keys, logprobs, self._vocab)
-        if len(drawn):  # The same candidates, with these in place of the model's own values.
-            again = read_candidates(groups, *runs, keys, drawn, self._vocab)
+        candidates = read_candidates(groups, *runs, read["keys"], read["logprobs"], self._vocab)
+        if len(read["drawn"]):  # These are the same candidates, with the draw's values.
+            again = read_candidates(groups, *runs, read["keys"], read["drawn"], self._vocab)
             candidates["drawn"] = again["logprob"]
-        if len(narrowed):
+        if len(read["narrowed"]):
             edited = rows[self._edited]
-            np.maximum.at(groups["unseen"], edited["group"], narrowed + edited["sum"])
+            np.maximum.at(groups["unseen"], edited["group"], read["narrowed"] + edited["sum"])
+        if self._offers:
+            offered = read["offered_tokens"], read["offered_values"]
+            candidates = self._offers.add_to(candidates, table, *offered)
         return Findings(
             table,
             candidates,
-            Probed(self._probes.rows, *probed),
+            read["listed_logits"],
+            read["log_totals"],
             self._reported,
-            Top(top_tokens, top_logprobs),
+            Top(read["top_tokens"], read["top_logprobs"]),
             self._edited,
-            best,
+            read["best"],
         )
 
     def _launch_piece(
@@ -182,7 +167,7 @@ class Selection:
         values, places = logits.take(
             rows["logits"],
             self._legal_columns(rows) if is_sparse else None,
-            # These change logits in place, so no two rows may then share theirs.
+            # Edits and boundaries change logits in place, so no two rows may then share theirs.
             distinct=edited.start < edited.stop or self._ending_tokens is not None,
             are_consecutive=piece.are_consecutive,
         )
@@ -210,6 +195,9 @@ class Selection:
                 boundaries.fold(own, reported.start)
         if edited.start < edited.stop:
             table, drawn = self._edit(rows, values, table, edited, run_plugins)
+        if self._offers and edited.start < edited.stop:
+            sources = [(values, slice(0, len(rows))), (own, reported), (drawn, edited)]
+            self._read_offers(self._offers, values, piece.rows.start, sources)
 
         selected = select(values, table)
         readings.keys.append(selected.keys)
@@ -217,22 +205,46 @@ class Selection:
             readings.logprobs.append(self._at_keys(selected.keys, table, own, reported))
         if self._has_stochastic_beams:
             readings.drawn.append(self._at_keys(selected.keys, table, drawn, edited))
-        if len(self._probes.rows):
-            self._probe(
-                piece.rows, values, places, selected.totals, [(own, reported), (drawn, edited)]
-            )
+        if count := _within(self._all_legal, piece.rows).stop:
+            readings.log_totals.append(selected.totals[:count])
+            self._read_listed(rows[:count], values, places[:count])
+
+    def _read_listed(self, rows: Array, values: Tensor, places: Ints) -> None:
+        """Gathers the logits of these rows' lists, which stand end to end in the table."""
+        starts, stops = rows["list_start"], rows["list_stop"]
+        indices = (places.astype(np.int64) * values.shape[1]).repeat(stops - starts)
+        indices += self._table.lists[starts[0] : stops[-1]]
+        self._readings.listed_logits.append(values.take(upload([indices], values.device)[0]))
+
+    def _read_offers(
+        self,
+        offers: Offers,
+        values: Tensor,
+        first_row: int,
+        sources: list[tuple[Tensor | None, slice]],
+    ) -> None:
+        """Gathers the offers' values from each source, which covers a slice of the piece's rows."""
+        rows, tokens = offers.locate(values, first_row)
+        columns: list[Tensor] = []
+        for source, covered in sources:
+            if source is None:
+                columns.append(columns[0])
+            else:  # A row that the source does not cover gets a value that nobody reads.
+                columns.append(source[(rows - covered.start).clamp(0, len(source) - 1), tokens])
+        self._readings.offered_tokens.append(tokens)
+        self._readings.offered_values.append(torch.stack(columns, 1))
 
     def _read_top(self, own: Tensor) -> None:
-        most = int(self._forest.requests["top_logprobs"][self._table.request_indices].max())
-        top = own.topk(min(max(most, 0), self._vocab))
+        wanted = self._forest.requests["sampling"]["top_logprobs"][self._table.request_indices]
+        top = own.topk(min(int(wanted.max()), self._vocab))
         self._readings.top_tokens.append(top.indices)
         self._readings.top_logprobs.append(top.values)
 
     def _edit(
         self, rows: Array, values: Tensor, table: SelectionTable, edited: slice, run: RunPlugins
     ) -> tuple[SelectionTable, Tensor | None]:
-        """Returns the table that is left for the kernel, since edited rows have had their masks.
-        And what `Edits.draw` does.
+        """Edits rows in place. Returns the kernel's table without those rows' masks, which have
+        been applied, and the result of `Edits.draw`.
         """
         legal = np.array([table.mask_rows, table.list_starts, table.list_stops])
 
@@ -250,7 +262,7 @@ class Selection:
         return with_legal(legal), drawn
 
     def _legal_columns(self, rows: Array) -> Ints | None:
-        """The only logits that sparse rows will read, if they are few."""
+        """Returns the only columns that sparse rows will read, or None if those are many."""
         table, listed = self._table, rows[rows["list_start"] >= 0]
         words = np.bitwise_or.reduce(table.masks[rows["mask"][rows["mask"] >= 0]], axis=0)
         is_legal = np.unpackbits(words.view(np.uint8), count=self._vocab, bitorder="little")
@@ -262,7 +274,7 @@ class Selection:
     def _at_keys(
         self, keys: Tensor, table: SelectionTable, values: Tensor | None, rows: slice
     ) -> Tensor:
-        """Each key's place in `values`, which are for these `rows` of `table`; else NaN."""
+        """Looks up each key in `values`, which cover `rows` of `table`. Other keys get NaN."""
         found = torch.full(keys.shape, torch.nan, device=keys.device)
         if values is not None:
             first_rows = table.group_bounds[:-1].repeat(table.counts)
@@ -272,35 +284,9 @@ class Selection:
             found[wanted] = values.take(places.clamp(max=values.numel() - 1))
         return found
 
-    def _probe(
-        self,
-        piece: slice,
-        values: Tensor,
-        places: Ints,
-        totals: Tensor,
-        sources: list[tuple[Tensor | None, slice]],
-    ) -> None:
-        """`sources` are those of `Probed.logprobs` and `Probed.drawn`, each with its rows."""
-        here = slice(*self._probes.rows.searchsorted([piece.start, piece.stop]))
-        asked, wanted = self._probes.rows[here] - piece.start, self._probes.tokens[here]
-        rows, logit_rows, tokens = upload(
-            [asked, places[asked], wanted.astype(np.int64)], values.device
-        )
-        if (wanted == BEST).any():
-            tokens = torch.where(tokens == BEST, values.argmax(1)[logit_rows], tokens)
-        found, readings = values[logit_rows, tokens] - totals[rows], self._readings
-        readings.probe_tokens.append(tokens)
-        readings.probe_values.append(found)
-        targets = readings.probe_logprobs, readings.probe_drawn
-        for target, (source, own) in zip(targets, sources, strict=True):
-            if source is None:
-                target.append(found)
-            else:  # Other rows get values that nobody reads.
-                target.append(source[(rows - own.start).clamp(0, len(source) - 1), tokens])
-
 
 def _within(rows: slice, run: slice) -> slice:
-    """Those of `rows` that lie in `run`, counted from its start."""
+    """Returns those of `rows` that lie in `run`, counted from its start."""
     size = run.stop - run.start
     start, stop = rows.start - run.start, rows.stop - run.start
     return slice(min(max(start, 0), size), min(max(stop, 0), size))

@@ -1,4 +1,4 @@
-"""The table that goes to selection: a row for each live beam of each request that has logits."""
+"""The table that goes to selection: a row for each tip of each request that has logits."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Row(Record):
     node: I32
     group: I32  # in the table's groups
     logits: I32  # its row among the pass's logits
-    sum: F32  # to add to its values
+    sum: F32  # is added to its values
     normalize: I8
     is_forced: Flag  # The checkpoint demands this step's token, which costs a beam nothing.
     mask: I32  # these three as in `SelectionTable`
@@ -51,6 +51,8 @@ REQUEST_INDEX, _BEAM_ROW, FIRST_MASK = range(3)  # the rows of what `find_ready`
 
 @dataclass(frozen=True)
 class RowTable:
+    """Its requests are sorted by treatment."""
+
     request_indices: Ints
     row_bounds: Ints  # [requests + 1]
     group_bounds: Ints  # [requests + 1]
@@ -62,7 +64,7 @@ class RowTable:
 
 
 def build_table(forest: Forest, ready: Ints, masks: Array) -> RowTable:
-    """Of the requests that `find_ready` has found.
+    """Builds the table of the requests that `find_ready` has found.
 
     `masks` hold what their Python processors allow, and here lose the end tokens that
     `min_tokens` rules out.
@@ -78,10 +80,10 @@ def build_table(forest: Forest, ready: Ints, masks: Array) -> RowTable:
 
 @compiled
 def find_ready(requests: Array, request_indices: Ints, beam_rows: Ints) -> Ints:
-    """[3, ready + 1]: the requests that have logits for their next step, sorted by treatment.
+    """Finds the requests that have logits for their next step, and sorts them by treatment.
 
-    For each: its index, where its rows begin among the logits, and where its masks begin. It has
-    no mask, one for all its beams, or one for each. The last column only ends the masks.
+    Returns [3, ready + 1]: each one's index, its first row among the logits, and its first mask.
+    It has no mask, one for all its beams, or one for each. The last column only ends the masks.
     """
     count = 0
     for request_index in request_indices:
@@ -91,10 +93,12 @@ def find_ready(requests: Array, request_indices: Ints, beam_rows: Ints) -> Ints:
     for treatment in range(SPARSE + 1):
         for at in range(len(request_indices)):
             request = requests[request_indices[at]]
-            if request.treatment == treatment and request.has_rows and request.beam_count:
+            if request.sampling.treatment == treatment and request.has_rows and request.beam_count:
                 # Under a catalog, the lists of legal tokens take care of `min_tokens`.
-                bans_ends = request.length < request.min_tokens and not has_catalog(request)
-                masks = request.beam_count if request.has_masks else int(bans_ends)
+                bans_ends = request.length < request.output.min_tokens and not has_catalog(
+                    request.catalog
+                )
+                masks = request.beam_count if request.hooks.has_masks else int(bans_ends)
                 ready[REQUEST_INDEX, count], ready[_BEAM_ROW, count] = (
                     request_indices[at],
                     beam_rows[at],
@@ -106,17 +110,16 @@ def find_ready(requests: Array, request_indices: Ints, beam_rows: Ints) -> Ints:
 
 @jit_helper
 def forced_token(request: RequestState) -> int:
-    """The token that the checkpoint demands at this step. It overrides every built-in."""
-    if request.length == request.max_tokens - 1 and request.forced_last != NONE:
-        return request.forced_last
-    return request.forced_first if request.length == 0 else NONE
+    """Returns the token that the checkpoint demands at this step, or NONE."""
+    if request.length == request.output.max_tokens - 1 and request.output.forced_last != NONE:
+        return request.output.forced_last
+    return request.output.forced_first if request.length == 0 else NONE
 
 
 @jit_helper
-def step_width(request: RequestState) -> int:
-    """How many beams each group keeps at this step."""
-    widths = view(request.widths, np.int32)
-    return int(widths[min(request.length, len(widths) - 1)])
+def at_step(values: Ints, step: int) -> int:
+    """Reads a setting that has a value for each step, of which the last repeats."""
+    return int(values[min(step, len(values) - 1)])
 
 
 @compiled
@@ -131,9 +134,9 @@ def _build(
         request = forest.requests[request_index]
         size = request.beam_count * _repeats(request)
         row_count += size
-        for later in range(request.treatment + 1, SPARSE + 1):
+        for later in range(request.sampling.treatment + 1, SPARSE + 1):
             treatment_rows[later] += size
-        group_count += min(size, request.group_count)
+        group_count += min(size, request.sampling.group_count)
         token_count += _most_listed(forest, request)
     rows, groups = np.empty(row_count, ROW), np.empty(group_count, GROUP)
     bounds, lists = (
@@ -155,17 +158,17 @@ def _build(
 
 @jit_helper
 def _repeats(request: RequestState) -> int:
-    """How many rows each beam has. At the first step, every group continues the prompt."""
-    return 1 if request.length else request.group_count
+    """Returns how many rows each beam has. At the first step, each group continues the prompt."""
+    return 1 if request.length else request.sampling.group_count
 
 
 @jit_helper
 def _most_listed(forest: Forest, request: RequestState) -> int:
-    trie, count = view(request.trie, TRIE_NODE), int(request.beam_count)
+    trie, count = view(request.catalog.trie, TRIE_NODE), int(request.beam_count)
     for beam in view(request.beams, BEAM)[: request.beam_count if len(trie) else 0]:
         node = forest.nodes[beam.node].trie_node
         count += trie[node + 1].first_child - trie[node].first_child
-        count += len(view(request.end_tokens, np.int32))
+        count += len(view(request.output.end_tokens, np.int32))
     return count
 
 
@@ -173,11 +176,13 @@ def _most_listed(forest: Forest, request: RequestState) -> int:
 def _fill_rows(forest: Forest, request_index: int, first_logits: int, rows: Array) -> None:
     request = forest.requests[request_index]
     is_forced = forced_token(request) != NONE
-    if request.treatment == EDITS or request.treatment == LOGPROBS_AND_EDITS:
+    if request.sampling.treatment == EDITS or request.sampling.treatment == LOGPROBS_AND_EDITS:
         normalize = _NOTHING
     else:
         normalize = (
-            _LEGAL if (request.renormalize or is_forced) and not request.is_sampling else _ALL
+            _LEGAL
+            if (request.sampling.renormalize or is_forced) and not request.sampling.is_sampling
+            else _ALL
         )
     for at in range(len(rows)):
         row = rows[at]
@@ -185,8 +190,8 @@ def _fill_rows(forest: Forest, request_index: int, first_logits: int, rows: Arra
         beam = view(request.beams, BEAM)[row.beam]
         row.request_index, row.node, row.group = request_index, beam.node, beam.group + repeat
         row.logits = first_logits + forest.nodes[beam.node].row
-        row.sum = 0 if request.is_sampling else forest.nodes[beam.node].sum
-        if request.is_stochastic:
+        row.sum = 0 if request.sampling.is_sampling else forest.nodes[beam.node].sum
+        if request.sampling.is_stochastic:
             row.sum = forest.nodes[beam.node].perturbed
         row.normalize, row.is_forced = normalize, is_forced
 
@@ -194,12 +199,9 @@ def _fill_rows(forest: Forest, request_index: int, first_logits: int, rows: Arra
 @jit_helper
 def _fill_groups(request: RequestState, rows: Array, first: int, groups: Array, count: int) -> int:
     """Adds to the `count` groups so far, and returns their new number."""
-    width = step_width(request)
-    wanted = request.spare * width
-    if not request.is_sampling:  # Enough even if earlier diverse groups penalise all they can.
-        wanted += (request.group_count - 1) * width * width
+    wanted = at_step(view(request.sampling.contenders, np.int32), request.length)
     # Plain beam search selects one more, whose sum bounds all the rest.
-    extra = request.group_count == 1 and not request.is_sampling
+    extra = request.sampling.group_count == 1 and not request.sampling.is_sampling
     for at in range(len(rows)):
         if at == 0 or rows[at].group != groups[count - 1].number:
             group = groups[count]
@@ -226,15 +228,15 @@ def _fill_legal(
     listed: int,
 ) -> int:
     """Gives each row its mask, or else writes its list. Returns where `lists` now ends."""
-    for mask in range(len(masks) if request.length < request.min_tokens else 0):
-        for token in view(request.end_tokens, np.int32):
+    for mask in range(len(masks) if request.length < request.output.min_tokens else 0):
+        for token in view(request.output.end_tokens, np.int32):
             masks[mask, token >> 5] &= ~(1 << (token & 31))
     forced = forced_token(request)
     for at in range(len(rows)):
         row = rows[at]
         mask = row.beam if len(masks) > 1 else 0
         row.mask = row.list_start = row.list_stop = NONE
-        if forced == NONE and not has_catalog(request):
+        if forced == NONE and not has_catalog(request.catalog):
             row.mask = first_mask + mask if len(masks) else NONE
         elif at and row.beam == rows[at - 1].beam:
             row.list_start, row.list_stop = rows[at - 1].list_start, listed
@@ -254,15 +256,18 @@ def _fill_legal(
 @jit_helper
 def _list_legal(request: RequestState, node: int, tokens: Ints) -> int:
     """Writes the tokens that may follow a node of the catalog, and returns how many they are."""
-    trie, end_tokens = view(request.trie, TRIE_NODE), view(request.end_tokens, np.int32)
-    may_end, count = request.length >= request.min_tokens, 0
-    ends_are_text = may_end and not request.scores_end
+    trie, end_tokens = (
+        view(request.catalog.trie, TRIE_NODE),
+        view(request.output.end_tokens, np.int32),
+    )
+    may_end, count = request.length >= request.output.min_tokens, 0
+    ends_are_text = may_end and not request.catalog.scores_end
     for child in range(trie[node].first_child, trie[node + 1].first_child):
         token = trie[child].token
-        if is_open(request, child) and (ends_are_text or not contains(end_tokens, token)):
+        if is_open(request.catalog, child) and (ends_are_text or not contains(end_tokens, token)):
             tokens[count] = token
             count += 1
-    if may_end and request.scores_end and is_entry(request, node):
+    if may_end and request.catalog.scores_end and is_entry(request.catalog, node):
         for token in end_tokens:
             tokens[count] = token
             count += 1

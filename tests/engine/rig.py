@@ -1,18 +1,18 @@
 """The engine without its thread: a test takes each step itself, so every batch is known."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from itertools import cycle
 
 from hornbeam.engine import HornbeamError, Options, Params, RankParams
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.core.step import Core
+from hornbeam.engine.inputs.builder import Resources
 from hornbeam.engine.inputs.intake import Intake
-from hornbeam.engine.inputs.ranking import RankIntake
 from hornbeam.engine.model.loaded import Model
 from hornbeam.engine.model.loading import load_model
 from hornbeam.engine.model.memory import piece_rows
-from hornbeam.engine.outputs.report import Report
+from hornbeam.engine.outputs.report import report_on
 from hornbeam.engine.outputs.streaming import StreamDetokenizer
 from hornbeam.engine.processors.registry import Registry
 from hornbeam.engine.search.base import BeamSnapshot
@@ -32,10 +32,7 @@ class Rig:
         self.stats = core.scheduler.stats
         self.catalogs = Catalogs(self.vocabulary, options.max_catalog_bytes)
         registry = Registry(options.plugins)
-        self.intake = Intake(
-            core.model, core.slots, core.draft_model, registry, self.catalogs, options
-        )
-        self.rank_intake = RankIntake(core.model, core.slots, self.catalogs, options)
+        self.intake = Intake(Resources.of(core, registry, self.catalogs, options))
 
     def generate(self, prompt, **params):
         """One request's `Result`; `params` are fields of `Params`."""
@@ -51,15 +48,9 @@ class Rig:
 
     def add_rank(self, prompt, **params):
         """A function that gives the result, once the engine has run."""
-        request, report = self.rank_intake.prepare(prompt, RankParams(**params))
+        [request] = self.intake.prepare([prompt], RankParams(**params))
         self.core.scheduler.add(request)
-
-        def result():
-            if request.error:
-                raise request.error
-            return report.result()
-
-        return result
+        return partial(self.result, request)
 
     def generate_all(self, requests):
         """Runs (prompt, params) pairs together. Each gives its `Result`, or its error."""
@@ -75,7 +66,7 @@ class Rig:
         request, reads = self.add(prompt, **params), cycle(reads)
         request.streams, detokenizer, early = (
             True,
-            StreamDetokenizer(Report(request, self.vocabulary)),
+            StreamDetokenizer(report_on(request, self.vocabulary)),
             [],
         )
         while not request.is_over:
@@ -86,7 +77,7 @@ class Rig:
         return early, list(detokenizer.finish(result)), result
 
     def add(self, prompt, **params):
-        request = self.intake.prepare(prompt, Params(**params))
+        [request] = self.intake.prepare([prompt], Params(**params))
         self.core.scheduler.add(request)
         return request
 
@@ -103,7 +94,7 @@ class Rig:
     def result(self, request):
         if request.error:
             raise request.error
-        return Report(request, self.vocabulary).result()
+        return report_on(request, self.vocabulary).result()
 
     def outcome(self, request):
         try:

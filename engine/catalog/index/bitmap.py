@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints, offsets
+from ...arrays import Array, Bools, offsets
 from ...jit.decorators import jit_helper
 from ...jit.records import I32, Record
 
@@ -17,21 +17,12 @@ NO_BITMAP = np.empty(0, WORD)
 
 
 def to_bitmap(is_member: Bools) -> Array:
-    """It has a word for the position after the last, too."""
+    """The bitmap also has a word for the position after the last."""
     words = np.zeros(len(is_member) // 32 + 1, WORD)
     bits, packed = np.zeros(len(words), "<u4"), np.packbits(is_member, bitorder="little")
     bits.view(np.uint8)[: len(packed)] = packed
     words["bits"], words["before"] = bits.view(np.int32), offsets(np.bitwise_count(bits))[:-1]
     return words
-
-
-def count_members(bitmap: Array, starts: Ints, stops: Ints) -> Ints:
-    """In each of these ranges."""
-    positions = np.array([starts, stops], np.int64)
-    words = bitmap[positions >> 5]
-    before = words["before"] + np.bitwise_count(words["bits"] & ((1 << (positions & 31)) - 1))
-    counts: Ints = before[1] - before[0]
-    return counts
 
 
 @jit_helper

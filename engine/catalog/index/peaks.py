@@ -4,11 +4,9 @@ Boosts by filter or attribute are *terms*, which may touch every entry. Their su
 only its greatest value in each block of positions, so a request's own boosts take little memory.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from ...arrays import Array, Floats, Ints
+from ...arrays import Array, Floats
 from ...jit.decorators import compiled_without_gil, jit_helper
 from ...jit.pointers import view
 from ...jit.records import F64, Record, Ref
@@ -20,21 +18,20 @@ BLOCK = 32  # positions
 
 class Term(Record):
     by: F64
-    members: Ref  # the bitmap of a filter, or else empty
-    values: Ref  # by position, of an attribute
+    members: Ref  # a filter's bitmap, or else empty
+    values: Ref  # an attribute's values, by position
 
 
 TERM = Term.dtype
 
 
-class Boosts(NamedTuple):
-    terms: Array
-    peaks: Floats  # by block: the greatest sum of the terms, among entries that pass the filter
-    listed: Ints  # sorted positions of the entries that are boosted by name
-    amounts: Floats  # of those
+class Boosts(Record):
+    """All four arrays are empty in a request without boosts."""
 
-
-NO_BOOSTS = Boosts(np.empty(0, TERM), np.empty(0), np.empty(0, np.int32), np.empty(0))
+    terms: Ref
+    peaks: Ref  # float64 by block: the greatest sum of the terms among entries that pass the filter
+    listed: Ref  # int32 sorted positions of the entries that are boosted by name
+    amounts: Ref  # float64: their boosts
 
 
 @jit_helper
@@ -60,25 +57,28 @@ def _greatest_sum(terms: Array, passing: Array, start: int, stop: int) -> float:
 
 @compiled_without_gil
 def find_peaks(terms: Array, passing: Array, peaks: Floats) -> None:
-    """`passing` is the bitmap of the request's filter, if it has one."""
+    """Fills in `peaks`. `passing` is the bitmap of the request's filter, if it has one."""
     for block in range(len(peaks)):
         peaks[block] = _greatest_sum(terms, passing, block * BLOCK, (block + 1) * BLOCK)
 
 
 @jit_helper
 def boost_of(boosts: Boosts, position: int) -> float:
-    total, at = _add_terms(boosts.terms, position), count_below(boosts.listed, position)
-    is_listed = at < len(boosts.listed) and boosts.listed[at] == position
-    return total + boosts.amounts[at] if is_listed else total
+    total, listed = _add_terms(view(boosts.terms, TERM), position), view(boosts.listed, np.int32)
+    at = count_below(listed, position)
+    if at < len(listed) and listed[at] == position:
+        total += view(boosts.amounts, np.float64)[at]
+    return total
 
 
 @jit_helper
 def greatest_boost(boosts: Boosts, passing: Array, start: int, stop: int) -> float:
-    """At least the boost of any entry at these positions that passes the filter."""
-    terms, greatest = boosts.terms, -np.inf
-    first, last = count_below(boosts.listed, start), count_below(boosts.listed, stop)
+    """Returns an upper bound on the boosts of the entries in a range that pass the filter."""
+    terms, listed, greatest = view(boosts.terms, TERM), view(boosts.listed, np.int32), -np.inf
+    first, last = count_below(listed, start), count_below(listed, stop)
     for at in range(first, last):
-        greatest = max(greatest, _add_terms(terms, boosts.listed[at]) + boosts.amounts[at])
+        amount = view(boosts.amounts, np.float64)[at]
+        greatest = max(greatest, _add_terms(terms, listed[at]) + amount)
     if last - first == stop - start:
         return greatest
     if not len(terms):
@@ -87,6 +87,6 @@ def greatest_boost(boosts: Boosts, passing: Array, start: int, stop: int) -> flo
     if first >= last:
         return max(greatest, _greatest_sum(terms, passing, start, stop))
     for block in range(first, last):
-        greatest = max(greatest, boosts.peaks[block])
+        greatest = max(greatest, view(boosts.peaks, np.float64)[block])
     head = _greatest_sum(terms, passing, start, first * BLOCK)
     return max(greatest, head, _greatest_sum(terms, passing, last * BLOCK, stop))

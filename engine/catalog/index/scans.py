@@ -1,14 +1,15 @@
 """Columns in the order of a trie's entries. Each takes a pass over the catalog, so it is cached."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Protocol
 
 import numpy as np
 
-from ...arrays import Array, Floats
+from ...arrays import Array, Bools, Floats
 from ...jit.pointers import reference_to
 from ..entries.table import EntryTable
-from ..query.filters import Filter
 from .bitmap import NO_BITMAP, to_bitmap
 from .peaks import BLOCK, TERM, find_peaks
 from .trie import Trie
@@ -16,7 +17,14 @@ from .trie import Trie
 # A bitmap and a set of peaks take a quarter of a byte for each entry, and an attribute eight.
 _CACHED_FILTERS, _CACHED_ATTRIBUTES = 64, 4
 
-Rule = tuple[Filter | str, float]  # a filter or an attribute's name, and the boost's `by`
+
+class Predicate(Hashable, Protocol):
+    """A filter on attributes. Equal ones share their cached bitmap."""
+
+    def matches(self, entries: EntryTable, /) -> Bools: ...
+
+
+Rule = tuple[Predicate | str, float]  # a filter or an attribute's name, and the boost's `by`
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Terms:
 
 
 class Scans:
-    """Of one version of a catalog. Nothing here refers back to it, so it is freed at once."""
+    """One catalog version's cache. It does not refer back to that, so both are freed at once."""
 
     def __init__(self, entries: EntryTable, trie: Trie) -> None:
         self._size = len(trie.order)
@@ -43,8 +51,8 @@ class Scans:
             record["by"] = by
         return Terms(records, columns)
 
-    def peaks(self, rules: tuple[Rule, ...], terms: Terms, filter: Filter | None) -> Floats:
-        """`terms` are those of `rules`."""
+    def peaks(self, rules: tuple[Rule, ...], terms: Terms, filter: Predicate | None) -> Floats:
+        """Returns the greatest sum of `terms`, which are those of `rules`, in each block."""
         found = self._peaks(rules, filter)
         if not found:
             peaks = np.empty(self._size // BLOCK)
@@ -53,12 +61,12 @@ class Scans:
         return found[0]
 
 
-def _place_for_peaks(rules: tuple[Rule, ...], filter: Filter | None) -> list[Floats]:
-    """The first request fills it. Its columns are no part of the key, so the cache keeps none."""
+def _place_for_peaks(rules: tuple[Rule, ...], filter: Predicate | None) -> list[Floats]:
+    """Makes a cache slot that the first request fills, so that the key holds no columns."""
     return []
 
 
-def _passing(entries: EntryTable, trie: Trie, filter: Filter) -> Array:
+def _passing(entries: EntryTable, trie: Trie, filter: Predicate) -> Array:
     return to_bitmap(filter.matches(entries).take(entries.rows_of(trie.order)))
 
 

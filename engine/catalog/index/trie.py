@@ -39,7 +39,7 @@ class Trie:
 
     @staticmethod
     def build(entries: Ragged, between_levels: Callable[[], None] = lambda: None) -> "Trie":
-        """From each entry's tokens. `between_levels` may raise, to give up."""
+        """Builds the trie of each entry's tokens. `between_levels` may raise to stop the work."""
         tokens, starts, lengths = entries.values, entries.bounds, entries.lengths.astype(np.int16)
         vocab = int(tokens.max()) + 1
         leaves = np.zeros(len(lengths), np.int64)  # where each entry has got to, within its level
@@ -68,11 +68,6 @@ class Trie:
         most_shared = int(np.bincount(first_entries).max())
         return Trie(nodes, order, positions, int(is_nested.sum()), most_shared)
 
-    @staticmethod
-    def of_one_token() -> "Trie":
-        """For compiling the functions that take a trie."""
-        return Trie.build(Ragged(np.arange(2), np.zeros(1, np.int32)))
-
     @property
     def longest(self) -> int:
         return int(self.nodes[0]["longest"])
@@ -86,7 +81,7 @@ class Trie:
         return self.nodes.nbytes + self.order.nbytes + self.positions.nbytes
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """Every child, after the index of its parent in `nodes`."""
+        """Returns (index into `nodes`, child) for every child."""
         first_child = self.nodes["first_child"]
         return expand(first_child[nodes], first_child[nodes + 1])
 
@@ -95,52 +90,47 @@ class Trie:
         return first_child[nodes + 1] > first_child[nodes]
 
     def follow(self, nodes: Ints, tokens: Ints, starts: Ints, stops: Ints) -> Ints:
-        """Where each node's run of `tokens` leads from it, or -1."""
+        """Returns the node that each run of `tokens` leads to from one of `nodes`, or NONE."""
         return _follow(self.nodes, *(np.array(a, np.int64) for a in (nodes, tokens, starts, stops)))
 
     def find(self, sequences: Sequence[Sequence[int]]) -> Ints:
-        """Each sequence's node, or -1."""
+        """Returns each sequence's node, or NONE."""
         bounds = offsets(list(map(len, sequences)))
         tokens = np.fromiter(chain.from_iterable(sequences), np.int64, bounds[-1])
         return self.follow(np.zeros(len(sequences), np.int64), tokens, bounds[:-1], bounds[1:])
 
     def ending_at(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """The position of every entry that ends at one of `nodes`, after that node's index."""
-        starts = self.nodes["first_entry"][nodes]
-        return expand(starts, np.where(nodes == NONE, starts, self._own_stops(nodes)))
+        """Returns (index into `nodes`, position) for every entry that ends at one of `nodes`."""
+        return expand(*_own_ranges(self.nodes, np.array(nodes, np.int64)))
 
     def count_ending_at(self, nodes: Ints) -> Ints:
-        counts: Ints = self._own_stops(nodes) - self.nodes["first_entry"][nodes]
-        return counts
+        starts, stops = _own_ranges(self.nodes, np.array(nodes, np.int64))
+        return stops - starts
 
     def entries(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """The same, with each entry's number in place of its position."""
+        """Like `ending_at`, but with each entry's number in place of its position."""
         owners, positions = self.ending_at(nodes)
         return owners, self.order[positions]
 
     def tokens(self, positions: Ints) -> Ragged:
-        """Of the entries at these positions."""
+        """Returns the tokens of the entries at these positions."""
         return Ragged(*_spell(self.nodes, np.array(positions, np.int64)))
 
     def sequences(self, positions: Ints) -> list[list[int]]:
-        """The same, as lists."""
+        """Like `tokens`, but as lists."""
         tokens = self.tokens(positions)
         flat = tokens.values.tolist()
         return [flat[start:stop] for start, stop in pairwise(tokens.bounds.tolist())]
 
     def greatest_below(self, values: Ints) -> Ints:
-        """For each node, the greatest count among its entries. `values` are by position."""
+        """Returns for each node the greatest value among its entries. `values` are by position."""
         greatest = np.zeros(len(self.nodes) - 1, np.int32)
         _find_greatest(self.nodes, values.astype(np.int32), greatest)
         return greatest
 
-    def _own_stops(self, nodes: Ints) -> Ints:
-        below = self.nodes["first_entry"][self.nodes["first_child"][nodes]]
-        return np.where(self.has_children(nodes), below, self.nodes["stop_entry"][nodes])
-
 
 def _level(tokens: Ints, nodes: Ints, lengths: Ints) -> Array:
-    """The nodes at one depth. Entry `i` passes through `nodes[i]`, and has `lengths[i]` tokens."""
+    """Makes the nodes at one depth. Entry `i` goes through `nodes[i]`, with `lengths[i]` tokens."""
     shortest, longest = np.full(len(tokens), lengths.max()), np.zeros(len(tokens), lengths.dtype)
     np.minimum.at(shortest, nodes, lengths)
     np.maximum.at(longest, nodes, lengths)
@@ -175,11 +165,26 @@ def child_for(trie: Array, node: int, token: int) -> int:
 
 
 @jit_helper
+def has_children(trie: Array, node: int) -> bool:
+    return bool(trie[node + 1].first_child > trie[node].first_child)
+
+
+@jit_helper
 def own_stop(trie: Array, node: int) -> int:
-    """The position after those of the entries that end at a node."""
-    if trie[node + 1].first_child > trie[node].first_child:
+    """Returns the position after those of the entries that end at a node."""
+    if has_children(trie, node):
         return int(trie[trie[node].first_child].first_entry)
     return int(trie[node].stop_entry)
+
+
+@compiled
+def _own_ranges(trie: Array, nodes: Ints) -> tuple[Ints, Ints]:
+    """Returns the range of the entries that end at each node. That of NONE is empty."""
+    starts, stops = np.zeros(len(nodes), np.int64), np.zeros(len(nodes), np.int64)
+    for at, node in enumerate(nodes):
+        if node != NONE:
+            starts[at], stops[at] = trie[node].first_entry, own_stop(trie, node)
+    return starts, stops
 
 
 @compiled_without_gil
@@ -193,12 +198,12 @@ def _find_greatest(trie: Array, values: Ints, greatest: Ints) -> None:
 
 @compiled
 def _spell(trie: Array, positions: Ints) -> tuple[Ints, Ints]:
-    """The bounds of each entry's tokens, and those."""
+    """Returns the bounds of each entry's tokens, and all the tokens end to end."""
     tokens, count = np.empty(len(positions) * trie[0].longest, np.int32), 0
     bounds = np.zeros(len(positions) + 1, np.int64)
     for at, position in enumerate(positions):
         low, high = int(trie[0].first_child), int(trie[1].first_child)
-        while low < high and trie[low].first_entry <= position:  # Else it ends above these.
+        while low < high and trie[low].first_entry <= position:  # Or it has ended.
             while high - low > 1:
                 middle = (low + high) >> 1
                 low, high = (

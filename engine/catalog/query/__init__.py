@@ -1,3 +1,3 @@
 """One request's view of a catalog: its filter, its boosts, and the walk over what is left.
-It may import all the rest of `catalog`.
+Within `catalog`, it may import `store` and everything below it.
 """

@@ -1,34 +1,31 @@
 """The `boost` of a ranking: from a request's JSON to the arrays that the search reads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ... import limits
+from ...arrays import Ints
 from ...errors import InvalidRequest, quote
+from ...jit.records import Struct
 from ...plain import plain
-from ..index.peaks import NO_BOOSTS, Boosts
-from ..index.scans import Rule, Terms
+from ..index.peaks import Boosts
+from ..index.scans import Rule
 from .scope import Scope
 
 _TARGETS = ("entries", "filter", "attribute")
 
 
-@dataclass(frozen=True)
-class Boosting:
-    boosts: Boosts = NO_BOOSTS
-    terms: Terms | None = None  # keeps alive the columns that `boosts` points at
-
-
-def read_boosts(specs: Sequence[Any], scope: Scope) -> Boosting:
+def read_boosts(specs: Sequence[Any], scope: Scope) -> Struct | None:
+    """Returns a `Boosts` record, or None if there are no `specs`."""
     if not isinstance(specs, list | tuple) or len(specs) > limits.BOOSTS:
         raise InvalidRequest(f"boost must be a list of at most {limits.BOOSTS} items.", "boost")
     if not specs:
-        return Boosting()
+        return None
     rules: list[Rule] = []
-    positions, amounts, room = [NO_BOOSTS.listed], [NO_BOOSTS.amounts], limits.INLINE_ENTRIES
+    positions: list[Ints] = [np.empty(0, np.int32)]
+    amounts, room = [np.empty(0)], limits.INLINE_ENTRIES
     for number, spec in enumerate(specs):
         target, value, by = _read(spec, f"boost[{number}]")
         path = f"boost[{number}].{target}"
@@ -48,17 +45,17 @@ def read_boosts(specs: Sequence[Any], scope: Scope) -> Boosting:
 
     listed, places = np.unique(np.concatenate(positions), return_inverse=True)
     sums = np.bincount(places, np.concatenate(amounts), len(listed)).astype(np.float64)
-    boosts = NO_BOOSTS._replace(listed=listed.astype(np.int32), amounts=sums)
-    if not rules:
-        return Boosting(boosts)
-    scans = scope.catalog.scans(scope.trie)
-    terms = scans.terms(tuple(rules))
-    peaks = scans.peaks(tuple(rules), terms, scope.filter)
-    return Boosting(boosts._replace(terms=terms.records, peaks=peaks), terms)
+    boosts = Struct(Boosts, listed=listed.astype(np.int32), amounts=sums)
+    if rules:
+        scans = scope.catalog.scans(scope.trie)
+        terms = scans.terms(tuple(rules))
+        boosts.set(terms=terms.records, peaks=scans.peaks(tuple(rules), terms, scope.filter))
+        boosts.keep_alive(terms)
+    return boosts
 
 
 def _read(spec: Any, path: str) -> tuple[str, Any, float]:
-    """Which of `_TARGETS` it has, that one's value, and `by`."""
+    """Returns which of `_TARGETS` a boost has, that one's value, and `by`."""
     given = {k: v for k, v in spec.items() if v is not None} if isinstance(spec, Mapping) else {}
     targets = [key for key in _TARGETS if key in given]
     if len(targets) != 1 or given.keys() != {"by", *targets}:

@@ -1,6 +1,6 @@
 """Which entries one request may return: of which catalog, in which spelling, less which."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,8 +14,7 @@ from ...tokenizer.output_start import OutputStart
 from ...tokenizer.vocabulary import Prefix
 from ..catalog import Catalog
 from ..entries.forms import Entries
-from ..index.aliases import Aliases
-from ..index.bitmap import NO_BITMAP, count_members
+from ..index.bitmap import NO_BITMAP
 from ..store import Catalogs
 from .filters import FilterReader
 from .walk import TrieView
@@ -30,14 +29,14 @@ class Query:
     name: str | None = None
     entries: Entries | None = None
     prefix: str | None = None
-    include: list[Item] | None = None
-    exclude: list[Item] | None = None
+    include: Sequence[Item] | None = None
+    exclude: Sequence[Item] | None = None
     filter: Mapping[str, Any] | None = None
     skip_unspellable: bool = False
 
 
 class Scope:
-    """The answer to a `Query`. It keeps its catalog, whatever becomes of that name."""
+    """The entries that a `Query` selects. It keeps its catalog, whatever becomes of that name."""
 
     def __init__(self, query: Query, catalogs: Catalogs, start: OutputStart) -> None:
         for field in "entries", "include", "exclude":
@@ -49,7 +48,7 @@ class Scope:
         if start.is_healed:
             self.prefix = Prefix(start.lead + self.prefix.text)
         self.catalog = _find(query, catalogs, self.prefix, start.is_healed)
-        # Whether the entries are spelled for `start`. If not, they are for `start.as_given`.
+        # True if the entries are spelled for `start`, and False if for `start.as_given`.
         self.fits_start = start.is_healed or (query.prefix is None and _fits(self.catalog, start))
         if query.prefix is None and not self.fits_start:
             self.prefix = start.as_given.prefix
@@ -72,7 +71,8 @@ class Scope:
         self._passing = NO_BITMAP
         if self.filter:
             self._passing = self.catalog.scans(self.trie).passing(self.filter)
-            listed = listed[count_members(self._passing, listed, listed + 1) > 0]
+            filtered = TrieView(self.trie, self._passing, listed[:0], False, False)
+            listed = listed[filtered.count_open(listed, listed + 1) > 0]
         self._listed = listed
 
     def beginnings(self, start: OutputStart) -> list[str]:
@@ -85,7 +85,7 @@ class Scope:
         return [prefix + text for text in self.catalog.healable_texts]
 
     def end(self, asked: End | Literal["auto"], start: OutputStart) -> End:
-        """What is scored after an entry."""
+        """Returns what is scored after an entry."""
         if asked != "auto":
             return asked
         if self.catalog.holds_only_ids and not self.trie.is_nested:
@@ -95,11 +95,8 @@ class Scope:
     def view(self, scores_end: bool) -> TrieView:
         return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)
 
-    def aliases(self) -> Aliases:
-        return self.catalog.aliases(self.trie)
-
-    def positions(self, items: list[Item], path: str) -> Ints:
-        """Sorted, of the entries that `items` stand for. `path` names the list in errors."""
+    def positions(self, items: Sequence[Item], path: str) -> Ints:
+        """Returns the sorted positions of the entries of `items`. Errors call that list `path`."""
         if not len(items):
             return np.empty(0, np.int32)
         try:
@@ -109,7 +106,7 @@ class Scope:
             raise InvalidRequest(message, path.partition("[")[0]) from error
         # What is not in the catalog is excluded already, but cannot be included.
         if path == "include" and not is_found.all():
-            message = f"include names {quote(items[is_found.argmin()])}, which is no entry."
+            message = f"include names {quote(items[int(is_found.argmin())])}, which is no entry."
             raise InvalidRequest(message, path)
         return np.unique(self.trie.positions[entries])
 

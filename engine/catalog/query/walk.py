@@ -1,69 +1,82 @@
-"""A catalog as one request sees it: the trie, less the entries that the request rules out."""
+"""A catalog as one request sees it: the trie, less the entries that the request rules out.
 
-from dataclasses import dataclass
+An entry is *open* if the request may return it, and a node is if some entry below it is.
+"""
 
 import numpy as np
 
 from ...arrays import Array, Bools, Ints
-from ...jit.decorators import jit_helper
+from ...jit.decorators import compiled, jit_helper
 from ...jit.pointers import view
+from ...jit.records import Flag, Record, Ref, Struct
 from ...jit.sorting import count_below
-from ...state import CatalogState, State
-from ..index.bitmap import WORD, count_members, members_before
+from ..index.bitmap import WORD, members_before
 from ..index.trie import TRIE_NODE, Trie, own_stop
 
 
-@dataclass(frozen=True)
+class CatalogState(Record):
+    trie: Ref  # empty without a catalog
+    passing: Ref  # the bitmap of the entries that pass a filter; empty without one
+    listed: Ref  # int32 positions, sorted and distinct, of entries that pass
+    lists_open: Flag  # The listed entries are the only open ones. Otherwise they are closed.
+    scores_end: Flag  # An end follows each entry.
+    begins_late: Flag  # It follows a marker: masks say what is legal, and Python walks the trie.
+
+
 class TrieView:
-    """An entry is *open* if the request may return it, and a node if some entry below it is."""
+    """Holds a `CatalogState`, and lets Python ask about many nodes at once."""
 
-    trie: Trie
-    passing: Array  # the bitmap of the entries that pass a filter; empty without one
-    listed: Ints  # int32 positions, sorted and distinct, of entries that pass
-    lists_open: bool  # whether the listed entries are the only open ones, or the closed ones
-    scores_end: bool  # whether an end token follows the entry
-
-    def attach(self, state: State) -> None:
-        """From then on the step walks the trie itself, with the functions below."""
-        state.refer(trie=self.trie.nodes, passing=self.passing, listed=self.listed)
-        state.set(lists_open=self.lists_open, scores_end=self.scores_end)
+    def __init__(
+        self, trie: Trie, passing: Array, listed: Ints, lists_open: bool, scores_end: bool
+    ) -> None:
+        self.trie, self.scores_end = trie, scores_end
+        self.state = Struct(
+            CatalogState, trie=trie.nodes, lists_open=lists_open, scores_end=scores_end
+        )
+        if len(passing) or len(listed):
+            self.state.set(passing=passing, listed=listed)
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """Every open child, after the index of its parent in `nodes`."""
+        """Returns (index into `nodes`, child) for every open child."""
         owners, children = self.trie.children(nodes)
         found = self.trie.nodes[children]
-        is_open = self._any_open(found["first_entry"], found["stop_entry"])
+        is_open = self.count_open(found["first_entry"], found["stop_entry"]) > 0
         return owners[is_open], children[is_open]
 
     def entries(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """Every open entry that ends at one of `nodes`, after the index of that node."""
+        """Returns (index into `nodes`, entry) for every open entry that ends at one of `nodes`."""
         owners, positions = self.trie.ending_at(nodes)
-        is_open = self._any_open(positions, positions + 1)
+        is_open = self.count_open(positions, positions + 1) > 0
         return owners[is_open], self.trie.order[positions[is_open]]
 
     def is_entry(self, nodes: Ints) -> Bools:
         return np.bincount(self.entries(nodes)[0], minlength=len(nodes)) > 0
 
-    def _any_open(self, starts: Ints, stops: Ints) -> Bools:
-        listed = self.listed.searchsorted(stops) - self.listed.searchsorted(starts)
-        if self.lists_open:
-            return listed > 0
-        passing = self.passing
-        return listed < (count_members(passing, starts, stops) if len(passing) else stops - starts)
+    def count_open(self, starts: Ints, stops: Ints) -> Ints:
+        """Counts the open entries in each range of positions."""
+        return _count_each(self.state.array, np.array([starts, stops], np.int64))
+
+
+@compiled
+def _count_each(catalogs: Array, ranges: Ints) -> Ints:
+    counts = np.empty(ranges.shape[1], np.int64)
+    for at in range(len(counts)):
+        counts[at] = count_open(catalogs[0], ranges[0, at], ranges[1, at])
+    return counts
 
 
 @jit_helper
-def has_catalog(request: CatalogState) -> bool:
-    """Whether the step walks one."""
-    return len(view(request.trie, TRIE_NODE)) > 0 and not request.trie_begins_late
+def has_catalog(catalog: CatalogState) -> bool:
+    """Returns whether there is a trie for the step to walk."""
+    return len(view(catalog.trie, TRIE_NODE)) > 0 and not catalog.begins_late
 
 
 @jit_helper
-def count_open(request: CatalogState, start: int, stop: int) -> int:
-    """Of the entries at these positions."""
-    listed, passing = view(request.listed, np.int32), view(request.passing, WORD)
+def count_open(catalog: CatalogState, start: int, stop: int) -> int:
+    """Counts the open entries in a range of positions."""
+    listed, passing = view(catalog.listed, np.int32), view(catalog.passing, WORD)
     count = count_below(listed, stop) - count_below(listed, start)
-    if request.lists_open:
+    if catalog.lists_open:
         return count
     if len(passing):
         return members_before(passing, stop) - members_before(passing, start) - count
@@ -71,23 +84,17 @@ def count_open(request: CatalogState, start: int, stop: int) -> int:
 
 
 @jit_helper
-def is_open(request: CatalogState, number: int) -> bool:
-    node = view(request.trie, TRIE_NODE)[number]
+def is_open(catalog: CatalogState, number: int) -> bool:
+    node = view(catalog.trie, TRIE_NODE)[number]
     size = node.stop_entry - node.first_entry
-    only_excludes = not (request.lists_open or len(view(request.passing, WORD)))
-    if only_excludes and size > len(view(request.listed, np.int32)):
+    only_excludes = not (catalog.lists_open or len(view(catalog.passing, WORD)))
+    if only_excludes and size > len(view(catalog.listed, np.int32)):
         return True
-    return count_open(request, node.first_entry, node.stop_entry) > 0
+    return count_open(catalog, node.first_entry, node.stop_entry) > 0
 
 
 @jit_helper
-def has_children(request: CatalogState, number: int) -> bool:
-    trie = view(request.trie, TRIE_NODE)
-    return bool(trie[number + 1].first_child > trie[number].first_child)
-
-
-@jit_helper
-def is_entry(request: CatalogState, number: int) -> bool:
-    """Whether an open entry ends at a node."""
-    trie = view(request.trie, TRIE_NODE)
-    return count_open(request, trie[number].first_entry, own_stop(trie, number)) > 0
+def is_entry(catalog: CatalogState, number: int) -> bool:
+    """Returns whether an open entry ends at a node."""
+    trie = view(catalog.trie, TRIE_NODE)
+    return count_open(catalog, trie[number].first_entry, own_stop(trie, number)) > 0

@@ -1,3 +1,3 @@
 """Catalog versions in memory and on disk, and how a new one replaces the last.
-Within `catalog`, it may import all but `store` and `query`.
+Within `catalog`, it may import `build` and everything below it.
 """

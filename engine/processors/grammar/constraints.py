@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Callable
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -15,7 +16,7 @@ from ...tokenizer.output_start import OutputStart
 from ...tokenizer.vocabulary import Vocabulary
 from ..base import Constraint, Plan, Setting
 from ..mask import Mask
-from ..specs import Spec, arguments_of, name_of
+from ..specs import Arguments
 from .json_keys import Position, advance
 from .schema import as_rule
 
@@ -32,6 +33,17 @@ class _Matching(Constraint):
 
     closed = True
     merges_texts = True
+    opens_output = True
+    as_lark: Callable[..., str]  # writes the processor's arguments as a grammar
+
+    @classmethod
+    def needs_compiling(cls, args: Arguments, vocabulary: Vocabulary) -> bool:
+        if (compiler := _COMPILERS.get(vocabulary)) is None:
+            return True
+        try:
+            return not compiler.has_compiled(cls.as_lark(**args))
+        except (InvalidRequest, TypeError, ValueError):  # Building it will say what is wrong.
+            return False
 
     def __init__(self, setting: Setting, lark: str) -> None:
         from .matchers import Compiler
@@ -50,13 +62,13 @@ class _Matching(Constraint):
         self._begin(lark, setting.output_start)
 
     def _begin(self, lark: str, output_start: OutputStart) -> None:
-        """Puts the place's lead before the grammar, except where training had none."""
+        """Puts the output start's lead before the grammar, except where training had none."""
         self._lead, self.fits_start = output_start.lead.encode(), True
         compiled = self._compiler.compile(lark, output_start.lead)
         self._start = self._body = compiled.matcher
         self.is_narrowed = compiled.is_narrowed
         self._keys = self._compiler.json_keys if compiled.has_json else None
-        self._bare_markers: Array | None = None  # a mask of those that may come without the lead
+        self._bare_markers: Array | None = None  # masks the markers that need no lead
         if not (output_start.lead or output_start.changes_prompt):
             return
         tokens = self._compiler.tokens
@@ -198,21 +210,6 @@ class Grammar(_Matching):
     @staticmethod
     def as_lark(lark: str) -> str:
         return _sized(lark)
-
-
-GRAMMARS: dict[str, Any] = {"grammar": Grammar, "json_schema": JsonSchema, "regex": Regex}
-
-
-def needs_compiling(spec: Spec, vocabulary: Vocabulary) -> bool:
-    """Whether it is a grammar that is not in the cache. `spec` may be unchecked."""
-    if (kind := GRAMMARS.get(name_of(spec))) is None:
-        return False
-    if (compiler := _COMPILERS.get(vocabulary)) is None:
-        return True
-    try:
-        return not compiler.has_compiled(kind.as_lark(**arguments_of(spec)))
-    except (InvalidRequest, TypeError, ValueError):  # Preparing it will say what is wrong.
-        return False
 
 
 def _as_states(rows: list[tuple[Any, ...]]) -> Array:

@@ -12,8 +12,8 @@ from itertools import accumulate
 import numpy as np
 
 from ...arrays import NONE, Array, Ints
-from ...state import GOES_ON
 from ...tokenizer.pieces import Pieces
+from .state import GOES_ON
 
 
 @dataclass

@@ -16,8 +16,8 @@ from ...processors.automaton import Automaton
 from ...processors.base import Constraint
 from ...processors.chain import Chain
 from ...processors.text import TextRules, without_lead
-from ...state import CUT_OFF, END_TOKEN, ENTRY, GOES_ON, LENGTH, STOP_STRING
 from .spellings import Spellings
+from .state import CUT_OFF, END_TOKEN, ENTRY, GOES_ON, LENGTH, STOP_STRING
 
 
 class Endings:

@@ -9,61 +9,82 @@ from torch import Tensor
 
 from ... import limits
 from ...arrays import NONE, Array, Ints
+from ...errors import InvalidRequest
+from ...jit.records import Struct
 from ...params import Params
 from ...processors.chain import Chain
 from ...processors.mask import Mask
-from ...state import BEAM, CUT_OFF, END_TOKEN, HYPOTHESIS, LENGTH, Forest
+from ...state import BEAM, Forest, Hooks
 from ..base import BeamSnapshot, Search
-from ..selection import NO_PROBES, Findings, Probes, Top
+from ..offers import Offers
+from ..selection import Findings, Top
 from ..table import RowTable
+from . import rules
 from .coverage import Coverage
 from .endings import Endings, first_of_each, hashes
-from .phrases import probes_for
-from .rules import write_scoring, write_search
+from .state import CUT_OFF, END_TOKEN, HYPOTHESIS, LENGTH
 from .step import cut_short
 from .trace import TraceRecord
 
 
 class Generation(Search):
     def __init__(
-        self, params: Params, chain: Chain, endings: Endings, history: Ints, seed: int | None
+        self,
+        params: Params,
+        chain: Chain,
+        endings: Endings,
+        history: Ints,
+        bias: rules.LogitBias | None,
+        seed: int | None,
     ) -> None:
-        super().__init__()
+        """`history` is what comes before the output."""
         self.params, self.chain, self.endings = params, chain, endings
-        state = self.state
         self.tops: list[Top] = []  # by step, then by beam
         self.records: list[TraceRecord] = []
         self._was_cut = False
         self._first_scores: Tensor | None = None
-
         # Keeping beams for progress toward a phrase would spoil a draw.
         self._seeks_goals = chain.has_goals and params.uses_beams and not params.stochastic_beams
         self._coverage = _coverage(params, chain, endings)
-        steers = self._seeks_goals or self._coverage is not None
-        write_search(state, params, chain, endings.has_stops, steers)
-        write_scoring(state, params, chain, history, steers, seed)
-        self.length_penalty = float(state.record["length_penalty"])
-        groups = int(state.record["group_count"])
-        self._beams = np.zeros(params.max_rows, BEAM)
+        has_offers = self._seeks_goals or self._coverage is not None
+
+        groups = rules.group_count(params)
         self._finished = np.empty(params.widths[-1] if params.uses_beams else groups, HYPOTHESIS)
         self._finished_counts = np.zeros(groups, np.int32)
-        state.refer(
-            beams=self._beams, finished=self._finished, finished_counts=self._finished_counts
-        )
-        reports = params.logprobs is not None or params.trace
-        state.set(follows_steps=chain.has_states or endings.reads_texts or reports)
+        own = rules.beam_rules(params, chain, has_offers)
+        own.set(finished=self._finished, finished_counts=self._finished_counts)
 
-    @property
-    def most_candidates(self) -> int:
-        """That one step may have to rank."""
-        groups, width = self.params.beam_groups, max(self.params.widths) // self.params.beam_groups
-        return groups * width * (int(self.state.record["spare"]) + (groups - 1) * width)
+        sampling = rules.sampling_rules(params, chain, has_offers, seed)
+        sampling.set(contenders=_contenders(params, chain, endings))
+        if bias:
+            sampling.set(bias_tokens=bias.tokens, bias_values=bias.values)
+        if params.repetition_penalty not in (None, 1):
+            sampling.set(prompt_tokens=np.unique(history).astype(np.int32))
+
+        output = rules.output_rules(params, chain)
+        self.length_penalty = float(output.record["length_penalty"])
+        reports = params.logprobs is not None or params.trace
+        hooks = Struct(
+            Hooks,
+            has_masks=chain.has_masks,
+            has_plugins=chain.has_plugins,
+            keeps_rows_together=not chain.treats_rows_independently,
+            has_offers=has_offers,
+            follows_steps=chain.has_states or endings.reads_texts or reports,
+        )
+        beams = np.zeros(params.max_rows, BEAM)
+        super().__init__(
+            own, beams, max_rows=len(beams), output=output, sampling=sampling, hooks=hooks
+        )
+        if chain.trie:
+            self.state.set(catalog=chain.trie.state)
+            self.state.record["catalog"]["begins_late"] = chain.trie_begins_late
 
     def live(self) -> Array:
         return self._beams[: self.state.record["beam_count"]].copy()
 
     def finished(self) -> Array:
-        """Group by group, best first."""
+        """Returns the hypotheses group by group, best first."""
         counts = self._finished_counts
         if len(counts) == 1:
             return self._finished[: counts[0]].copy()
@@ -71,7 +92,7 @@ class Generation(Search):
         return self._finished[(np.arange(size) < counts[:, None]).ravel()]
 
     def generated(self) -> Ints:
-        """[beams, length]: the tokens of each live beam."""
+        """Returns the tokens of each live beam: [beams, length]."""
         return self.history.paths(self.live()["node"]).tokens
 
     def snapshot(self) -> BeamSnapshot:
@@ -88,12 +109,12 @@ class Generation(Search):
             self._first_scores = self.chain.apply(scores, beams)
         return self._first_scores
 
-    def probes(self, table: RowTable, at: int) -> Probes:
+    def offers(self, table: RowTable, at: int) -> Offers:
         if self.chain.forced is not None:
-            return NO_PROBES
-        offers = [self.chain.offers()] if self._seeks_goals else []
-        offers += [self._coverage.offers()] if self._coverage else []
-        return probes_for(table, at, *map(np.concatenate, zip(*offers, strict=True)))
+            return Offers(np.empty(0, np.int64), np.empty(0, np.int64))
+        pairs = [self.chain.offers()] if self._seeks_goals else []
+        pairs += [self._coverage.offers()] if self._coverage else []
+        return Offers.of(table, at, *map(np.concatenate, zip(*pairs, strict=True)))
 
     def review(self, candidates: Array) -> None:
         self.endings.review(candidates)
@@ -126,7 +147,7 @@ class Generation(Search):
         self._was_cut = True
 
     def outputs(self) -> Array:
-        """Best first under beams; else in the order in which they were drawn."""
+        """Returns the hypotheses to report: beams best first, and samples in their order."""
         found = self.finished()
         if self.params.stochastic_beams and len(found):  # They hold their perturbed values.
             paths = self.history.paths(found["node"])
@@ -141,7 +162,7 @@ class Generation(Search):
         return found[: self.params.output_count]
 
     def proven(self, outputs: Array) -> int | None:
-        """How many of the leading outputs nothing that was discarded could have beaten."""
+        """Counts the leading outputs that nothing that was discarded could have beaten."""
         params = self.params
         frequency, presence = params.frequency_penalty, params.presence_penalty
         sums_fall = self.chain.only_lowers_scores and frequency >= 0 and presence + frequency >= 0
@@ -150,8 +171,19 @@ class Generation(Search):
             return None
         # What a full cache has cut short is no output that the request asked for.
         is_whole = outputs["ending"] < (LENGTH if self._was_cut else CUT_OFF)
-        is_proven = is_whole & (outputs["score"] >= self.state.record["bound"])
+        is_proven = is_whole & (outputs["score"] >= self._own.record["bound"])
         return len(outputs) if is_proven.all() else int(is_proven.argmin())
+
+
+def _contenders(params: Params, chain: Chain, endings: Endings) -> Ints:
+    by_step = rules.contenders(params, chain, endings.has_stops)
+    if params.uses_beams and (most := params.beam_groups * max(by_step)) > limits.CANDIDATES:
+        raise InvalidRequest(
+            f"A step would rank {most} candidates; the limit is {limits.CANDIDATES}. Lower "
+            "beam_width, or use fewer stop_token_ids.",
+            "beam_width",
+        )
+    return np.array(by_step, np.int32)
 
 
 def _coverage(params: Params, chain: Chain, endings: Endings) -> Coverage | None:

@@ -9,30 +9,28 @@ from ...catalog.index.trie import TRIE_NODE
 from ...catalog.query.walk import has_catalog
 from ...jit.decorators import jit_helper
 from ...jit.pointers import view
-from ...state import BEAM, CUT_OFF, END_TOKEN, GOES_ON, Forest, RequestState
-
-
-@jit_helper
-def score_of(request: RequestState, total: float, length: int) -> float:
-    return float(total / float(max(length, 1)) ** request.length_penalty)
+from ...state import BEAM, Forest, RequestState
+from ..score import score_of
+from .state import CUT_OFF, END_TOKEN, GOES_ON, beam_state
 
 
 @jit_helper
 def length_of(request: RequestState, ending: int) -> int:
-    """Of an output that ends at this step. A boundary is no token."""
-    return request.length + 1 - (request.ends_at_boundary and ending == END_TOKEN)
+    """Returns the length of an output that ends at this step. A boundary is no token."""
+    return request.length + 1 - (request.output.ends_at_boundary and ending == END_TOKEN)
 
 
 @jit_helper
 def discard(request: RequestState, candidates: Array) -> None:
     """Takes note of one step's candidates that were neither continued nor kept."""
+    search = beam_state(request)
     for candidate in candidates:
         if (candidate.goes_on or candidate.is_merged) and candidate.beam_after == NONE:
             _discard_prefix(request, candidate.sum, request.length + 2, candidate.trie_node)
         is_whole = candidate.ending != GOES_ON and candidate.ending != CUT_OFF
         if is_whole and not candidate.is_finished:
             score = score_of(request, candidate.sum, length_of(request, candidate.ending))
-            request.bound = max(request.bound, score)
+            search.bound = max(search.bound, score)
 
 
 @jit_helper
@@ -45,15 +43,16 @@ def discard_unseen(forest: Forest, request: RequestState, total: float) -> None:
 @jit_helper
 def _discard_prefix(request: RequestState, total: float, least: int, trie_node: int) -> None:
     """`least` is the fewest steps that an output with this prefix can take."""
-    longest = int(request.longest)
-    shortest = min(max(least, request.min_tokens + (not request.ends_without_token)), longest)
-    shortest -= request.ends_at_boundary
-    if has_catalog(request):
-        node = view(request.trie, TRIE_NODE)[trie_node]
-        around = request.tokens_around
+    search = beam_state(request)
+    longest = int(search.longest)
+    shortest = min(max(least, request.output.min_tokens + (not search.ends_without_token)), longest)
+    shortest -= request.output.ends_at_boundary
+    if has_catalog(request.catalog):
+        node = view(request.catalog.trie, TRIE_NODE)[trie_node]
+        around = request.output.tokens_around
         shortest, longest = (
             max(shortest, node.shortest + around),
             min(longest, node.longest + around),
         )
-    length = longest if request.length_penalty > 0 else shortest
-    request.bound = max(request.bound, score_of(request, total, length))
+    length = longest if request.output.length_penalty > 0 else shortest
+    search.bound = max(search.bound, score_of(request, total, length))

@@ -12,24 +12,25 @@ from ...cache.tree import add_node, add_tip, cut_drafts, find_child, let_go, set
 from ...jit.decorators import compiled, jit_helper
 from ...jit.pointers import view
 from ...jit.sorting import sort_indices
-from ...state import (
-    BEAM,
+from ...state import BEAM, Forest, RequestState
+from ..candidates import Candidate
+from ..score import score_of
+from ..table import forced_token
+from .proof import discard, discard_unseen, length_of
+from .state import (
     CUT_OFF,
     GOES_ON,
     HYPOTHESIS,
     LENGTH,
     STOP_WHEN_FULL,
     STOP_WHEN_SURE,
-    Forest,
-    RequestState,
+    beam_state,
+    step_width,
 )
-from ..candidates import Candidate
-from ..table import forced_token, step_width
-from .proof import discard, discard_unseen, length_of, score_of
 
 
 @compiled
-def advance(
+def advance_beams(
     forest: Forest, group_bounds: Ints, groups: Array, candidates: Array, vocab: int, now: float
 ) -> bool:
     """Chooses each request's next beams and finished outputs. One node must be free for each
@@ -44,7 +45,7 @@ def advance(
     for at in range(len(group_bounds) - 1):
         own_groups = groups[group_bounds[at] : group_bounds[at + 1]]
         request = forest.requests[own_groups[0].request_index]
-        if not (request.keeps_beams and request.beam_count):  # A processor may have failed it.
+        if not request.beam_count:  # A processor may have failed it.
             continue
         own = candidates[own_groups[0].first_candidate : own_groups[-1].stop_candidate]
         _prepare(request, own, times_chosen)
@@ -63,11 +64,11 @@ def advance(
                     if rivals[place].is_chosen:
                         rivals[place].beam_after = count
                         count += 1
-        if request.group_count == 1 and not request.is_sampling:
+        if request.sampling.group_count == 1 and not request.sampling.is_sampling:
             discard_unseen(forest, request, own_groups[0].unseen)
             discard(request, own)
-        request.first_token = request.first_token or now
-        request.generated_tokens += count or request.beam_count
+        request.counters.first_token = request.counters.first_token or now
+        request.counters.generated_tokens += count or request.beam_count
         _fork(forest, request, own, count, children)
         has_rows |= request.has_rows
     return has_rows
@@ -78,13 +79,13 @@ def cut_short(forest: Forest, request_index: int, endings: Ints, texts: Ints) ->
     """Ends every live beam where it stands, with its own ending and hash of its text."""
     request = forest.requests[request_index]
     beams, best = view(request.beams, BEAM), -np.inf
-    for at in range(request.beam_count if request.length else request.group_count):
+    for at in range(request.beam_count if request.length else request.sampling.group_count):
         beam = at if request.length else 0
         node, group = beams[beam].node, beams[beam].group if request.length else at
         score = _rank(request, forest.nodes[node].sum, forest.nodes[node].perturbed, request.length)
         place = _make_place(request, group, score, endings[beam], texts[beam])
         if place != NONE:
-            view(request.finished, HYPOTHESIS)[place].node = node
+            view(beam_state(request).finished, HYPOTHESIS)[place].node = node
         best = max(best, forest.nodes[node].sum)
     discard_unseen(forest, request, best)
     request.beam_count, request.has_rows = 0, False
@@ -93,14 +94,15 @@ def cut_short(forest: Forest, request_index: int, endings: Ints, texts: Ints) ->
 @jit_helper
 def _prepare(request: RequestState, candidates: Array, times_chosen: Ints) -> None:
     """Clears the decisions, and at `max_tokens` ends whatever would go on."""
+    search = beam_state(request)
     for candidate in candidates:
         candidate.is_chosen = candidate.is_finished = False
         candidate.beam_after = NONE
-        if request.diversity_penalty:
+        if search.diversity_penalty:
             times_chosen[candidate.token] = 0
-        if request.length + 1 == request.max_tokens:
+        if request.length + 1 == request.output.max_tokens:
             if candidate.ending == LENGTH or (candidate.goes_on and candidate.ending == GOES_ON):
-                is_cut_off = request.is_closed or candidate.is_incomplete
+                is_cut_off = search.is_closed or candidate.is_incomplete
                 candidate.ending = CUT_OFF if is_cut_off else LENGTH
             candidate.goes_on = False
 
@@ -109,14 +111,15 @@ def _prepare(request: RequestState, candidates: Array, times_chosen: Ints) -> No
 def _order(
     request: RequestState, rivals: Array, order: Ints, times_chosen: Ints, keys: Floats, spare: Ints
 ) -> None:
-    """Best first. In diverse search, a candidate pays for each earlier group that chose its token
-    at this step. The price steers that one choice, and never enters a sum.
+    """Writes the candidates' order, best first. In diverse search, a candidate pays for each
+    earlier group that chose its token at this step. The price never enters a sum.
     """
+    search = beam_state(request)
     for place in range(len(rivals)):
         order[place] = place
-    if request.diversity_penalty:
+    if search.diversity_penalty:
         for place in range(len(rivals)):
-            price = request.diversity_penalty * times_chosen[rivals[place].token]
+            price = search.diversity_penalty * times_chosen[rivals[place].token]
             keys[place] = price - rivals[place].sum
         sort_indices(order, keys, spare)
 
@@ -124,7 +127,7 @@ def _order(
 @jit_helper
 def _count_tokens(request: RequestState, rivals: Array, order: Ints, times_chosen: Ints) -> None:
     at_limit = 0
-    for place in order[: len(order) if request.diversity_penalty else 0]:
+    for place in order[: len(order) if beam_state(request).diversity_penalty else 0]:
         candidate = rivals[place]
         if candidate.is_finished and candidate.ending >= LENGTH:
             at_limit += 1
@@ -136,7 +139,7 @@ def _count_tokens(request: RequestState, rivals: Array, order: Ints, times_chose
 def _choose(request: RequestState, rivals: Array, order: Ints, keys: Floats, orders: Ints) -> None:
     """Marks the candidates that go on, and those that finish."""
     width = step_width(request)
-    if request.has_phrases and forced_token(request) == NONE:
+    if beam_state(request).reserves_beams and forced_token(request) == NONE:
         _allocate(rivals, order, width, keys, orders[1], orders[2])
         return
     usable = going = 0
@@ -150,7 +153,7 @@ def _choose(request: RequestState, rivals: Array, order: Ints, keys: Floats, ord
         candidate.is_chosen = candidate.goes_on and going < width
         usable += 1
         going += candidate.goes_on
-        if request.is_sampling:  # A sample takes its first usable draw, and only that.
+        if request.sampling.is_sampling:  # A sample takes its first usable draw, and only that.
             candidate.is_chosen &= not ends
             return
 
@@ -159,8 +162,8 @@ def _choose(request: RequestState, rivals: Array, order: Ints, keys: Floats, ord
 def _allocate(
     rivals: Array, order: Ints, width: int, keys: Floats, going: Ints, spare: Ints
 ) -> None:
-    """Dynamic beam allocation (Post and Vilar, 2018), which keeps room for every stage of progress
-    toward the required phrases: the stages pick in turns, the furthest first.
+    """Chooses by dynamic beam allocation (Post and Vilar, 2018), which keeps room for every stage
+    of progress toward the required phrases: the stages pick in turns, the furthest first.
     """
     count = 0
     for place in order:
@@ -185,7 +188,7 @@ def _finish(forest: Forest, request: RequestState, candidate: Candidate) -> None
     if place != NONE:
         number = add_node(forest, request, candidate.parent, candidate.token)
         _take_over(forest, number, candidate)
-        view(request.finished, HYPOTHESIS)[place].node = number
+        view(beam_state(request).finished, HYPOTHESIS)[place].node = number
 
 
 @jit_helper
@@ -194,8 +197,9 @@ def _make_place(request: RequestState, group: int, score: float, ending: int, te
 
     Outputs that were cut off inside a constraint rank after all others.
     """
-    finished, counts = view(request.finished, HYPOTHESIS), view(request.finished_counts, np.int32)
-    size = len(finished) // request.group_count
+    search = beam_state(request)
+    finished, counts = view(search.finished, HYPOTHESIS), view(search.finished_counts, np.int32)
+    size = len(finished) // request.sampling.group_count
     first, stop = group * size, group * size + counts[group]
     place, is_cut_off = stop, ending == CUT_OFF
     while place > first:
@@ -204,7 +208,7 @@ def _make_place(request: RequestState, group: int, score: float, ending: int, te
             break
         place -= 1
     dropped = min(stop, first + size - 1)
-    for at in range(first, stop if request.merges_texts else first):
+    for at in range(first, stop if search.merges_texts else first):
         if finished[at].text == text:  # The better of the two stays.
             dropped = at
     if place > dropped:
@@ -224,15 +228,16 @@ def _make_place(request: RequestState, group: int, score: float, ending: int, te
 
 @jit_helper
 def _is_done(request: RequestState, group: int, rivals: Array) -> bool:
-    """Whether the group has its outputs, and `early_stopping` lets it stop."""
-    finished = view(request.finished, HYPOTHESIS)
-    size = len(finished) // request.group_count
-    if view(request.finished_counts, np.int32)[group] < size:
+    """Returns whether the group has its outputs, and `early_stopping` lets it stop."""
+    search = beam_state(request)
+    finished = view(search.finished, HYPOTHESIS)
+    size = len(finished) // request.sampling.group_count
+    if view(search.finished_counts, np.int32)[group] < size:
         return False
-    if request.early_stopping == STOP_WHEN_FULL:
+    if search.early_stopping == STOP_WHEN_FULL:
         return True
-    may_grow = request.early_stopping == STOP_WHEN_SURE and request.length_penalty > 0
-    length = request.max_tokens if may_grow else request.length + 1
+    may_grow = search.early_stopping == STOP_WHEN_SURE and request.output.length_penalty > 0
+    length = request.output.max_tokens if may_grow else request.length + 1
     best = perturbed = -np.inf
     for candidate in rivals:
         if candidate.is_chosen:
@@ -242,8 +247,8 @@ def _is_done(request: RequestState, group: int, rivals: Array) -> bool:
 
 @jit_helper
 def _rank(request: RequestState, total: float, perturbed: float, length: int) -> float:
-    """What finished outputs compete by."""
-    return perturbed if request.is_stochastic else score_of(request, total, length)
+    """Returns the value that finished outputs compete by."""
+    return perturbed if request.sampling.is_stochastic else score_of(request, total, length)
 
 
 @jit_helper
@@ -264,7 +269,7 @@ def _fork(
             continue
         if on_drafts:
             number = find_child(forest, candidate.parent, candidate.token)
-            request.accepted_tokens += forest.nodes[number].beam == NONE
+            request.counters.accepted_tokens += forest.nodes[number].beam == NONE
             forest.nodes[number].users += 1
         else:
             number = add_tip(forest, request, candidate.parent, candidate.token)

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...arrays import NONE, Array, Bools, Floats, Ints
 from ...results import TraceEnd, TraceNode, TraceStep
-from ...state import GOES_ON
 from ...tokenizer.vocabulary import Vocabulary
+from .state import GOES_ON
 
 PRUNED = 8  # shown at each step
 _ENDINGS = ("", "end_token", "stop_string", "entry", "length", "length")

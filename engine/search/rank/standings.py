@@ -1,161 +1,188 @@
-"""What the cells say of each id's score, and how much each cell could still matter."""
+"""What is known of each id's score. The `count`-th best of these is the search's threshold.
+
+An id with one entry has its final standing as soon as that is scored. The probabilities of an id
+with several add up, so its standing is a pair of bounds until all are scored. Each of those
+entries is tracked as an `Alias`, which moves down the trie as the branch above it is expanded.
+"""
 
 import numpy as np
 
-from ...arrays import NONE, Array, Bools
-from ...catalog.index.aliases import Aliases
-from ...catalog.index.bitmap import WORD
-from ...catalog.index.peaks import Boosts, boost_of, greatest_boost
+from ...arrays import NONE
+from ...catalog.index.peaks import boost_of
 from ...catalog.index.trie import TRIE_NODE
 from ...catalog.query.walk import count_open
-from ...jit.decorators import compiled, jit_helper
+from ...jit.decorators import jit_helper
+from ...jit.heap import decrease_key, item_at, put, remove
 from ...jit.pointers import view
-from ...jit.records import F64, I32, Record
-from ...state import Forest, RequestState
-from ..beam.proof import score_of
-from .frontier import STAYS, Cell, log_add
-
-
-class Standing(Record):
-    """An id of which some entry has been scored."""
-
-    position: I32  # of its best entry so far
-    end_token: I32  # of that entry
-    logprob: F64  # of all its entries that have been scored
-    score: F64
-    # Its true score lies between these. They are equal once all its entries have been scored.
-    least: F64
-    most: F64
-
-
-STANDING = Standing.dtype
-
-
-@compiled
-def appraise(
-    forest: Forest, request_index: int, cells: Array, aliases: Aliases, boosts: Boosts
-) -> Array:
-    """The standings. Also gives each cell its `hope`.
-
-    If there are aliases, the cells must be sorted by position.
-    """
-    request, size = forest.requests[request_index], 0
-    passing = view(request.passing, WORD)
-    for cell in cells:
-        if cell.is_new:
-            cell.boost = greatest_boost(boosts, passing, cell.first_entry, cell.stop_entry)
-        cell.hope, cell.fate = _hope(request, cell, aliases) + cell.boost, STAYS
-        size += cell.stop_entry - cell.first_entry if cell.parent == NONE else 0
-    standings, count = np.empty(size, STANDING), 0
-    is_done = np.zeros(len(aliases.bounds), np.bool_)
-    for cell in cells:
-        if cell.parent == NONE:
-            count = _stand(request, cell, cells, aliases, boosts, is_done, standings, count)
-    return standings[:count]
+from ...jit.vector import append, truncate
+from ...state import RequestState
+from ..score import score_of
+from .state import (
+    ALIAS,
+    EXPANDED,
+    SCORED,
+    STANDING,
+    RankState,
+    Standing,
+    branch_at,
+    log_add,
+    rank_state,
+    threshold,
+)
 
 
 @jit_helper
-def _hope(request: RequestState, cell: Cell, aliases: Aliases) -> float:
-    """Without its boost. An id with `a` entries is at most `a` times as likely as its best one."""
-    if cell.parent == NONE:
-        return score_of(request, cell.sum, _length(request, cell.depth))
-    node = view(request.trie, TRIE_NODE)[cell.trie_node]
-    total = cell.sum + (aliases.slack[cell.trie_node] if len(aliases.slack) else 0.0)
-    return _scores(request, total, node.shortest, node.longest)[1]
-
-
-@jit_helper
-def _stand(
-    request: RequestState,
-    cell: Cell,
-    cells: Array,
-    aliases: Aliases,
-    boosts: Boosts,
-    is_done: Bools,
-    standings: Array,
-    count: int,
-) -> int:
-    """Adds the ids of a scored cell to the `count` standings so far, and returns their number."""
-    for position in range(cell.first_entry, cell.stop_entry):
-        group = aliases.groups[position] if len(aliases.groups) else NONE
-        if not count_open(request, position, position + 1) or (group != NONE and is_done[group]):
-            continue
-        standing = standings[count]
-        count += 1
-        if group == NONE:
-            standing.position, standing.end_token = position, cell.end_token
-            standing.logprob = cell.sum
-            standing.score = score_of(request, cell.sum, _length(request, cell.depth))
-            standing.score += boost_of(boosts, position)
-            standing.least = standing.most = standing.score
-        else:
-            is_done[group] = True
-            members = aliases.members[aliases.bounds[group] : aliases.bounds[group + 1]]
-            _add_up(request, members, cells, boosts, standing)
-    return count
-
-
-@jit_helper
-def _add_up(
-    request: RequestState, members: Array, cells: Array, boosts: Boosts, standing: Standing
-) -> None:
-    """For an id with several entries. Its length and its boost are those of the likeliest."""
-    scored, unscored, best, depth, last = -np.inf, -np.inf, -np.inf, 0, NONE
-    for position in members:
-        at = _cell_of(request, cells, position)
-        if at != NONE and cells[at].parent != NONE:
-            unscored = log_add(unscored, cells[at].sum)
-        elif at != NONE and at != last:  # An entry that is listed twice counts once.
-            scored, last = log_add(scored, cells[at].sum), at
-            if cells[at].sum > best:
-                best, depth = cells[at].sum, cells[at].depth
-                standing.position, standing.end_token = position, cells[at].end_token
-
-    # An entry that has not been scored may yet turn out to be the likeliest.
-    shortest = longest = depth
-    boost = least_boost = most_boost = boost_of(boosts, standing.position)
-    for position in members:
-        at = _cell_of(request, cells, position)
-        if at != NONE and cells[at].parent != NONE and cells[at].sum >= best:
-            node = view(request.trie, TRIE_NODE)[cells[at].trie_node]
-            shortest, longest = min(shortest, node.shortest), max(longest, node.longest)
-            other = boost_of(boosts, position)
-            least_boost, most_boost = min(least_boost, other), max(most_boost, other)
-    standing.logprob = scored
-    standing.score = score_of(request, scored, _length(request, depth)) + boost
-    standing.least = _scores(request, scored, shortest, longest)[0] + least_boost
-    standing.most = _scores(request, log_add(scored, unscored), shortest, longest)[1] + most_boost
-
-    for position in members:  # Every cell of this id matters for as long as the id does.
-        at = _cell_of(request, cells, position)
-        if at != NONE:
-            cells[at].hope = max(cells[at].hope, standing.most)
-
-
-@jit_helper
-def _cell_of(request: RequestState, cells: Array, position: int) -> int:
-    """NONE if the request rules the entry out, or the model does."""
-    low, high = 0, len(cells)
-    while low < high:
-        middle = (low + high) >> 1
-        if cells[middle].stop_entry <= position:
-            low = middle + 1
-        else:
-            high = middle
-    is_found = low < len(cells) and cells[low].first_entry <= position
-    return low if is_found and count_open(request, position, position + 1) else NONE
-
-
-@jit_helper
-def _scores(
+def score_range(
     request: RequestState, total: float, shortest: int, longest: int
 ) -> tuple[float, float]:
-    """The least and the greatest score of this sum, for an entry of so many tokens."""
-    short = score_of(request, total, _length(request, shortest))
-    long = score_of(request, total, _length(request, longest))
+    """Returns the least and the greatest score of a sum, for an entry of so many tokens."""
+    short = score_of(request, total, shortest + request.output.tokens_around)
+    long = short
+    if longest != shortest:
+        long = score_of(request, total, longest + request.output.tokens_around)
     return min(short, long), max(short, long)
 
 
 @jit_helper
-def _length(request: RequestState, tokens: int) -> int:
-    return tokens + request.tokens_around
+def add_single(
+    request: RequestState, position: int, depth: int, total: float, end_token: int
+) -> None:
+    """Gives a standing to an id with one entry, unless its score is below the threshold."""
+    ranking = rank_state(request)
+    score = score_range(request, total, depth, depth)[0] + boost_of(ranking.boosts, position)
+    if score >= threshold(ranking):
+        number = append(ranking.standings, STANDING)
+        standing = view(ranking.standings, STANDING)[number]
+        standing.position, standing.end_token, standing.logprob = position, end_token, total
+        standing.score = standing.lower_bound = standing.upper_bound = score
+        _compete(ranking, number, score)
+
+
+@jit_helper
+def follow_aliases(request: RequestState, expanded: int) -> None:
+    """Moves a branch's aliases to its children, and tracks the ids that they first score."""
+    ranking = rank_state(request)
+    branch, number = branch_at(ranking, expanded), int(branch_at(ranking, expanded).first_alias)
+    while number != NONE:
+        following = view(ranking.tracked, ALIAS)[number].next
+        _place_alias(ranking, number, expanded)
+        number = following
+    groups, has_standing = (
+        view(ranking.aliases.groups, np.int32),
+        view(ranking.has_standing, np.uint8),
+    )
+    for number in range(branch.first_child, branch.stop_child):
+        child = branch_at(ranking, number)
+        for position in range(child.first_entry, child.stop_entry if child.status == SCORED else 0):
+            group = groups[position]
+            if group == NONE or has_standing[group >> 3] >> (group & 7) & 1:
+                continue
+            if count_open(request.catalog, position, position + 1):
+                has_standing[group >> 3] |= 1 << (group & 7)
+                _track(request, group)
+
+
+@jit_helper
+def update_stale(request: RequestState) -> None:
+    """Works out the standings whose aliases this pass has moved."""
+    ranking = rank_state(request)
+    for number in view(ranking.stale, np.int32):
+        standing = view(ranking.standings, STANDING)[number]
+        _add_up(request, standing)
+        _compete(ranking, number, standing.lower_bound)
+        # A branch matters as much as any id that has an alias in it. See `frontier.priority`.
+        for alias in view(ranking.tracked, ALIAS)[standing.first_alias : standing.stop_alias]:
+            if alias.branch != NONE:
+                decrease_key(ranking.best_first, alias.branch, -standing.upper_bound)
+                decrease_key(ranking.newest, alias.branch, -standing.upper_bound)
+        standing.is_stale = False
+    truncate(ranking.stale)
+
+
+@jit_helper
+def _compete(ranking: RankState, standing: int, lower_bound: float) -> None:
+    put(ranking.leaders, standing, lower_bound, 0)
+    if ranking.leaders.size > ranking.count:
+        remove(ranking.leaders, item_at(ranking.leaders, 0))
+
+
+@jit_helper
+def _track(request: RequestState, group: int) -> None:
+    """Gives an id with several entries a standing, and an alias for each open entry."""
+    ranking = rank_state(request)
+    number, bounds = append(ranking.standings, STANDING), view(ranking.aliases.bounds, np.int32)
+    standing = view(ranking.standings, STANDING)[number]
+    standing.first_alias, standing.is_stale = len(view(ranking.tracked, ALIAS)), False
+    for position in view(ranking.aliases.members, np.int32)[bounds[group] : bounds[group + 1]]:
+        if count_open(request.catalog, position, position + 1):
+            added = append(ranking.tracked, ALIAS)
+            alias = view(ranking.tracked, ALIAS)[added]
+            alias.position, alias.standing = position, number
+            _place_alias(ranking, added, 0)
+    standing.stop_alias = len(view(ranking.tracked, ALIAS))
+
+
+@jit_helper
+def _place_alias(ranking: RankState, number: int, top: int) -> None:
+    """Lists an alias in the deepest branch from `top` down that covers it."""
+    alias = view(ranking.tracked, ALIAS)[number]
+    alias.branch = top
+    while alias.branch != NONE and branch_at(ranking, alias.branch).status == EXPANDED:
+        alias.branch = _child_covering(ranking, alias.branch, alias.position)
+    if alias.branch != NONE:
+        branch = branch_at(ranking, alias.branch)
+        alias.next, branch.first_alias = branch.first_alias, number
+    standing = view(ranking.standings, STANDING)[alias.standing]
+    if not standing.is_stale:
+        standing.is_stale, added = True, append(ranking.stale, np.int32)
+        view(ranking.stale, np.int32)[added] = alias.standing
+
+
+@jit_helper
+def _child_covering(ranking: RankState, parent: int, position: int) -> int:
+    """Returns NONE if the model gives the entry at `position` no probability."""
+    low, stop = int(branch_at(ranking, parent).first_child), branch_at(ranking, parent).stop_child
+    high = int(stop)
+    while low < high:
+        middle = (low + high) >> 1
+        if branch_at(ranking, middle).first_entry > position:
+            low = middle + 1
+        else:
+            high = middle
+    return low if low < stop and position < branch_at(ranking, low).stop_entry else NONE
+
+
+@jit_helper
+def _add_up(request: RequestState, standing: Standing) -> None:
+    """Sums an id's aliases. Its length and its boost are those of the likeliest one."""
+    ranking = rank_state(request)
+    aliases = view(ranking.tracked, ALIAS)[standing.first_alias : standing.stop_alias]
+    scored, unscored, best, depth, last = -np.inf, -np.inf, -np.inf, 0, NONE
+    for alias in aliases:
+        if alias.branch == NONE:
+            continue
+        branch = branch_at(ranking, alias.branch)
+        if branch.status != SCORED:
+            unscored = log_add(unscored, branch.sum)
+        elif alias.branch != last:  # An entry that is listed twice counts once.
+            scored, last = log_add(scored, branch.sum), alias.branch
+            if branch.sum > best:
+                best, depth = branch.sum, branch.depth
+                standing.position, standing.end_token = alias.position, branch.end_token
+
+    # An entry that has not been scored may yet turn out to be the likeliest.
+    shortest = longest = depth
+    boost = least_boost = most_boost = boost_of(ranking.boosts, standing.position)
+    for alias in aliases:
+        if alias.branch == NONE:
+            continue
+        branch = branch_at(ranking, alias.branch)
+        if branch.status != SCORED and branch.sum >= best:
+            node = view(request.catalog.trie, TRIE_NODE)[branch.trie_node]
+            shortest, longest = min(shortest, node.shortest), max(longest, node.longest)
+            other = boost_of(ranking.boosts, alias.position)
+            least_boost, most_boost = min(least_boost, other), max(most_boost, other)
+    standing.logprob, most = scored, log_add(scored, unscored)
+    standing.score = score_range(request, scored, depth, depth)[0] + boost
+    standing.lower_bound = score_range(request, scored, shortest, longest)[0] + least_boost
+    standing.upper_bound = score_range(request, most, shortest, longest)[1] + most_boost

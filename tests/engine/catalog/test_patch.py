@@ -202,7 +202,7 @@ def test_a_plain_catalog_needs_no_pyarrow():
         catalogs = Catalogs(Vocabulary(None, 9, False), 1 << 20)
         catalogs.put("items", {"a": [1, 2], "b": [3]})
         catalogs.patch("items", {"c": [4]}, ["a"])
-        catalogs.keeper.merge("items")
+        catalogs.versions.merge("items")
         print(*(entry["id"] for entry in catalogs.entries("items").entries))
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "b c\n"

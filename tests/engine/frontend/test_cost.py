@@ -9,7 +9,7 @@ import pytest
 
 from hornbeam.engine import Engine, Options, Params, RankParams
 from hornbeam.engine.frontend.budget import ByteBudget
-from hornbeam.engine.frontend.cost import FREE, cost_of, cost_of_ranking
+from hornbeam.engine.frontend.cost import FREE, cost_of
 from hornbeam.engine.model.logits import Logits
 from hornbeam.engine.processors.automaton import Automaton
 from hornbeam.engine.processors.bans import NoRepeatNgram
@@ -123,13 +123,20 @@ def test_the_prefix_cache_keeps_only_a_digest_of_a_salt(engine):
 def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(engine):
     def cost(**args):
         params = Params(logits_processors=[spec("catalog", **args)])
-        return cost_of([[5, 6]], params, engine.vocabulary)
+        return cost_of([[5, 6]], params, engine.vocabulary, engine.catalogs)
+
+    def ranking(**fields):
+        return cost_of([[5]], RankParams(catalog="a", **fields), engine.vocabulary, engine.catalogs)
 
     assert cost(name="a", exclude=[1, "b"]) is FREE
     for args in {"entries": ["a"]}, {"name": "a", "filter": {}}, {"exclude": [1] * 1000}:
         assert cost(**args).work
-    assert cost_of_ranking([5], RankParams(catalog="a"), is_ready=True) is FREE
-    assert cost_of_ranking([5], RankParams(catalog="a"), is_ready=False).work
+    engine.catalogs.put("a", [{"token_ids": [7], "attributes": {"price": 1}}])
+    assert ranking().work  # The first ranking finds the aliases.
+    engine.rank_sync([5], RankParams(catalog="a"))
+    assert ranking(exclude=[1, "b"]) is FREE
+    assert ranking(filter={"price": 1}).work
+    assert ranking(boost=[{"attribute": "price", "by": 1}]).work
 
 
 def test_grammar_compilers_are_few_and_leave_when_idle(monkeypatch):

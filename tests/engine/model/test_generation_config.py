@@ -98,7 +98,7 @@ def test_each_prompt_of_one_request_gets_the_bans_after_its_own_tokens(configure
     bans = {"no_repeat_ngram_size": 1, "bad_words_ids": words, "begin_suppress_tokens": [0, 300]}
     model = configured(**bans, forced_bos_token_id=17, max_new_tokens=12)
     rig = Rig(model)
-    requests = rig.intake.prepare_all(PROMPTS, Params())
+    requests = rig.intake.prepare(PROMPTS, Params())
     for request in requests:
         rig.core.scheduler.add(request)
     rig.run()

@@ -134,7 +134,7 @@ def test_a_prompt_that_ends_within_a_token_gives_its_end_to_no_text(rig):
 @pytest.mark.parametrize("prompts", [["is\n", "import os\nos."], ["import os\nos.", "is\n"]])
 def test_a_prompt_is_joined_alike_whatever_other_prompts_its_request_has(rig, prompts):
     params = Params(logits_processors=[processor("catalog", entries=["path", "\n"], prefix="")])
-    together = [request.prompt.tolist() for request in rig.intake.prepare_all(prompts, params)]
+    together = [request.prompt.tolist() for request in rig.intake.prepare(prompts, params)]
     encode = rig.vocabulary.tokenizer.encode
     assert together == [encode(prompt.removesuffix(".")) for prompt in prompts]
 

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hornbeam.engine import RankParams
 from hornbeam.engine.errors import InvalidRequest, NoLegalOutput
 from tests.engine.catalog import model
 from tests.engine.processors.brute_force import PROMPT
@@ -109,13 +108,6 @@ def test_candidates_take_filters_and_boosts_too(engine):
     result = engine.rank(PROMPT, candidates=candidates, **args)
     assert [(r.entry, r.attributes) for r in result.results] == [("z", {}), ("y", {})]
     assert result.catalog_version is None
-
-
-def test_a_scan_is_never_left_to_the_event_loop(engine):
-    engine.rank(PROMPT, catalog="items")
-    assert engine.rank_intake.is_ready_for(RankParams(catalog="items"))
-    for args in {"filter": {"sale": True}}, {"boost": [{"attribute": "price", "by": 1}]}:
-        assert not engine.rank_intake.is_ready_for(RankParams(catalog="items", **args))
 
 
 def nested(depth):

@@ -1,0 +1,144 @@
+"""Which branches of a ranking get a row of logits in the next pass.
+
+A narrow dive finds `count` ids. From then on there is a threshold, and each pass expands the best
+branches that are above it, at any depth. The choice depends on the request alone, never on the
+rest of the batch.
+"""
+
+import numpy as np
+
+from ...arrays import NONE, Array
+from ...cache.tree import add_early_tip, let_go
+from ...catalog.index.trie import TRIE_NODE, own_stop
+from ...catalog.query.walk import CatalogState, count_open, is_open
+from ...jit.decorators import compiled, jit_helper
+from ...jit.pointers import view
+from ...jit.vector import append
+from ...state import BEAM, Forest, RequestState
+from .frontier import add_branch, best_of, priority, take
+from .state import TIP, RankState, branch_at, rank_state, threshold
+
+
+@compiled
+def begin_ranking(forest: Forest, request_index: int) -> None:
+    """Makes the root the first branch, and adds the tips that are computed with the prompt."""
+    request = forest.requests[request_index]
+    ranking, most_tips = rank_state(request), _most_tips(request, 0)
+    root = add_branch(ranking, 0, 0, view(request.catalog.trie, TRIE_NODE)[0].stop_entry, 0, 0.0)
+    branch = branch_at(ranking, root)
+    branch.status, branch.adds_mass = TIP, True
+    _note_tip(ranking, root)
+    _descend(forest, request, request.first_node, most_tips)
+
+
+@jit_helper
+def expand(forest: Forest, request: RequestState) -> None:
+    """Turns the best open branches into tips. The request is over if none is worth a row."""
+    ranking, trie = rank_state(request), view(request.catalog.trie, TRIE_NODE)
+    least, most_tips = threshold(ranking), _most_tips(request, request.live)
+    is_diving = least == -np.inf and not ranking.scores_all
+    heap = ranking.newest if is_diving and ranking.newest.size else ranking.best_first
+    # A longer stride saves passes. A shorter one saves rows, since the threshold rises.
+    stride = max(ranking.least_stride, ranking.count, ranking.rows // 2)
+    stride = ranking.count if is_diving else most_tips if ranking.scores_all else stride
+    room, taken = min(ranking.max_rows - ranking.rows, ranking.max_slots - request.live), 0
+    while heap.size:
+        number = best_of(ranking, heap)
+        if priority(ranking, number) < least:
+            return
+        branch = branch_at(ranking, number)
+        ranking.is_cut_short |= not most_tips
+        if is_diving:  # The dive is no wider than what can be followed to its end.
+            room -= trie[branch.trie_node].longest - branch.depth + request.catalog.scores_end
+        if taken == stride or request.beam_count >= most_tips or (taken and room < 0):
+            return
+        take(ranking, number, TIP)
+        tip = _add_tip(forest, request, branch.parent, branch.trie_node, number)
+        let_go(forest, request, branch.parent)
+        _descend(forest, request, tip, most_tips)
+        taken += 1
+
+
+@jit_helper
+def needs_row(catalog: CatalogState, trie_node: int) -> bool:
+    """Returns whether some open entry's score depends on the logits after this node."""
+    if catalog.scores_end:
+        return is_open(catalog, trie_node)
+    trie = view(catalog.trie, TRIE_NODE)
+    return count_open(catalog, own_stop(trie, trie_node), trie[trie_node].stop_entry) > 0
+
+
+@compiled
+def measure(catalogs: Array, most_rows: int) -> tuple[int, int]:
+    """Returns the open entries of `catalogs[0]`, and the rows that it takes to score them all.
+
+    Rows are counted only until there are more than `most_rows`.
+    """
+    catalog = catalogs[0]
+    trie, queue = view(catalog.trie, TRIE_NODE), np.empty(most_rows + 1, np.int32)
+    queue[0], done, rows = 0, 0, 1
+    while done < rows <= most_rows:
+        for child in range(trie[queue[done]].first_child, trie[queue[done] + 1].first_child):
+            if rows <= most_rows and needs_row(catalog, child):
+                queue[rows] = child
+                rows += 1
+        done += 1
+    return _open_below(catalog, 0), rows
+
+
+@jit_helper
+def _most_tips(request: RequestState, live: int) -> int:
+    ranking = rank_state(request)
+    room = min(ranking.max_rows - ranking.rows, ranking.max_slots - live)
+    return min(len(view(request.beams, BEAM)), room)
+
+
+@jit_helper
+def _descend(forest: Forest, request: RequestState, top: int, most_tips: int) -> None:
+    """Adds the tips below `top` that will be needed whatever its logits say: all of them under
+    `scores_all`, and otherwise those where the trie leaves no choice.
+
+    It goes depth first, so that a small cache is never full of beginnings.
+    """
+    catalog, takes_all = request.catalog, rank_state(request).scores_all
+    trie, number = view(catalog.trie, TRIE_NODE), top
+    child = int(trie[forest.nodes[top].trie_node].first_child)
+    while request.beam_count < most_tips:
+        node = forest.nodes[number]
+        if child == trie[node.trie_node + 1].first_child:
+            if number == top or not takes_all:
+                return
+            number, child = node.parent, node.trie_node + 1
+        elif not needs_row(catalog, child):
+            child += 1
+        elif takes_all or _open_below(catalog, child) == _open_below(catalog, node.trie_node):
+            # It gets its branch when its parent's row is read, unless that row rules it out.
+            number = _add_tip(forest, request, number, child, NONE)
+            child = trie[child].first_child
+        else:
+            return
+
+
+@jit_helper
+def _open_below(catalog: CatalogState, trie_node: int) -> int:
+    node = view(catalog.trie, TRIE_NODE)[trie_node]
+    return count_open(catalog, node.first_entry, node.stop_entry)
+
+
+@jit_helper
+def _add_tip(
+    forest: Forest, request: RequestState, parent: int, trie_node: int, branch: int
+) -> int:
+    token = view(request.catalog.trie, TRIE_NODE)[trie_node].token
+    number = add_early_tip(forest, request, parent, token)
+    forest.nodes[number].trie_node, forest.nodes[number].sum = trie_node, 0
+    view(request.beams, BEAM)[request.beam_count].node = number
+    request.beam_count += 1
+    _note_tip(rank_state(request), branch)
+    return number
+
+
+@jit_helper
+def _note_tip(ranking: RankState, branch: int) -> None:
+    added = append(ranking.tips, np.int32)
+    view(ranking.tips, np.int32)[added] = branch

@@ -1,0 +1,124 @@
+"""The records of a ranking: the part of the trie that it has reached, and the ids it has found."""
+
+import math
+
+import numpy as np
+
+from ...catalog.index.aliases import Aliases
+from ...catalog.index.peaks import Boosts
+from ...jit.decorators import jit_helper
+from ...jit.heap import Heap, least_key
+from ...jit.pointers import view
+from ...jit.records import F64, I8, I32, Flag, Record, Ref
+from ...jit.vector import Vector
+from ...state import RequestState
+
+# What has become of a branch.
+(
+    OPEN,  # It is in the frontier.
+    TIP,  # The next pass gives it a row of logits.
+    EXPANDED,  # Its row has been read, and its children are known.
+    SCORED,  # It stands for whole entries, whose sum is final.
+    PRUNED,
+) = range(5)
+
+
+class Branch(Record):
+    """A prefix and the entries below it. Sums only fall, so its sum bounds all of theirs."""
+
+    trie_node: I32
+    first_entry: I32  # the positions of the entries that it stands for
+    stop_entry: I32
+    depth: I32
+    sum: F64  # includes the end, once it is scored
+    upper_bound: F64  # on the score of its entries, while it is open
+    parent: I32  # the token tree's node that it would hang from, and keeps in the cache
+    end_token: I32  # the likeliest, if it is scored and ends in one; otherwise NONE
+    status: I8
+    adds_mass: Flag  # False if a shorter entry begins it, with no end to set the two apart.
+    first_child: I32  # Once it is expanded, its children are a run of branches, last entry first.
+    stop_child: I32
+    first_alias: I32  # heads the list of the aliases that lie in it
+
+
+class Standing(Record):
+    """An id of which some entry has been scored."""
+
+    position: I32  # of its best entry so far
+    end_token: I32  # of that entry
+    logprob: F64  # of all its entries that have been scored
+    score: F64
+    # Its true score lies between these. They are equal once all its entries have been scored.
+    lower_bound: F64
+    upper_bound: F64
+    first_alias: I32  # If the id has several entries, they are a run of aliases.
+    stop_alias: I32
+    is_stale: Flag  # This pass has changed what is known of an alias.
+
+
+class Alias(Record):
+    """One open entry of an id that has several, from when the id has a standing."""
+
+    position: I32
+    standing: I32
+    branch: I32  # the deepest that covers it, or NONE if the model rules it out
+    next: I32  # in that branch's list
+
+
+class RankState(Record):
+    # These are set once.
+    count: I32  # ids to find
+    max_rows: I32  # logit rows to spend in all
+    max_slots: I32  # cache slots beyond the prompt's
+    least_stride: I32  # branches to expand in a pass
+    scores_all: Flag  # No branch is pruned, and they are expanded in the trie's order.
+    aliases: Aliases
+    boosts: Boosts
+
+    branches: Vector
+    tips: Vector  # int32: the branch of each of the request's beams, or NONE
+    # The frontier, which is the open branches, in three orders.
+    best_first: Heap
+    worst_first: Heap  # holds only those that may be pruned
+    newest: Heap  # holds only those of the last pass, during the dive
+
+    standings: Vector
+    leaders: Heap  # the `count` standings with the greatest lower bounds
+    tracked: Vector  # of `Alias`
+    stale: Vector  # int32: the standings that are stale
+    has_standing: Ref  # uint8: a bit for each id that has several entries
+
+    rows: I32  # spent so far
+    is_cut_short: Flag  # It has given up a branch that mattered, for lack of rows or slots.
+    pruned_bound: F64  # the greatest upper bound of the pruned branches
+    pruned_mass: F64  # the log of their probability
+    scored_mass: F64  # the log of the scored entries' probability
+
+
+BRANCH, STANDING, ALIAS = Branch.dtype, Standing.dtype, Alias.dtype
+_RANK_STATE = RankState.dtype
+
+
+@jit_helper
+def rank_state(request: RequestState) -> RankState:
+    ranking: RankState = view(request.search, _RANK_STATE)[0]
+    return ranking
+
+
+@jit_helper
+def branch_at(ranking: RankState, number: int) -> Branch:
+    """The result is valid only until the next branch is added."""
+    branch: Branch = view(ranking.branches, BRANCH)[number]
+    return branch
+
+
+@jit_helper
+def threshold(ranking: RankState) -> float:
+    """Returns a score that `count` ids surely reach, or -inf while fewer have been found."""
+    return least_key(ranking.leaders) if ranking.leaders.size == ranking.count else -np.inf
+
+
+@jit_helper
+def log_add(first: float, second: float) -> float:
+    high, low = max(first, second), min(first, second)
+    return high if low == -np.inf else high + math.log1p(math.exp(low - high))
