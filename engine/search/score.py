@@ -6,4 +6,5 @@ from ..state import RequestState
 
 @jit_helper
 def score_of(request: RequestState, total: float, length: int) -> float:
-    return float(total / float(max(length, 1)) ** request.output.length_penalty)
+    penalty = request.output.length_penalty
+    return float(total / float(max(length, 1)) ** penalty) if penalty else total

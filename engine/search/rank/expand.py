@@ -16,7 +16,7 @@ from ...jit.pointers import view
 from ...jit.vector import append
 from ...state import BEAM, Forest, RequestState
 from .frontier import add_branch, best_of, priority, take
-from .state import TIP, RankState, branch_at, rank_state, threshold
+from .state import TIP, RankState, branch_at, is_diving, rank_state, threshold
 
 
 @compiled
@@ -36,11 +36,11 @@ def expand(forest: Forest, request: RequestState) -> None:
     """Turns the best open branches into tips. The request is over if none is worth a row."""
     ranking, trie = rank_state(request), view(request.catalog.trie, TRIE_NODE)
     least, most_tips = threshold(ranking), _most_tips(request, request.live)
-    is_diving = least == -np.inf and not ranking.scores_all
-    heap = ranking.newest if is_diving and ranking.newest.size else ranking.best_first
+    dives = is_diving(ranking)
+    heap = ranking.newest if dives and ranking.newest.size else ranking.best_first
     # A longer stride saves passes. A shorter one saves rows, since the threshold rises.
     stride = max(ranking.least_stride, ranking.count, ranking.rows // 2)
-    stride = ranking.count if is_diving else most_tips if ranking.scores_all else stride
+    stride = ranking.count if dives else most_tips if ranking.scores_all else stride
     room, taken = min(ranking.max_rows - ranking.rows, ranking.max_slots - request.live), 0
     while heap.size:
         number = best_of(ranking, heap)
@@ -48,7 +48,7 @@ def expand(forest: Forest, request: RequestState) -> None:
             return
         branch = branch_at(ranking, number)
         ranking.is_cut_short |= not most_tips
-        if is_diving:  # The dive is no wider than what can be followed to its end.
+        if dives:  # The dive is no wider than what can be followed to its end.
             room -= trie[branch.trie_node].longest - branch.depth + request.catalog.scores_end
         if taken == stride or request.beam_count >= most_tips or (taken and room < 0):
             return

@@ -1,6 +1,7 @@
 """The frontier of a ranking: the branches that are neither expanded nor ruled out.
 
 It is kept in heaps, so a pass pays for the branches that it adds and takes, and not for the rest.
+The dive's branches enter those heaps only when the dive is over, since most are then pruned.
 """
 
 import numpy as np
@@ -24,6 +25,7 @@ from .state import (
     STANDING,
     RankState,
     branch_at,
+    is_diving,
     log_add,
     rank_state,
     threshold,
@@ -67,9 +69,7 @@ def offer_prefix(
     slack, passing = alias_slack(ranking, trie_node), view(request.catalog.passing, WORD)
     bound = score_range(request, total + slack, node.shortest, node.longest)[1]
     bound += greatest_boost(ranking.boosts, passing, start, node.stop_entry)
-    # An id that is found later may have an alias here, and then needs this branch after all.
-    may_prune = not (ranking.scores_all or slack)
-    if may_prune and _is_hopeless(ranking, bound, ranking.worst_first.size):
+    if _may_prune(ranking, trie_node) and _is_hopeless(ranking, bound, ranking.worst_first.size):
         _note_pruned(ranking, bound, total, adds_mass)
         return
     depth = forest.nodes[parent].depth + 1
@@ -78,24 +78,32 @@ def offer_prefix(
     branch.status, branch.adds_mass, branch.upper_bound = OPEN, adds_mass, bound
     branch.parent = parent
     forest.nodes[parent].users += 1
-    put(ranking.best_first, number, -priority(ranking, number), start)
-    if may_prune:
-        put(ranking.worst_first, number, bound, -start)
-    if not ranking.scores_all and threshold(ranking) == -np.inf:
+    if is_diving(ranking):
         put(ranking.newest, number, -bound, start)
 
 
 @jit_helper
 def prune(forest: Forest, request: RequestState) -> None:
-    """Gives up the hopeless branches, which frees the cache slots that only they needed."""
+    """Sorts the new branches into the frontier, and gives up the hopeless ones. That frees the
+    cache slots which only they needed.
+    """
     ranking = rank_state(request)
-    worst = ranking.worst_first
-    while worst.size and _is_hopeless(ranking, least_key(worst), worst.size - 1):
-        number = item_at(worst, 0)
+    if is_diving(ranking) and ranking.newest.size:
+        return
+    worst, first = ranking.worst_first, ranking.sorted_in
+    ranking.sorted_in = len(view(ranking.branches, BRANCH))
+    for number in range(first, ranking.sorted_in):
         branch = branch_at(ranking, number)
-        _note_pruned(ranking, branch.upper_bound, branch.sum, branch.adds_mass)
-        take(ranking, number, PRUNED)
-        let_go(forest, request, branch.parent)
+        if branch.status != OPEN:
+            continue
+        if _may_prune(ranking, branch.trie_node):
+            if _is_hopeless(ranking, branch.upper_bound, worst.size):
+                _give_up(forest, request, number)
+                continue
+            put(worst, number, branch.upper_bound, -branch.first_entry)
+        put(ranking.best_first, number, -priority(ranking, number), branch.first_entry)
+    while worst.size and _is_hopeless(ranking, least_key(worst), worst.size - 1):
+        _give_up(forest, request, item_at(worst, 0))
 
 
 @jit_helper
@@ -136,6 +144,12 @@ def best_possible(ranking: RankState, number: int) -> float:
 
 
 @jit_helper
+def _may_prune(ranking: RankState, trie_node: int) -> bool:
+    """An id that is found later may have an alias below a node, and then needs it after all."""
+    return not (ranking.scores_all or alias_slack(ranking, trie_node))
+
+
+@jit_helper
 def _is_hopeless(ranking: RankState, bound: float, rivals: int) -> bool:
     """A branch is hopeless below the threshold, or if its `rivals` in the frontier are no worse
     and would take all the rows that are left. Nothing is hopeless during the dive.
@@ -145,6 +159,15 @@ def _is_hopeless(ranking: RankState, bound: float, rivals: int) -> bool:
         return bound < least
     is_last = not worst.size or bound <= least_key(worst)
     return is_last and rivals >= ranking.max_rows - ranking.rows
+
+
+@jit_helper
+def _give_up(forest: Forest, request: RequestState, number: int) -> None:
+    ranking = rank_state(request)
+    branch = branch_at(ranking, number)
+    _note_pruned(ranking, branch.upper_bound, branch.sum, branch.adds_mass)
+    take(ranking, number, PRUNED)
+    let_go(forest, request, branch.parent)
 
 
 @jit_helper

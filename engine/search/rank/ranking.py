@@ -9,7 +9,6 @@ import numpy as np
 from ...arrays import Array
 from ...cache.nodes import History
 from ...jit.decorators import compiled
-from ...jit.heap import item_at
 from ...jit.pointers import view
 from ...jit.records import Struct
 from ...jit.vector import free
@@ -18,7 +17,7 @@ from ...state import ALL_LEGAL, BEAM, Forest, SamplingState
 from ..base import Search
 from .expand import begin_ranking, measure
 from .frontier import best_possible
-from .state import STANDING, RankState, branch_at, log_add
+from .state import BRANCH, OPEN, STANDING, RankState, log_add
 
 _SMALL_TRIE = 128  # Tries of up to so many rows are scored whole: pruning costs more than it saves.
 _LEAST_STRIDE = 32  # branches to expand in a pass
@@ -120,11 +119,10 @@ def conclude(rankings: Array) -> tuple[Array, float, float]:
     """
     ranking = rankings[0]
     rival, mass = ranking.pruned_bound, ranking.pruned_mass
-    for place in range(ranking.best_first.size):
-        number = item_at(ranking.best_first, place)
-        rival = max(rival, best_possible(ranking, number))
-        if branch_at(ranking, number).adds_mass:
-            mass = log_add(mass, branch_at(ranking, number).sum)
+    for number, branch in enumerate(view(ranking.branches, BRANCH)):
+        if branch.status == OPEN:
+            rival = max(rival, best_possible(ranking, number))
+            mass = log_add(mass, branch.sum) if branch.adds_mass else mass
     standings = view(ranking.standings, STANDING)
     copied = np.empty(len(standings), STANDING)
     for at in range(len(standings)):

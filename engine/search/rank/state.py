@@ -81,6 +81,7 @@ class RankState(Record):
     best_first: Heap
     worst_first: Heap  # holds only those that may be pruned
     newest: Heap  # holds only those of the last pass, during the dive
+    sorted_in: I32  # Branches from this one on are not in the first two heaps yet.
 
     standings: Vector
     leaders: Heap  # the `count` standings with the greatest lower bounds
@@ -116,6 +117,12 @@ def branch_at(ranking: RankState, number: int) -> Branch:
 def threshold(ranking: RankState) -> float:
     """Returns a score that `count` ids surely reach, or -inf while fewer have been found."""
     return least_key(ranking.leaders) if ranking.leaders.size == ranking.count else -np.inf
+
+
+@jit_helper
+def is_diving(ranking: RankState) -> bool:
+    """The dive is the narrow search for the first `count` ids, which gives a threshold."""
+    return ranking.leaders.size < ranking.count and not ranking.scores_all
 
 
 @jit_helper
