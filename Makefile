@@ -2,14 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --timeout 600
+# A file stays in one process, so that its tests share their models and servers.
+ON_TWO_CORES := --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-gpu bench-gpu test-ray check-deploy lint bench bench-peers
+.PHONY: serve test test-all test-slow test-checked test-gpu bench-gpu test-ray check-deploy lint bench bench-peers
 
 serve: $(VENV)/.serve
 	$(BIN)/hornbeam serve $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --timeout 600 $(ARGS)
+	$(PYTEST) $(ON_TWO_CORES) -m "not slow" $(ARGS)
+
+test-all: test test-slow test-checked
+
+test-slow: $(VENV)/.test
+	$(PYTEST) $(ON_TWO_CORES) -m slow $(ARGS)
+
+# The other runs give each process one thread. This one has the oracles of all compiled code.
+CHECKED_TESTS := tests/gpu/test_invariants.py $(addprefix tests/engine/, jit kernels/test_cpu.py \
+	model/test_architectures.py search catalog cache drafts test_invariants.py)
+test-checked: $(VENV)/.test
+	NUMBA_BOUNDSCHECK=1 NUMBA_NUM_THREADS=2 OMP_NUM_THREADS=2 MKL_NUM_THREADS=2 \
+		$(PYTEST) -m "not hub" -k "not without_avx512" $(CHECKED_TESTS) $(ARGS)
 
 lint: $(VENV)/.test build/src/hornbeam
 	$(BIN)/ruff check .
@@ -29,13 +44,14 @@ bench-peers:
 
 # These two install nothing: a GPU host has its own torch, and may have no network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+SOURCE_PATH := PYTHONPATH=build/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 GPU_TESTS := tests/gpu tests/engine/kernels/test_triton.py tests/engine/kernels/test_triton_engine.py
 
 test-gpu: build/src/hornbeam
-	PYTHONPATH=build/src $(GPU_PYTHON) -m pytest -rs -m "gpu or triton" $(GPU_TESTS) $(ARGS)
+	$(SOURCE_PATH) $(GPU_PYTHON) -m pytest -rs -m "gpu or triton" $(GPU_TESTS) $(ARGS)
 
 bench-gpu: build/src/hornbeam
-	PYTHONPATH=build/src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(SOURCE_PATH) $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # Ray brings uvloop, which uvicorn would pick up, so it gets an environment of its own.
 # Its replicas listen on every interface, so the tests run where there is only loopback.

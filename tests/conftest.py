@@ -39,8 +39,12 @@ def pytest_configure(config):
         Options.__init__.__kwdefaults__["enable_beam_search_kernel"] = False
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A second device changes torch for good, so its tests run only alone: `-m second_device`."""
+    for item in items:
+        if item.get_closest_marker("hub") or item.get_closest_marker("triton"):
+            item.add_marker("slow")
+    # A second device changes torch for good, so its tests run only alone: `-m second_device`.
     if config.option.markexpr != "second_device":
         items[:] = [item for item in items if not item.get_closest_marker("second_device")]
 

@@ -12,6 +12,8 @@ from benchmarks.models import save_random_model
 from benchmarks.peers import floor
 from benchmarks.sections import host, recommenders
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_section_runs_against_a_real_server(tiny, tmp_path):
     results = tmp_path / "results.json"

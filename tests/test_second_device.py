@@ -2,6 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_tests_on_a_second_device_pass_in_a_process_of_their_own():
     folder = Path(__file__).with_name("second_device")

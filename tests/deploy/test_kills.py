@@ -2,6 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_killed_server_loses_no_answered_change_and_shows_none_in_part():
     command = [sys.executable, "-m", "tests.kills", "--kills", "8"]

@@ -1,7 +1,11 @@
 import signal
 
+import pytest
+
 from tests.soak import KINDS, soak
 from tests.tiny import save_model
+
+pytestmark = pytest.mark.slow
 
 
 def test_answers_under_mixed_load_equal_solo_runs_and_no_slot_leaks(tmp_path):

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.stress import save_large_vocabulary, stress
+
+pytestmark = pytest.mark.slow
 
 
 def test_requests_near_their_limits_stay_within_the_memory_cap_and_get_no_5xx(tmp_path):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from cachetools import cached
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
 from hornbeam.engine import HornbeamError
@@ -33,9 +32,17 @@ def network(name, dtype=torch.float32):
     return model.requires_grad_(False)
 
 
-# Most are asked for twice: with the kernel and without.
-@cached({}, key=lambda *arguments, **settings: repr((arguments, settings)))
-def transformers_beams(name, prompt, beam_width, max_tokens, **settings):
+_BEAMS = {}
+
+
+def transformers_beams(*arguments, **settings):
+    """Most are asked for twice, with the kernel and without, so the answers are kept."""
+    if (key := repr((arguments, settings))) not in _BEAMS:
+        _BEAMS[key] = _generate_beams(*arguments, **settings)
+    return _BEAMS[key]
+
+
+def _generate_beams(name, prompt, beam_width, max_tokens, **settings):
     found = network(name).generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),

@@ -15,6 +15,8 @@ import pytest
 
 from hornbeam.engine import Engine, HornbeamError, Options, Params
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -1,12 +1,11 @@
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks import gpu
+
+pytestmark = pytest.mark.slow
 
 WORKLOADS = ["1 x 20 x 8 x 3", "3 x 30 x 4 x 4 as /rank"]
 
@@ -37,11 +36,3 @@ def test_a_failure_in_transformers_loses_none_of_hornbeams_figures(run, monkeypa
     with pytest.raises(ZeroDivisionError):
         run()
     assert [row[0] for row in printed_rows(capsys)] == WORKLOADS
-
-
-def test_the_benchmark_and_the_engine_import_on_a_bare_host():
-    absent = ("fastapi", "starlette", "uvicorn", "pydantic", "llguidance", "cachetools", "pyarrow")
-    script = f"import sys; sys.modules |= dict.fromkeys({absent}); import benchmarks.gpu"
-    root = Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

@@ -19,6 +19,8 @@ from tests.playground.pages import (
 )
 from tests.server import serve
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = """it's "quoted", $HOME `pwd` \\n \\ !! é 🌳\n'; true"""
 CITIES = ["Paris", "Parma", "New York", "New York City"]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -153,6 +154,22 @@ def test_every_shape_of_plugin_gets_its_scores_where_it_can_use_them(start, tiny
 def in_numpy(input_ids, scores):
     scores[100:] -= 3
     return scores
+
+
+def test_a_ranking_that_is_cancelled_in_flight_harms_none_in_its_pass(start, tiny):
+    entries = [list(tokens) for tokens in product(range(40, 46), repeat=4)]
+    rig, params = start(), {"candidates": entries, "n": 3}
+    doomed, good = (rig.add_rank([*STEM, last], **params) for last in (5, 6))
+    rig.step()
+    first = rig.core.scheduler.running.in_order[0]
+    assert rig.core.scheduler.running.in_flight[first.request_index]
+    rig.core.scheduler.remove(first)
+    rig.run()
+    with pytest.raises(Unavailable):
+        doomed()
+    alone = Rig(tiny()).rank([*STEM, 6], **params)
+    assert [r.entry for r in good().results] == [r.entry for r in alone.results]
+    assert rig.core.slots.used == 0
 
 
 def test_the_next_pass_is_on_its_way_when_a_step_returns(start):

@@ -49,15 +49,34 @@ class Operand:
 
     def address(self, index: "Operand") -> Any:
         """Returns a pointer to the array's element at `index`, without a bounds check."""
-        array = self.array()
+        return self._pointer(self._places(index), boundscheck=False)
+
+    def vector_address(self, index: "Operand", count: "Operand | None") -> Any:
+        """Like `address`. Under NUMBA_BOUNDSCHECK, it checks the first `count` lanes from there."""
+        if self.context.enable_boundscheck:
+            builder, places, lanes = self.builder, self._places(index), ir.IntType(64)(LANES)
+            if count is not None:
+                is_fewer = builder.icmp_signed("<", count.integer(), lanes)
+                lanes = builder.select(is_fewer, count.integer(), lanes)
+            with builder.if_then(builder.icmp_signed(">", lanes, lanes.type(0))):
+                last = builder.add(places[-1], builder.sub(lanes, lanes.type(1)))
+                self._pointer(places, boundscheck=True)
+                self._pointer([*places[:-1], last], boundscheck=True)
+        return self.address(index)
+
+    def _pointer(self, places: list[Any], boundscheck: bool) -> Any:
+        return cgutils.get_item_pointer(
+            self.context, self.builder, self.type, self.array(), places, boundscheck=boundscheck
+        )
+
+    def _places(self, index: "Operand") -> list[Any]:
         kinds, values = [index.type], [index.value]
         if isinstance(index.type, types.BaseTuple):
             kinds, values = list(index.type), cgutils.unpack_tuple(self.builder, index.value)
-        places = [
+        return [
             Operand(self.context, self.builder, kind, value).integer()
             for kind, value in zip(kinds, values, strict=True)
         ]
-        return cgutils.get_item_pointer(self.context, self.builder, self.type, array, places)
 
 
 def primitive(

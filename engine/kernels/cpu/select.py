@@ -45,14 +45,14 @@ def _select(
     totals: Array,
 ) -> None:
     """Finds each group's best keys with a heap per thread, and sorts them into `heaps[0]`."""
-    threads, vocab = len(heaps), logits.shape[1]
+    threads, vocab, no_mask = len(heaps), logits.shape[1], np.empty(0, np.uint16)
     for thread in prange(threads):
         group, number = 0, np.int64(thread)
         for entry in range(number, len(sums), threads):
             while entry >= bounds[group + 1]:
                 group += 1
             row, normalize, mask_row = logits[rows[0, entry]], rows[1, entry], rows[2, entry]
-            mask = masks[mask_row, : 0 if mask_row < 0 else masks.shape[1]]
+            mask = masks[mask_row] if mask_row >= 0 else no_mask
             is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
             if is_listed and normalize != _ALL:
                 peak, shift = _measure_list(row, tokens, normalize)

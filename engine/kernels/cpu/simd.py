@@ -49,7 +49,7 @@ def full(builder: Any, scalar: Operand) -> Any:
 def load(builder: Any, array: Operand, index: Operand, count: Operand | None = None) -> Any:
     """Loads a vector at `index` along the last axis. Lanes from `count` on are 0, and not read."""
     kind = FLOATS if array.type.dtype == types.float32 else _HALVES
-    address = builder.bitcast(array.address(index), kind.as_pointer())
+    address = builder.bitcast(array.vector_address(index, count), kind.as_pointer())
     if count is None:
         raw = builder.load(address, align=1)
     else:
@@ -79,7 +79,7 @@ def store(
         raw = builder.trunc(
             builder.fptosi(call(builder, "rint.v16f32", FLOATS, raw), WORDS), _HALVES
         )
-    address = builder.bitcast(array.address(index), raw.type.as_pointer())
+    address = builder.bitcast(array.vector_address(index, count), raw.type.as_pointer())
     if count is None:
         builder.store(raw, address, align=1)
         return

@@ -51,6 +51,23 @@ def test_a_step_of_64_catalog_requests_makes_at_most_twice_the_calls_of_one(tiny
     assert calls(64) <= 2 * calls(1)
 
 
+@pytest.mark.parametrize("end", ["none", "boundary"])
+def test_a_step_of_64_rankings_makes_at_most_twice_the_calls_of_one(tiny, end):
+    def calls(requests):
+        rig = Rig(tiny(), dtype="float32", cache_tokens=8192, enable_beam_search_kernel=True)
+        items = enumerate(product(range(10, 16), repeat=4))
+        rig.catalogs.put("items", [{"id": n // 2, "token_ids": list(item)} for n, item in items])
+        for number in range(requests):
+            boost = [{"entries": [number], "by": 1}]
+            rig.add_rank([20 + number, *PROMPT], catalog="items", n=4, end=end, boost=boost)
+        rig.step(2)
+        count = count_calls(rig.step)
+        assert (rig.core.last_rows, rig.stats.requests_running) == (4 * requests, requests)
+        return count
+
+    assert calls(64) <= 2 * calls(1)
+
+
 def test_any_mix_of_beams_samples_biases_and_penalties_takes_one_selection_a_step(
     rig, kernel, monkeypatch
 ):

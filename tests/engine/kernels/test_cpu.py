@@ -292,6 +292,7 @@ def test_select_equals_reference(seed, vocab, groups, density, threads):
     np.testing.assert_array_equal(places[sums > -np.inf], right_places[sums > -np.inf])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is that run")
 def test_kernels_are_right_on_a_cpu_without_avx512_or_bfloat16(tmp_path):
     plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -1,5 +1,7 @@
+import gc
 import math
 import random
+import tracemalloc
 from collections import Counter
 from itertools import product
 
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hornbeam.engine import Chat
+from hornbeam.engine.cache import nodes
 from hornbeam.engine.errors import InvalidRequest, NoLegalOutput, UnknownCatalog
 from hornbeam.engine.search.rank import ranking
 from tests.engine.oracles import assert_ranked_as, assert_same_answer
@@ -161,6 +164,47 @@ def test_alone_equals_mixed_chunked_preempted_and_cached(tiny, kernel, architect
         assert rig.stats.preemptions or options is not tight
         assert bool(rig.stats.cached_tokens) == (architecture == "llama")
         assert rig.core.slots.used == 0
+
+
+def test_rankings_that_outgrow_the_store_of_nodes_in_mid_step_equal_those_run_alone(
+    rig, searching, monkeypatch
+):
+    chance = random.Random(3)
+    rankings = [{"candidates": random_catalog(chance, 200), "n": 20} for _ in range(6)]
+    expected = [rig(max_batch_tokens=64).rank(PROMPT, **params) for params in rankings]
+    monkeypatch.setattr(nodes, "_FIRST_SIZE", 1)
+    together = rig(max_batch_tokens=64)
+    results = [together.add_rank(PROMPT, **params) for params in rankings]
+    together.step()
+    size = len(together.core.scheduler.running.nodes.array)
+    together.run()
+    assert len(together.core.scheduler.running.nodes.array) > size
+    for result, solo in zip(results, expected, strict=True):
+        assert_ranked_as(result().results, solo.results)
+
+
+def test_a_ranking_gives_back_its_memory_whether_it_ends_or_is_cancelled(rig, searching):
+    rig = rig()
+    rig.catalogs.put("items", random_catalog(random.Random(4), 600, aliases=True))
+
+    def blocks_after(count):
+        for _ in range(count):
+            rig.rank(PROMPT, catalog="items")
+            rig.add_rank(PROMPT, catalog="items")
+            rig.step(3)
+            rig.core.scheduler.remove(*rig.core.scheduler.running.in_order)
+        gc.collect()
+        in_step = tracemalloc.Filter(True, "*/core/sampler.py")
+        return len(tracemalloc.take_snapshot().filter_traces([in_step]).traces)
+
+    tracemalloc.start()
+    try:
+        kept = rig.add_rank(PROMPT, catalog="items")
+        with_one_alive = blocks_after(1)
+        del kept
+        assert blocks_after(10) < with_one_alive
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_small_trie_is_computed_with_the_prompt_and_its_mass_is_exact(tiny, rig):
