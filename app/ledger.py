@@ -37,19 +37,19 @@ class LedgerEntry:
 
 class Ledger:
     def __init__(self) -> None:
-        self._records: dict[str, LedgerEntry] = {}
+        self._entries: dict[str, LedgerEntry] = {}
 
     async def heads(self) -> dict[str, LogHead]:
-        return {name: record.head for name, record in self._records.items()}
+        return {name: entry.head for name, entry in self._entries.items()}
 
     async def read(self, name: str, known: LogHead) -> LedgerEntry:
-        return self._records.get(name, LedgerEntry()).since(known)
+        return self._entries.get(name, LedgerEntry()).since(known)
 
     async def commit(self, name: str, old: LogHead, news: LedgerEntry) -> bool:
-        record = self._records.get(name, LedgerEntry())
-        if record.head == old:
-            self._records[name] = record.updated(news)
-        return record.head == old
+        entry = self._entries.get(name, LedgerEntry())
+        if entry.head == old:
+            self._entries[name] = entry.updated(news)
+        return entry.head == old
 
 
 class LedgerStorage:
@@ -57,26 +57,26 @@ class LedgerStorage:
 
     def __init__(self, ledger: Any) -> None:
         self._ledger = ledger
-        self._records: dict[str, LedgerEntry] = {}
+        self._entries: dict[str, LedgerEntry] = {}
         self._written: dict[str, bytearray] = {}  # snapshots that are not committed yet
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
         self._synchronize()
-        return list(self._records)
+        return list(self._entries)
 
     def where(self, name: str) -> str:
         return "the ledger"
 
     def read_log(self, name: str, known: LogHead) -> tuple[LogHead, list[bytes]]:
-        news = self._records.get(name, LedgerEntry()).since(known)
+        news = self._entries.get(name, LedgerEntry()).since(known)
         return news.head, list(news.patches)
 
     def read_snapshot(self, name: str, snapshot: str) -> memoryview:
-        record = self._records[name]
-        if record.snapshot is None or record.head.snapshot != snapshot:
+        entry = self._entries[name]
+        if entry.snapshot is None or entry.head.snapshot != snapshot:
             raise Outdated
-        return memoryview(record.snapshot)
+        return memoryview(entry.snapshot)
 
     def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
         write(file := io.BytesIO())
@@ -87,9 +87,9 @@ class LedgerStorage:
             new, self._written.get(new.snapshot or ""), () if patch is None else (patch,)
         )
         with self._lock:
-            record = self._records.get(name, LedgerEntry())
-            if record.head == old and self._ask("commit", name, old, news):
-                self._records[name] = record.updated(news)
+            entry = self._entries.get(name, LedgerEntry())
+            if entry.head == old and self._ask("commit", name, old, news):
+                self._entries[name] = entry.updated(news)
                 return
         self._synchronize()
         raise Outdated
@@ -104,14 +104,14 @@ class LedgerStorage:
         """Copies each `LedgerEntry` to whichever side, ledger or replica, has the older one."""
         with self._lock:
             heads: dict[str, LogHead] = self._ask("heads")
-            for name in {*heads, *self._records}:
-                own, theirs = self._records.get(name, LedgerEntry()), heads.get(name, NOTHING)
+            for name in {*heads, *self._entries}:
+                own, theirs = self._entries.get(name, LedgerEntry()), heads.get(name, NOTHING)
                 if _age(own.head) > _age(theirs):
                     self._ask("commit", name, theirs, own.since(theirs))
                 elif own.head != theirs:
                     news: LedgerEntry = self._ask("read", name, own.head)
                     if _age(news.head) >= _age(own.head):  # Older news means a restarted ledger.
-                        self._records[name] = own.updated(news)
+                        self._entries[name] = own.updated(news)
 
     def _ask(self, method: str, *arguments: object) -> Any:
         try:

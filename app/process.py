@@ -22,7 +22,7 @@ from .settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 3  # time to send errors to the requests that outlast the drain
+_SHUTDOWN_GRACE_SECONDS = 3  # time to send errors to the requests that outlast the drain
 _GROWTH_BYTES = 64 << 20  # Once resident memory grows this much, the server tries to free some.
 
 
@@ -42,7 +42,7 @@ def serve(settings: Settings) -> None:
     gc.unfreeze()  # Otherwise Triton, if it is installed, reports leaks at exit.
     if server.load_error:
         raise server.load_error
-    server.closing.join(_LAST_WORDS_SECONDS)
+    server.closing.join(_SHUTDOWN_GRACE_SECONDS)
     if server.cut_off_requests:  # Python would wait for their threads, which cannot be stopped.
         logging.shutdown()
         os._exit(0)
@@ -69,7 +69,7 @@ class _Server(uvicorn.Server):
             access_log=False,
             ws="none",
             timeout_keep_alive=75,  # longer than a balancer's, which should close first
-            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
         )
         super().__init__(config)
         self.service = service

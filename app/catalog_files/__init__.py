@@ -5,13 +5,13 @@ from itertools import islice
 from pathlib import Path
 
 from ...engine.errors import InvalidEntry, InvalidRequest, LoadError, quote
-from ...engine.tables.files import TABLE_SUFFIXES, error_at, read_rows
+from ...engine.tables.files import TABLE_SUFFIXES, error_at, nonblank_lines
 from .arrays import read_npy
 from .json_files import read_json, read_jsonl
 
 
 def _read_txt(path: Path) -> Iterator[tuple[str, object]]:
-    for number, text in read_rows(path):
+    for number, text in nonblank_lines(path):
         if "\t" in text:
             cells = text.split("\t")
             problem = (

@@ -10,7 +10,7 @@ from typing import Any
 from ...engine.catalog.entries.fields import CONTENT_FIELDS, FIELDS, find_fields
 from ...engine.errors import InvalidRequest, LoadError, quote
 from ...engine.plain import whole
-from ...engine.tables.files import error_at, read_lines, read_rows
+from ...engine.tables.files import error_at, nonblank_lines, read_lines
 from ...engine.tables.names import is_surely_id
 from ..wire.body import parse_json, parse_line
 
@@ -58,7 +58,7 @@ def _find_synonyms(objects: list[Any]) -> dict[str, str]:
 
 
 def _read_lines(path: Path) -> Items:
-    for number, row in read_rows(path):
+    for number, row in nonblank_lines(path):
         try:
             yield f"line {number}", parse_line(row)
         except InvalidRequest as error:

@@ -35,7 +35,7 @@ class Jobs:
 
     @property
     def params(self) -> Params:
-        """Is the parameters as the engine runs them."""
+        """The parameters as the engine runs them."""
         return self._jobs[0].params
 
     @property

@@ -11,7 +11,7 @@ _SPACE = " \t\r\n"
 
 
 @dataclass(frozen=True)
-class Said:
+class AnswerDelta:
     """The parts of an output that one `AnswerReader.read` has newly settled."""
 
     reasoning: str = ""
@@ -33,21 +33,21 @@ class AnswerReader:
         self._held = ""  # text held back because it may be the start of a marker or a call
         self._call: list[str] | None = None  # the call's text so far, once a call has begun
 
-    def read(self, delta: str, finish_reason: str | None = None) -> Said:
+    def read(self, delta: str, finish_reason: str | None = None) -> AnswerDelta:
         """Reads the next piece of the output. Pass `finish_reason` with the last piece."""
         reasoning, rest = self._reasoning(delta) if self._marker else ("", delta)
         if self._marker:
-            return Said(reasoning + self._held if finish_reason else reasoning)
+            return AnswerDelta(reasoning + self._held if finish_reason else reasoning)
         if rest:
             rest, self._lead = rest.removeprefix(self._lead), ""
         text = self._text(rest)
         if finish_reason is None:
-            return Said(reasoning, text)
+            return AnswerDelta(reasoning, text)
         if self._calls and self._call is not None:
             call = self._calls.parse("".join(self._call), finish_reason == "stop")
-            return Said(reasoning, text, call)
+            return AnswerDelta(reasoning, text, call)
         is_cut_call = self._calls and self._calls.is_required
-        return Said(reasoning, "" if is_cut_call else text + self._held)
+        return AnswerDelta(reasoning, "" if is_cut_call else text + self._held)
 
     def _reasoning(self, delta: str) -> tuple[str, str]:
         """Returns the new reasoning, and the text after the marker."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from uuid import uuid4
 
 from ...engine.results import Output, Progress, Result, TokenLogprob, Usage
-from .answer import AnswerReader, Said
+from .answer import AnswerDelta, AnswerReader
 from .body import Json, Named
 from .calls import Call
 from .choices import chat_logprob, new_call_id, output_extras, result_extras
@@ -129,7 +129,7 @@ class ResponseWriter:
         if said.call:
             yield from self._call(_FunctionCall(said.call), _status(output))
 
-    def _say(self, said: Said, logprobs: Sequence[TokenLogprob] | None) -> Iterator[Json]:
+    def _say(self, said: AnswerDelta, logprobs: Sequence[TokenLogprob] | None) -> Iterator[Json]:
         self._unsent += [logprobs] if logprobs else []
         if said.reasoning:
             yield from self._begin("reasoning_text")

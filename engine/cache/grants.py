@@ -11,13 +11,13 @@ from .tree import SEGMENT
 
 @jit_helper
 def _backlog(request: RequestState) -> int:
-    """How many slots it takes to catch up."""
+    """Returns how many slots a request needs to compute all its pending tokens."""
     return request.unencoded + request.trunk_length - request.trunk_computed + request.pending
 
 
 @compiled
 def demand(requests: Array, request_indices: Ints, most_load: int) -> tuple[int, int, int]:
-    """Of these requests together: their backlog, their load, and the slots promised to them.
+    """Returns these requests' total backlog, their load, and the slots promised to them.
 
     Beyond its backlog, each is promised one more step, or it would be preempted at once.
     """
@@ -66,7 +66,7 @@ def grant(requests: Array, request_indices: Ints, budget: int, number: int) -> t
 def _ration(
     requests: Array, request_indices: Ints, order: Ints, backlogs: Ints, tokens: Ints, budget: int
 ) -> None:
-    """First a step or a small chunk for each in the given order; then the rest, oldest first."""
+    """Gives each request in `order` a step or a small chunk, and the rest to the oldest."""
     left = budget
     for at in order:
         request = requests[request_indices[at]]

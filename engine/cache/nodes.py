@@ -45,7 +45,7 @@ class Nodes:
             self.array, self.free = array, stack
 
     def plant(self, token: int) -> "History":
-        """A new tree, whose root is held by one beam."""
+        """Starts a tree, whose root is held by one beam."""
         self.reserve(1)
         return History(self, _plant(self.array, self.free, token))
 
@@ -65,7 +65,7 @@ class History:
         self._nodes, self.root = nodes, root
 
     def paths(self, last: Ints, start: int = 0) -> Paths:
-        """The ancestry of the nodes `last`, from step `start` on."""
+        """Returns the paths that lead to the nodes `last`, from step `start` on."""
         return read_paths(self._nodes.array, last, start)
 
     def __del__(self) -> None:

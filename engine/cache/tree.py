@@ -35,7 +35,7 @@ SEGMENT = Segment.dtype
 
 @jit_helper
 def add_node(forest: Forest, request: RequestState, parent: int, token: int) -> int:
-    """A node without users, which will never be computed: the last token of an output."""
+    """Adds a node without users, which is never computed: an output's last token."""
     number = pop(forest.free_nodes)
     node = forest.nodes[number]
     node.parent, node.token, node.depth = parent, token, forest.nodes[parent].depth + 1
@@ -48,7 +48,7 @@ def add_node(forest: Forest, request: RequestState, parent: int, token: int) -> 
 
 @jit_helper
 def add_tip(forest: Forest, request: RequestState, parent: int, token: int) -> int:
-    """A node that the next pass computes. The caller is its one user."""
+    """Adds a node that the next pass computes. The caller is its one user."""
     number = add_node(forest, request, parent, token)
     forest.nodes[number].users = 1
     forest.nodes[parent].users += 1
@@ -59,7 +59,7 @@ def add_tip(forest: Forest, request: RequestState, parent: int, token: int) -> i
 
 @jit_helper
 def add_early_tip(forest: Forest, request: RequestState, parent: int, token: int) -> int:
-    """A tip that is computed in the same pass as its parent, where `find_child` finds it."""
+    """Adds a tip that is computed in the same pass as its parent, and links it there."""
     number = add_tip(forest, request, parent, token)
     forest.nodes[number].sibling = forest.nodes[parent].first_child
     forest.nodes[parent].first_child = number
@@ -103,7 +103,7 @@ def let_go(forest: Forest, request: RequestState, number: int) -> None:
 
 @jit_helper
 def cut_drafts(forest: Forest, request: RequestState) -> None:
-    """Those that were accepted stay, since beams use them."""
+    """Lets go of the drafts. Those that were accepted stay, since beams use them."""
     number = request.first_draft
     for _ in range(request.draft_count):
         let_go(forest, request, number)
@@ -132,8 +132,9 @@ def settle(forest: Forest, request: RequestState) -> None:
 
 @compiled
 def take_pending(forest: Forest, segments: Array, now: float) -> tuple[Ints, int, bool]:
-    """The nodes that each segment's budget pays for, end to end; how many segments are not empty,
-    which are moved to the front; and whether there are drafts.
+    """Takes the nodes that each segment's budget pays for, and moves empty segments out.
+
+    Returns the nodes end to end, the number of segments left, and whether there are drafts.
 
     A request made its nodes parents first, so any beginning of them can be computed. Its beams
     are the newest, and are never split: the search needs all their logits at once.

@@ -41,7 +41,7 @@ class Trunk:
 
     @property
     def backlog(self) -> int:
-        """The tokens of the encoder's input and of the trunk that are still to compute."""
+        """The number of tokens still to compute, in the encoder's input and in the trunk."""
         record = self._state.record
         return (
             int(record["unencoded"]) + int(record["trunk_length"]) - int(record["trunk_computed"])

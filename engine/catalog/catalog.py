@@ -82,7 +82,7 @@ class Catalog:
 
     @cached_property
     def holds_only_ids(self) -> bool:
-        """Is true if every entry is token ids, token names or added tokens, and none is prose."""
+        """True if every entry is token ids, token names or added tokens, and none is prose."""
         if not self.has_text or (self.has_tokens and not self.has_words):
             return True
         vocabulary, tokens = self._vocabulary, next(iter(self.tries.values())).nodes["token"][1:-1]
@@ -94,7 +94,7 @@ class Catalog:
 
     @property
     def is_ready_to_rank(self) -> bool:
-        """Is true once `aliases` has nothing left to work out."""
+        """True once `aliases` has nothing left to work out."""
         return len(self._aliases) > 0
 
     def prepare_to_rank(self) -> None:

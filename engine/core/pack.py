@@ -93,7 +93,7 @@ def _pack(forest: Forest, segments: Array, nodes: Ints) -> tuple[Ints, Ints, Int
 
 @jit_helper
 def _scored(request: RequestState, segment: Segment) -> int:
-    """How many tokens of the chunk need logits, for the prompt's log-probabilities."""
+    """Returns how many tokens of the chunk need logits, for the prompt's log-probabilities."""
     return segment.chunk if request.scores_prompt and not request.length else 0
 
 
@@ -152,6 +152,6 @@ def _pack_sources(forest: Forest, segments: Array) -> tuple[Ints, Ints, Ints]:
 
 @jit_helper
 def _copy(source: Ints, target: Ints) -> None:
-    """As much as `target` holds. numba takes seconds to compile an assignment to a slice."""
+    """Fills `target` from `source`. numba takes seconds to compile an assignment to a slice."""
     for place in range(len(target)):
         target[place] = source[place]

@@ -66,17 +66,17 @@ class Request:
 
     @property
     def counters(self) -> Any:
-        """Is its `Counters` record."""
+        """The request's `Counters` record."""
         return self.state.record["counters"]
 
     @property
     def started(self) -> float:
-        """Is the time of its first pass by the monotonic clock, or 0 until then."""
+        """The time of its first pass by the monotonic clock, or 0 until then."""
         return float(self.counters["started"])
 
     @property
     def has_news(self) -> bool:
-        """Is true if the search has taken a step since the last `update`."""
+        """True if the search has taken a step since the last `update`."""
         return self.search.length > self._reported_length
 
     def begin(self, forest: Forest, history: History) -> None:

@@ -41,7 +41,7 @@ class ByteBudget:
         while self._waiting and self._waiting[0].amount <= self._free:
             lease = self._waiting.popleft()
             self._free -= lease.amount
-            if lease.granted.set_running_or_notify_cancel():  # Else `take` is about to release it.
+            if lease.granted.set_running_or_notify_cancel():  # If not, `take` will release it.
                 lease.granted.set_result(None)
 
 

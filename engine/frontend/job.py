@@ -87,7 +87,7 @@ class GenerationJob(Job[Result]):
 
     @property
     def params(self) -> Params:
-        """Is the request's parameters, filled in from the checkpoint's generation config."""
+        """The request's parameters, filled in from the checkpoint's generation config."""
         return self._report.search.params
 
     async def events(

@@ -46,6 +46,6 @@ def build_opening(
     if marker is None and len(kinds) == 1:
         [only] = built.values()
         assert isinstance(only, Constraint)
-        if (output_start := output_start.before(only.beginnings, setting.vocabulary)).is_healed:
+        if (output_start := output_start.healed(only.beginnings, setting.vocabulary)).is_healed:
             built = build_for(output_start, openers)
     return Opening(output_start, built)

@@ -12,7 +12,7 @@ _ADVICE = "Leave the padding out, or in Python pass input_ids together with thei
 
 
 def rows_of(encoding: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A tokenizer's output for a batch, as one such output for each prompt."""
+    """Splits a tokenizer's output for a batch into one such output for each prompt."""
     columns = {name: encoding[name] for name in ("input_ids", "attention_mask") if name in encoding}
     if len(set(map(len, columns.values()))) > 1:
         raise InvalidRequest("attention_mask must have the shape of input_ids.", "prompts")

@@ -31,8 +31,8 @@ class PromptReader:
         self._own_start = DecoderStart(self._info.decoder_start, self._info.forced_first)
 
     def read(self, prompt: Prompt, params: PromptParams, step: int, output: int) -> Ints:
-        """`step` is how many slots the search's first step takes, and `output` how many tokens of
-        the context to leave free, if the request asks for the prompt to be cut to fit.
+        """Returns the prompt's tokens. `step` is how many slots the search's first step takes, and
+        `output` how much of the context to leave free if the prompt is to be cut to fit.
         """
         if isinstance(prompt, str) and not prompt:
             raise InvalidRequest("The prompt is empty.", "prompt")
@@ -55,7 +55,7 @@ class PromptReader:
         step: int,
         output: int,
     ) -> Ints:
-        """The prompt's `tokens`, unless its last ones change before an output at this place."""
+        """Returns `tokens`, read again if the output's start changes the prompt's last ones."""
         if output_start.changes_prompt:
             tokens, (old, new) = (
                 self._read(output_start.text, prompt, params, step, output),
@@ -107,28 +107,28 @@ class PromptReader:
         return np.array(ids, np.int64)
 
     def _kept(self, params: PromptParams, output: int) -> int:
-        """The most tokens to keep; 0 for all."""
+        """Returns the most tokens to keep, or 0 for all."""
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens or 0
         return max(1, self._info.context - (0 if self._info.is_encoder_decoder else output))
 
     def _encode(self, text: Prompt, params: PromptParams, adds: bool, kept: int) -> list[int]:
         context, language = self._info.context, params.source_language
-        frame = None if language is None else self._languages.frame(language)
-        adds = adds and not frame
+        around = None if language is None else self._languages.source_tokens(language)
+        adds = adds and not around
         if kept and isinstance(text, str):
             ids = self._encode_enough(text, adds, min(kept, context + 1))
         else:
             ids = self._vocabulary.encode_prompt(text, adds, give_up_at=context)
             self._check_markers(text)
-        if frame:
-            ids = [*frame.before, *ids, *frame.after]
+        if around:
+            ids = [*around.before, *ids, *around.after]
         if not kept or len(ids) <= kept:
             return ids
         return self._first_tokens(ids, kept) if self._info.is_encoder_decoder else ids[-kept:]
 
     def _encode_enough(self, text: str, adds: bool, count: int) -> list[int]:
-        """Of a long text, no more is tokenized than surely holds the `count` tokens to keep."""
+        """Tokenizes only as much of a long text as surely holds the `count` tokens to keep."""
         size = _SLICE
         while True:
             part = text[:size] if self._info.is_encoder_decoder else text[-size:]
@@ -144,7 +144,7 @@ class PromptReader:
             raise InvalidRequest(f"The prompt {self._vocabulary.speller.why_not(name)}.", "prompt")
 
     def _first_tokens(self, ids: list[int], count: int) -> list[int]:
-        """An encoder's input keeps its closing tokens: the end token, and mBART's language code."""
+        """Truncates an encoder's input, but keeps its end token and mBART's language code."""
         codes, ends = self._languages.tokens.values(), self._info.end_tokens
         closing = 2 if ids[-1] in codes and ids[-2] in ends else int(ids[-1] in ends)
         special = closing + (ids[0] in self._vocabulary.special)

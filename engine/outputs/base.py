@@ -20,7 +20,7 @@ class Report(ABC, Generic[R]):
     @property
     @abstractmethod
     def size(self) -> int:
-        """Is about how many values the result holds, which decides the thread that builds it."""
+        """The approximate number of values in the result. It decides which thread builds that."""
 
     @abstractmethod
     def result(self) -> R:

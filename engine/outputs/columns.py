@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def from_columns(kind: type[T], count: int, *columns: Iterable[Any]) -> list[T]:
-    """`list(map(kind, *columns))` for a frozen dataclass, given a column for each of its fields.
+    """Builds instances of a frozen dataclass from a column for each of its fields.
 
     It runs no Python for each instance, and so takes a third of the time.
     """

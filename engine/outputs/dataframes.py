@@ -13,7 +13,7 @@ _OPTIONAL = ("entries", "logprobs", "attributes")  # columns only where some row
 
 
 def to_dataframe(results: Result | RankResult | Iterable[Result | RankResult]) -> Any:
-    """A row for each output or ranked entry. `request` is the index of its result."""
+    """Returns a row for each output or ranked entry. `request` is the index of its result."""
     try:
         pandas = import_module("pandas")
     except ImportError as error:
@@ -30,7 +30,7 @@ def to_dataframe(results: Result | RankResult | Iterable[Result | RankResult]) -
 
 
 def of_one_type(values: list[Any]) -> list[Any]:
-    """A column that Parquet can hold. Values of mixed types, such as 7 and "B07", become text."""
+    """Makes a column fit for Parquet. Values of mixed types, such as 7 and "B07", become text."""
     import pyarrow as pa
 
     values = [None if value == {} else value for value in values]

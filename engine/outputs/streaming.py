@@ -38,7 +38,7 @@ class StreamDetokenizer:
 
     @property
     def unsettled(self) -> int:
-        """Is about how many tokens of each beam or sample the next update has to read."""
+        """The approximate number of tokens of each beam that the next update has to read."""
         settled = self._streams[0].depth if self._search.params.uses_beams else self._last_update
         return self._search.length - settled
 

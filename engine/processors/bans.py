@@ -186,7 +186,7 @@ def checkpoint_bans(
 
 
 def _keys(contexts: Ints) -> Ints:
-    """A 64-bit hash along the last axis, so that a table's size does not grow with their length.
+    """Hashes along the last axis to 64 bits, so that a table does not grow with its contexts.
 
     The factors are random, and two different contexts agree less than once in 10**13.
     """
@@ -195,12 +195,12 @@ def _keys(contexts: Ints) -> Ints:
 
 
 def _after(tail: Ints, generated: Ints) -> Ints:
-    """Each beam's tokens, with the end of the prompt before them."""
+    """Returns each beam's tokens, with the end of the prompt before them."""
     return np.concatenate([np.tile(tail, (len(generated), 1)), generated], axis=1)
 
 
 def _ngrams(tokens: Ints, size: int) -> Ints:
     if tokens.shape[-1] < size:
         return np.empty((0, size), np.int64)
-    # Of the factors' own type, or `_keys` would copy every window.
+    # Tokens get the factors' type, or `_keys` would copy every window.
     return sliding_window_view(tokens.astype(np.int64, copy=False), size, axis=-1)

@@ -82,8 +82,8 @@ class ForcePrefix(Constraint):
 
     @cached_property
     def _other_endings(self) -> dict[int, set[int]]:
-        """By the number of bytes written, the tokens that may follow beside the usual one. They
-        lead to a token that spans the text's end, as "wunderbar" does for "ist wund".
+        """Maps the number of bytes written to the tokens that may follow beside the usual one.
+        They lead to a token that spans the text's end, as "wunderbar" does for "ist wund".
         """
         others: dict[int, set[int]] = defaultdict(set)
         text = self._text
@@ -106,7 +106,7 @@ class ForcePrefix(Constraint):
         return {at: rest for at, tokens in others.items() if (rest := tokens - {usual.get(at)})}
 
     def _spanning(self, end: bytes) -> list[int]:
-        """The ordinary tokens that spell `end` and more."""
+        """Returns the ordinary tokens that spell `end` and more."""
         found = set(self._pieces.continuations(end)) - self._vocabulary.special
         return [token for token in found if len(self._pieces[token]) > len(end)]
 

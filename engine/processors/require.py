@@ -73,13 +73,13 @@ class Require(Goal):
         return np.stack([match, states[:, _MET] | hits, states[:, _LEFT] - 1], axis=1)
 
     def needed(self, states: Array) -> Ints:
-        """How many tokens surely suffice: finish one phrase from here, then each of the rest."""
+        """Counts the tokens that finish one phrase from here, and then each of the rest."""
         unmet = (states[..., _MET, None] & self._bits) == 0
         head_start = (self._costs[0] - self._costs[states[..., _MATCH]]) * unmet
         return (self._costs[0] * unmet).sum(axis=-1) - head_start.max(axis=-1)  # type: ignore[no-any-return]
 
     def offers(self, states: Array) -> tuple[Ints, Ints]:
-        """(row, token) for each token that brings a beam nearer, and ends for finished beams."""
+        """Offers each token that brings a beam nearer, and the end tokens to finished beams."""
         needed = self.needed(states)
         rows, offers = np.nonzero(self._needed_after_offers(states) < needed[:, None])
         done, ends = np.flatnonzero(needed == 0), self._end_tokens
@@ -107,7 +107,7 @@ class Require(Goal):
         return all(any(phrase in text for phrase in group) for group in self._groups)
 
     def _needed_after_offers(self, states: Array) -> Ints:
-        """[rows, offers]. Beams are mostly in the same few states."""
+        """Returns `needed` after each offer: [rows, offers]. Most beams share their state."""
         distinct, rows = np.unique(states[:, :_LEFT], axis=0, return_inverse=True)
         needed = np.empty((len(distinct), len(self._offers)), np.int32)
         size = max(1, _AT_ONCE // max(1, len(self._offers) * len(self._bits)))
@@ -117,8 +117,8 @@ class Require(Goal):
         return needed[rows]
 
     def _fewest_offers(self) -> Ints:
-        """That complete each phrase from each state: a breadth-first search backwards from the
-        states that need one, with a bit for each phrase.
+        """Counts the offers that complete each phrase from each state. It is a breadth-first
+        search backwards from the states that need one, with a bit for each phrase.
         """
         count = len(self._after)
         edges = np.unique(self._after.astype(np.int64) * count + np.arange(count)[:, None])

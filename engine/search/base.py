@@ -37,12 +37,12 @@ class Search:
 
     @property
     def length(self) -> int:
-        """Is the number of steps taken."""
+        """The number of steps taken."""
         return int(self.state.record["length"])
 
     @property
     def first_nodes(self) -> int:
-        """Is the most nodes that `begin` allocates."""
+        """The most nodes that `begin` allocates."""
         return 0
 
     def begin(self, forest: Forest, request_index: int, history: History) -> None:

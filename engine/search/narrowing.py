@@ -12,7 +12,7 @@ from .blocks import blocks
 
 
 def cutoffs(scores: Tensor, top_k: Ints, top_p: Floats, log_min_p: Floats) -> Tensor:
-    """[rows, 1]: the least value that each row lets through. A `top_k` of 0 is off."""
+    """Returns the least value that each row lets through: [rows, 1]. A `top_k` of 0 is off."""
     vocab, device = scores.shape[1], scores.device
     least = scores.amax(1, keepdim=True) + upload([log_min_p], device)[0][:, None]
     # Rows with a top_k are ranked apart, since they need no full sort.
@@ -30,7 +30,7 @@ def cutoffs(scores: Tensor, top_k: Ints, top_p: Floats, log_min_p: Floats) -> Te
 
 
 def _ranked(scores: Tensor, count: int) -> Tensor:
-    """Each row's best `count` values, best first."""
+    """Returns each row's best `count` values, best first."""
     if count < scores.shape[1]:
         return scores.topk(count).values
     if scores.is_cpu:  # NumPy's vectorised sort is twenty times as fast as torch's.

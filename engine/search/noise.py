@@ -19,7 +19,7 @@ _VALUES = 1 << 21  # drawn at once
 
 
 def signed(value: int) -> int:
-    """The int64 with the same low 64 bits."""
+    """Returns the int64 with the same low 64 bits."""
     return (value + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
@@ -27,7 +27,7 @@ _GOLDEN = signed(0x9E3779B97F4A7C15)
 
 
 def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples: Ints) -> None:
-    """To `rows` of `scores`. The other arrays have a value for each of those rows."""
+    """Adds noise to `rows` of `scores`. The other arrays have a value for each of those rows."""
     keys = torch.from_numpy(seeds)
     for part in positions, samples:
         # Unshifted, seed 0 would hash to 0.
@@ -43,7 +43,7 @@ def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples:
 
 
 def condition_on_parents(scores: Tensor, rows: Ints, parent_noise: Floats) -> None:
-    """For stochastic beam search. `rows` of `scores` hold log-probabilities plus noise, and become
+    """Perturbs stochastic beams. `rows` of `scores` hold log-probabilities plus noise, and become
     how far each token's perturbed value lies below its beam's.
 
     A beam's perturbed value is the greatest of all the outputs below it, so its best token must
@@ -60,7 +60,7 @@ def condition_on_parents(scores: Tensor, rows: Ints, parent_noise: Floats) -> No
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """SplitMix64's finaliser, less the last shift, which only touches bits that are not used."""
+    """Applies SplitMix64's finalizer, less its last shift, which touches only unused bits."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         high = (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)
         bits = high.bitwise_xor_(bits).mul_(signed(factor))

@@ -25,7 +25,7 @@ def read_lines(path: Path) -> Iterator[str]:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, str]]:
+def nonblank_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yields the number and stripped text of each line that is not blank."""
     for number, line in enumerate(read_lines(path), 1):
         if row := line.strip():

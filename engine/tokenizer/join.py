@@ -57,7 +57,7 @@ def awaited_closer(text: str) -> str | None:
     if _OPEN_TAG.search(text[-128:]):
         return "</"
     opened = _open_delimiters(line := _last_line(text))
-    is_near = opened and not _SENTENCE_END.search(line, opened[-1])  # Else it may never close.
+    is_near = opened and not _SENTENCE_END.search(line, opened[-1])  # An older one may not close.
     return _PAIRS[line[opened[-1]]] if is_near else None
 
 

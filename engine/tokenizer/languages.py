@@ -43,11 +43,11 @@ class Languages:
         self.starts_decoder = isinstance(tokenizer, MBartTokenizer)
         self.default_source: str | None = None
         self.names_source = False  # whether that default is the checkpoint's own choice
-        self._frame = SourceTokens((), ())
+        self._source_tokens = SourceTokens((), ())
         if tokenizer is not None and self.tokens:
             self.default_source = tokenizer.src_lang
             self.names_source = tokenizer.init_kwargs.get("src_lang") is not None
-            self._frame = SourceTokens(
+            self._source_tokens = SourceTokens(
                 tuple(tokenizer.prefix_tokens), tuple(tokenizer.suffix_tokens)
             )
             self._default_token = self.tokens.get(tokenizer.src_lang, tokenizer.unk_token_id)
@@ -64,14 +64,16 @@ class Languages:
             raise InvalidRequest(message, param)
         return self.tokens[code]
 
-    def frame(self, code: str) -> SourceTokens:
+    def source_tokens(self, code: str) -> SourceTokens:
         """Returns the special tokens that the tokenizer puts around a text in language `code`."""
         token = self.token(code, "source_language")
 
         def with_code(tokens: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(token if own == self._default_token else own for own in tokens)
 
-        return SourceTokens(with_code(self._frame.before), with_code(self._frame.after))
+        return SourceTokens(
+            with_code(self._source_tokens.before), with_code(self._source_tokens.after)
+        )
 
     def _nearest(self, code: str) -> str:
         """Suggests similar codes by their prefix, so that "de" and "de-DE" lead to deu_Latn."""

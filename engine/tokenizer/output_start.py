@@ -42,7 +42,7 @@ class OutputStart:
     def as_given(self) -> "OutputStart":
         return self.fallback or self
 
-    def before(self, texts: Sequence[str], vocabulary: Vocabulary) -> "OutputStart":
+    def healed(self, texts: Sequence[str], vocabulary: Vocabulary) -> "OutputStart":
         """Returns the output start for an output that begins with one of `texts` (token healing).
 
         If a token would span the join, as "Paris" does for "Par" and "is", the prompt's share of

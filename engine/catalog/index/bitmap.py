@@ -7,12 +7,12 @@ from ...jit.decorators import jit_helper
 from ...jit.records import I32, Record
 
 
-class Word(Record):
+class BitmapWord(Record):
     bits: I32  # for 32 positions, the first in the lowest bit
     before: I32  # members in all the earlier words
 
 
-WORD = Word.dtype
+WORD = BitmapWord.dtype
 NO_BITMAP = np.empty(0, WORD)
 
 

@@ -17,7 +17,7 @@ from ..entries.delta import Delta
 from .base import NOTHING, Damaged, LogHead, Outdated, Storage, unreadable
 from .encoding import (
     Snapshot,
-    Tokenizer,
+    TokenizerFingerprint,
     decode_patch,
     encode_patch,
     read_snapshot,
@@ -33,7 +33,7 @@ _BATCH = 8192  # entries that are read back at once
 class Archive:
     def __init__(self, storage: Storage, builder: Builder) -> None:
         self.storage, self._builder = storage, builder
-        self._tokenizer = Tokenizer.of(builder.vocabulary)
+        self._tokenizer = TokenizerFingerprint.of(builder.vocabulary)
 
     def write(self, name: str, snapshot: str, catalog: Catalog) -> None:
         write = partial(write_snapshot, catalog, self._tokenizer)

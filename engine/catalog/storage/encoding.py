@@ -31,30 +31,30 @@ _ATTRIBUTE = "attribute."
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class TokenizerFingerprint:
     """What a snapshot knows of the tokenizer that it was built with."""
 
     digest: str
     names: Any  # an Arrow array: by token, its name
 
     @staticmethod
-    def of(vocabulary: Vocabulary) -> "Tokenizer":
+    def of(vocabulary: Vocabulary) -> "TokenizerFingerprint":
         names = list(map(vocabulary.name, range(vocabulary.size)))
         special = [sorted(vocabulary.special), sorted(vocabulary.special_markers)]
         rules = [_SPELLING_RULES, vocabulary.has_encoder, _rules(vocabulary.tokenizer)]
         digest = hashlib.sha256(json.dumps([names, special, rules]).encode()).hexdigest()
-        return Tokenizer(digest, pa.array(names, pa.large_string()))
+        return TokenizerFingerprint(digest, pa.array(names, pa.large_string()))
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    tokenizer: Tokenizer
+    tokenizer: TokenizerFingerprint
     entries: EntryTable
     tries: dict[Prefix, Trie]
     skipped: Skipped
 
 
-def write_snapshot(catalog: Catalog, tokenizer: Tokenizer, file: BinaryIO) -> None:
+def write_snapshot(catalog: Catalog, tokenizer: TokenizerFingerprint, file: BinaryIO) -> None:
     """Writes a snapshot of `catalog`, which must have no overlay."""
     entries, tries = catalog.entries, list(dict.fromkeys(catalog.tries.values()))
     arrays = _row_arrays(entries.base, entries.serials) | {"token_names": tokenizer.names}
@@ -79,7 +79,7 @@ def read_snapshot(data: memoryview) -> Snapshot:
         for at, counts in enumerate(found.facts["tries"])
     ]
     return Snapshot(
-        Tokenizer(found.facts["tokenizer"], found.arrays["token_names"]),
+        TokenizerFingerprint(found.facts["tokenizer"], found.arrays["token_names"]),
         EntryTable.of(found.rows(), found.numbers("serials", np.int64)),
         {prefix: tries[at] for prefix, at in found.prefixes().items()},
         Skipped(*found.facts["skipped"]),

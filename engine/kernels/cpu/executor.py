@@ -99,7 +99,7 @@ class Executable:
             else _NO_METADATA,
             np.zeros((len(self._table), 2 * _DONE), np.int64),
             space.scratch("threads", threads, size // 4),
-            *space.samples,
+            *space.type_samples,
         )
 
 

@@ -25,7 +25,7 @@ class Workspace:
         self.threads, self.dtype, self.weights = thread_count(), dtype, weights
         staged = torch.int16 if weights == torch.int8 else weights
         # Empty arrays, which tell numba the types that it is to compile for.
-        self.samples: list[Any] = [
+        self.type_samples: list[Any] = [
             None if kind is None else as_array(torch.empty(0, dtype=kind))
             for kind in (dtype, weights, staged)
         ]

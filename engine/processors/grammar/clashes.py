@@ -15,14 +15,14 @@ from functools import cache
 from itertools import count
 
 from ...errors import InvalidRequest, quote
-from .lark import Lark, Lexeme
+from .lark import Lark, Word
 
 _MOST_WORDS, _MOST_SECONDS = 1024, 1  # A grammar that needs more goes unchecked.
-_START = Lexeme("rule", "start")
+_START = Word("rule", "start")
 _ANY = "/(?s:.*)/"
 EMPTY = -1  # In a terminal's set of first bytes, this means that it matches the empty text.
 
-Productions = dict[Lexeme, list[list[Lexeme]]]
+Productions = dict[Word, list[list[Word]]]
 
 
 class Unchecked(Exception):
@@ -60,11 +60,11 @@ def find_clash(grammar: Lark, first_bytes: Callable[[str], set[int]]) -> str | N
 
 
 def _rivals(
-    first: set[Lexeme], follow: dict[Lexeme, set[Lexeme]], lexemes: "_Lexemes"
-) -> dict[Lexeme, set[Lexeme]]:
+    first: set[Word], follow: dict[Word, set[Word]], lexemes: "_Lexemes"
+) -> dict[Word, set[Word]]:
     """Maps each lexeme to the lexemes that the lexer may be looking for at the same place."""
-    rivals: dict[Lexeme, set[Lexeme]] = defaultdict(set)
-    pending, seen = {frozenset(first)}, set[frozenset[Lexeme]]()
+    rivals: dict[Word, set[Word]] = defaultdict(set)
+    pending, seen = {frozenset(first)}, set[frozenset[Word]]()
     while pending:
         seen.add(expected := pending.pop())
         for lexeme in expected:
@@ -75,18 +75,18 @@ def _rivals(
     return rivals
 
 
-def _productions(statements: list[list[Lexeme]]) -> Productions:
+def _productions(statements: list[list[Word]]) -> Productions:
     """Returns the rules in BNF. A counted repetition becomes unbounded: neighbours are the same."""
     productions: Productions = {}
     numbers = count()
 
-    def define(alternatives: list[list[Lexeme]]) -> Lexeme:
-        productions[rule := Lexeme("rule", str(next(numbers)))] = alternatives
+    def define(alternatives: list[list[Word]]) -> Word:
+        productions[rule := Word("rule", str(next(numbers)))] = alternatives
         return rule
 
-    def choice(words: Iterator[Lexeme]) -> list[list[Lexeme]]:
+    def choice(words: Iterator[Word]) -> list[list[Word]]:
         """Parses alternatives, up to a closing bracket or the end."""
-        found: list[list[Lexeme]] = [[]]
+        found: list[list[Word]] = [[]]
         for word in words:
             if word.text in ")]":
                 break
@@ -102,7 +102,7 @@ def _productions(statements: list[list[Lexeme]]) -> Productions:
                 found[-1].append(word)
         return found
 
-    def repeat(item: Lexeme, times: str) -> Lexeme:
+    def repeat(item: Word, times: str) -> Word:
         rule = define([[item], *[[]] * bool(re.match(r"[*?]|[{~]\s*[0,]", times))])
         productions[rule] += [[rule, item]] * (times != "?")
         return rule
@@ -119,18 +119,18 @@ def _productions(statements: list[list[Lexeme]]) -> Productions:
 
 def _neighbours(
     productions: Productions, lexemes: "_Lexemes"
-) -> tuple[set[Lexeme], dict[Lexeme, set[Lexeme]]]:
+) -> tuple[set[Word], dict[Word, set[Word]]]:
     """Returns the grammar's FIRST set, and the FOLLOW set of each lexeme."""
     words = {word for rule in productions.values() for each in rule for word in each}
     first = {word: set() if word.kind == "rule" else {word} for word in {*words, *productions}}
-    follow: dict[Lexeme, set[Lexeme]] = {word: set() for word in first}
+    follow: dict[Word, set[Word]] = {word: set() for word in first}
     optional = {w for w in words if w.kind != "rule" and EMPTY in lexemes.first_bytes(w)}
     size = -1
     while size != (size := sum(map(len, [optional, *first.values(), *follow.values()]))):
         lexemes.check_time()
         for rule, alternatives in productions.items():
             for alternative in alternatives:
-                after, leading = follow[rule], set[Lexeme]()
+                after, leading = follow[rule], set[Word]()
                 for word in reversed(alternative):
                     follow[word] |= after
                     after = first[word] | after if word in optional else first[word]
@@ -144,7 +144,7 @@ def _neighbours(
 class _Lexemes:
     """Answers questions about what lexemes match, by having llguidance intersect regexes."""
 
-    def __init__(self, statements: list[list[Lexeme]], ask: Callable[[str], set[int]]) -> None:
+    def __init__(self, statements: list[list[Word]], ask: Callable[[str], set[int]]) -> None:
         terminals = (line for line in statements if line[0].kind != "rule")
         self._terminals = "\n".join(" ".join(word.text for word in line) for line in terminals)
         self._ask, self._deadline = ask, time.thread_time() + _MOST_SECONDS
@@ -154,7 +154,7 @@ class _Lexemes:
         if time.thread_time() > self._deadline:
             raise Unchecked
 
-    def overlap(self, one: Lexeme, other: Lexeme) -> bool:
+    def overlap(self, one: Word, other: Word) -> bool:
         """Whether some text matches both."""
         if one == other or not self.first_bytes(one) & self.first_bytes(other) - {EMPTY}:
             return one == other
@@ -162,7 +162,7 @@ class _Lexemes:
             return _literal(one) == _literal(other)
         return bool(self._begin(f"{one.text} & {other.text}") - {EMPTY})
 
-    def runs_on(self, lexeme: Lexeme, followers: set[Lexeme], rival: Lexeme) -> bool:
+    def runs_on(self, lexeme: Word, followers: set[Word], rival: Word) -> bool:
         """Whether `rival` can take the lexeme's text, and then a byte that begins a follower."""
         if not self.first_bytes(lexeme) & self.first_bytes(rival) - {EMPTY}:
             return False
@@ -173,7 +173,7 @@ class _Lexemes:
         some = f"({lexeme.text} & /(?s:.+)/) /[{''.join(map(_characters, following))}]/ {_ANY}"
         return bool(following and self._begin(f"({some}) & {rival.text}"))
 
-    def absorbs(self, lexeme: Lexeme, follower: Lexeme) -> bool:
+    def absorbs(self, lexeme: Word, follower: Word) -> bool:
         """Whether the lexeme alone also matches itself plus `follower`, which it can then replace.
 
         Examples are `WORD+`, and white space after white space.
@@ -181,7 +181,7 @@ class _Lexemes:
         is_spare = follower == lexeme or EMPTY in self.first_bytes(follower)
         return is_spare and not self._begin(f"({lexeme.text} {follower.text}) & ~{lexeme.text}")
 
-    def _first_bytes(self, lexeme: Lexeme) -> set[int]:
+    def _first_bytes(self, lexeme: Word) -> set[int]:
         if lexeme.kind == "token":  # A special token is no text.
             return set()
         return {text[0]} if (text := _literal(lexeme)) else self._begin(lexeme.text)
@@ -202,7 +202,7 @@ def _characters(lead: int) -> str:
     return rf"\x{{{max(low, (0, 0x80, 0x800, 0x10000)[more]):X}}}-\x{{{high:X}}}"
 
 
-def _literal(lexeme: Lexeme) -> bytes | None:
+def _literal(lexeme: Word) -> bytes | None:
     with suppress(ValueError):  # a range, or a string that ignores case
         if lexeme.kind == "string":
             return str(json.loads(lexeme.text)).encode()

@@ -148,7 +148,7 @@ class _Matching(Constraint):
             return super().runs(states, limit)
         runs = np.full((len(states), limit), -1)
         for row, matcher in enumerate(states[:, 0]):
-            tokens, ends = self._compiler.run(matcher)
+            tokens, ends = self._compiler.forced_run(matcher)
             runs[row, : len(tokens)] = tokens[: runs.shape[1]]
             if not ends and not (runs := runs[:, : len(tokens)]).size:
                 break

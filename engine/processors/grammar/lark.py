@@ -27,7 +27,7 @@ _WORD = re.compile(
 )
 
 
-class Lexeme(NamedTuple):
+class Word(NamedTuple):
     kind: str  # a group of `_WORD`
     text: str
 
@@ -46,9 +46,9 @@ class Lark:
         return [len(statement) for statement in self.statements] == [3]  # start, a colon, the item
 
     @cached_property
-    def statements(self) -> list[list[Lexeme]]:
+    def statements(self) -> list[list[Word]]:
         """The lexemes of each definition or directive, minus those that do not affect matching."""
-        statements: list[list[Lexeme]] = []
+        statements: list[list[Word]] = []
         begins_line = True
         for word in self._words:
             if word.text == "\n":
@@ -63,13 +63,13 @@ class Lark:
     def as_terminal(self) -> str:
         """Returns the grammar with every rule made a terminal. That compiles unless recursive."""
 
-        def spell(word: Lexeme) -> str:
+        def spell(word: Word) -> str:
             return f"RULE__{word.text.encode().hex().upper()}" if word.kind == "rule" else word.text
 
         lines = (" ".join(map(spell, line)) for line in self.statements)
-        return "\n".join([f"start: {spell(Lexeme('rule', 'start'))}", *lines])
+        return "\n".join([f"start: {spell(Word('rule', 'start'))}", *lines])
 
-    def _read(self, source: str) -> Iterator[Lexeme]:
+    def _read(self, source: str) -> Iterator[Word]:
         at, effort, rule, begins_line = 0, Effort(), "start", True
         while found := _WORD.match(source, at):
             kind, at = str(found.lastgroup), found.end()
@@ -84,7 +84,7 @@ class Lark:
             if value is not None and text.startswith("%json"):
                 # Keep the newlines, so that later errors have the right line numbers.
                 text = "%json " + "\n" * text.count("\n") + self._rewrite(value, rule, effort)
-            yield Lexeme(kind, text)
+            yield Word(kind, text)
 
     def _rewrite(self, schema: dict[str, object], rule: str, effort: Effort) -> str:
         where = "" if rule == "start" else f"{rule}: "

@@ -162,7 +162,7 @@ class Compiler:
             raise InvalidRequest(message, "logits_processors")
         return self.tokens.own_mask(matcher, words, named, stem)
 
-    def run(self, matcher: LLMatcher) -> tuple[list[int], bool]:
+    def forced_run(self, matcher: LLMatcher) -> tuple[list[int], bool]:
         """Returns the tokens that are forced next, and whether the output must end after them."""
         tokens, own = self.tokens.forced(matcher)
         if tokens:

@@ -34,7 +34,7 @@ class Coverage:
             self._texts.append(_Text(pieces.join(tokens), dict(zip(starts, tokens, strict=False))))
 
     def offers(self) -> tuple[Ints, Ints]:
-        """(beam, token) for the tokens that must be candidates, however unlikely they are."""
+        """Returns (beam, token) for the tokens that must be candidates, however unlikely."""
         pairs = {(text.beam, token) for text in self._texts for token in self._next_tokens(text)}
         beams, tokens = np.array(sorted(pairs), np.int64).reshape(-1, 2).T
         return beams, tokens

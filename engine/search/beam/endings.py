@@ -76,25 +76,25 @@ class Endings:
             self._texts, self._matches = self._texts[kept], self._matches[kept]
 
     def texts(self, count: int) -> Array:
-        """Of the `count` live beams. They are empty unless some constraint reads them."""
+        """Returns the live beams' texts. They are empty unless some constraint reads them."""
         return self._texts if self._keeps_texts else np.full(count, b"", object)
 
     def at_limit(self, texts: Array) -> Ints:
-        """The endings of outputs that may not grow any longer."""
+        """Returns the endings of outputs that may not grow any longer."""
         constraints = self._chain.constraints
         if self._chain.closed or not constraints:
             return np.full(len(texts), CUT_OFF if self._chain.closed else LENGTH)
         return np.where(_accepted(texts, constraints), LENGTH, CUT_OFF)
 
     def spell(self, tokens: list[int], ending: int, before: bytes = b"") -> bytes:
-        """An output's text, without its end token or stop string."""
+        """Returns an output's text, without its end token or stop string."""
         text = before + self.pieces.join(tokens[:-1] if ending == END_TOKEN else tokens)
         if ending == STOP_STRING:
             text = self._cut(text, tokens[-1])
         return without_lead(text, self.lead)
 
     def spell_all(self, outputs: list[list[int]], endings: list[int]) -> Iterable[bytes]:
-        """The same for many, with no Python for each unless a stop string has to be cut."""
+        """Spells many outputs, with no Python for each unless a stop string has to be cut."""
         if STOP_STRING in endings or len(self.lead) > 1:
             return map(self.spell, outputs, endings)
         if END_TOKEN in endings:
@@ -103,7 +103,7 @@ class Endings:
         return map(bytes.removeprefix, self.pieces.join_all(outputs), repeat(self.lead))
 
     def safe_length(self, text: bytes) -> int:
-        """How much of an unfinished text no stop string can take back."""
+        """Returns how much of an unfinished text no stop string can take back."""
         starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
         return next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
 
@@ -139,7 +139,7 @@ class Endings:
             candidates["ending"][stopped[~_accepted(texts[stopped], chain.constraints)]] = GOES_ON
 
     def _bytes_of_lead(self, tokens: Ints) -> Ints | int:
-        """With how many each candidate's token begins."""
+        """Returns how many bytes of each candidate's token still belong to the lead."""
         chain, lead = self._chain, self.lead
         if not 0 <= (step := chain.length - (chain.bounds.forced_first is not None)) < len(lead):
             return 0
@@ -152,7 +152,7 @@ class Endings:
         return np.maximum(left, 0)
 
     def _cut(self, text: bytes, last_token: int) -> bytes:
-        """Before the first stop string that ends within the last token."""
+        """Cuts the text before the first stop string that ends within the last token."""
         lead = len(self.lead) * text.startswith(self.lead)
         old = len(text) - len(self.pieces[last_token])
         found = (text.find(stop, max(lead, old - len(stop) + 1)) for stop in self._stops)
@@ -160,12 +160,12 @@ class Endings:
 
 
 def hashes(texts: Array) -> Ints:
-    """By which compiled code knows equal texts."""
+    """Hashes texts, so that compiled code can tell which are equal."""
     return np.fromiter(map(hash, texts), np.int64, len(texts))
 
 
 def first_of_each(keys: Sequence[Any]) -> Ints:
-    """Where each distinct key first stands, in order."""
+    """Returns the index at which each distinct key first stands, in order."""
     places = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
     return np.sort(np.fromiter(places.values(), np.int64))
 

@@ -22,7 +22,7 @@ class Spellings:
         self._best: dict[int, dict[tuple[int, int], float]] = defaultdict(dict)
 
     def surplus(self, candidates: Array, texts: Array, step: int) -> Ints:
-        """The late arrivals for which there is no room. `candidates` are best first."""
+        """Returns the late arrivals for which there is no room. `candidates` are best first."""
         going = np.flatnonzero(candidates["goes_on"])
         fresh: Counter[int] = Counter()
         late = []
@@ -39,7 +39,7 @@ class Spellings:
         return np.array(surplus, np.int64)
 
     def note(self, candidates: Array, texts: Array, kept: Ints, step: int) -> None:
-        """Of the step's new beams."""
+        """Records the texts of the step's new beams."""
         if step + 1 < self._least:  # They may not end yet, so a longer spelling could be needed.
             return
         beams = self._read(candidates, texts, kept)
