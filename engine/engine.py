@@ -114,8 +114,8 @@ class Engine:
         prompts: Sequence[Prompt],
         params: Params,
         arrived: float | None = None,
-        tenant: str = "",
         lazy: bool = False,
+        tenant: str = "",
     ) -> list[GenerationJob]: ...
 
     @overload
@@ -124,6 +124,7 @@ class Engine:
         prompts: Sequence[Prompt],
         params: RankParams,
         arrived: float | None = None,
+        *,
         tenant: str = "",
     ) -> list[Job[RankResult]]: ...
 
@@ -132,8 +133,8 @@ class Engine:
         prompts: Sequence[Prompt],
         params: Params | RankParams,
         arrived: float | None = None,
-        tenant: str = "",
         lazy: bool = False,
+        tenant: str = "",
     ) -> list[Any]:
         """Queues a job for each prompt, or none at all. Every request enters here.
 

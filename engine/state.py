@@ -137,7 +137,7 @@ class RequestState(Record):
 
     beams: Ref
     beam_count: I32  # 0 once the request is over
-    max_rows: I32  # the slots that the scheduler sets aside for its next step
+    reserved_slots: I32  # the slots that the scheduler sets aside for its next step
     length: I32  # steps taken
     has_rows: Flag  # This pass has the logits for its next step.
 

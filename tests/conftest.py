@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from importlib import import_module
@@ -56,13 +57,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kernel", ways, ids=lambda on: "kernel" if on else "torch")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Loading a model collects garbage, which would walk torch's and numba's objects each time."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(architecture, **config)` is the folder of a tiny checkpoint. Leave it as it is."""
     from tests.tiny import save_model  # Imports torch, which has to come after the thread limits.
 
     @cache
-    def tiny(architecture="llama", **config):
+    def save(architecture, **config):
         return save_model(tmp_path_factory.mktemp(architecture), architecture, **config)
 
-    return tiny
+    return lambda architecture="llama", **config: save(architecture, **config)

@@ -51,7 +51,7 @@ class Jobs:
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
         async with self._service.time_limit(self._arrived):
             self._jobs = await self.engine.submit_all(
-                prompts, params, self._arrived, self._tenant, lazy=True
+                prompts, params, self._arrived, lazy=True, tenant=self._tenant
             )
         if self._timed_out:  # The timer has found no jobs to cancel.
             raise self._service.timed_out()
@@ -59,7 +59,9 @@ class Jobs:
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
         """A ranking has no stream, so it ends with this call, however that ends."""
         async with self._service.time_limit(self._arrived):
-            [job] = await self.engine.submit_all([prompt], params, self._arrived, self._tenant)
+            [job] = await self.engine.submit_all(
+                [prompt], params, self._arrived, tenant=self._tenant
+            )
             result = await job.result()
         self._metrics.observe_ranking(result)
         return result

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from fastapi import APIRouter, Request, Response
 
 from ...engine.errors import InvalidRequest
-from ...engine.frontend.lanes import run_by_size
 from ...engine.params import Prompt
 from ...engine.results import Result, TokenLogprob
 from ...engine.tokenizer.tools import ToolSupport
@@ -19,6 +18,7 @@ from ..wire.openai import ChatRequest, CompletionRequest, Translation
 from ..wire.response_writer import ResponseWriter
 from ..wire.responses import ResponsesRequest
 from .jobs import CurrentJobs, Jobs
+from .tokens import run_tokenizer
 from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ async def completions(
         # A prompt that may have been cut is echoed as the model read it.
         read = jobs.prompt_ids
         shown = body.prompts if body.truncate_prompt_tokens is None else read
-        echoes = await run_by_size(partial(_echoes, jobs.engine, shown, read), jobs.prompt_tokens)
+        echoes = await run_tokenizer(partial(_echoes, jobs.engine, shown, read), jobs.prompt_tokens)
     choices = CompletionChoices(model, body, asked, body.logprobs is not None, echoes)
     return await _answer(jobs, asked.prompts, choices)
 
@@ -107,7 +107,7 @@ async def _submit_turn(
 ) -> Translation:
     if body.tools:  # Probing the chat template and rewriting each schema can be slow.
         vocabulary, size = jobs.engine.vocabulary, len(await request.body())
-        asked = await run_by_size(lambda: body.translate(vocabulary.tool_support), size)
+        asked = await run_tokenizer(lambda: body.translate(vocabulary.tool_support), size)
     else:
         asked = body.translate(ToolSupport())
     await _submit(jobs, asked)

@@ -1,19 +1,23 @@
 """The tokenizer, in vLLM's shapes."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from ...engine.errors import InvalidRequest
-from ...engine.frontend.lanes import run_by_size
+from ...engine.frontend.lanes import HEAVY_READING, LIGHT_INPUT, by_size
 from ..service import Service
 from ..wire.body import Body, Json
 from ..wire.messages import ChatFields
 from ..wire.search import TokenIds
 from ..wire.tools import Tools
 from .transport import CurrentService, JsonRoute
+
+T = TypeVar("T")
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokenizer"])
 MAX_TOKENS = 131_072
@@ -34,9 +38,13 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
+async def run_tokenizer(work: Callable[[], T], characters: int) -> T:
+    return await by_size(characters, LIGHT_INPUT, HEAVY_READING).run(work)
+
+
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, service: CurrentService, request: Request) -> Response:
-    return await run_by_size(partial(_tokenize, body, service), len(await request.body()))
+    return await run_tokenizer(partial(_tokenize, body, service), len(await request.body()))
 
 
 def _tokenize(body: TokenizeRequest, service: Service) -> Response:
@@ -66,7 +74,7 @@ async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
         raise InvalidRequest(f"tokens takes at most {most} ids.", "tokens")
     tokenizer = vocabulary.require_tokenizer("/detokenize", "tokens")
     vocabulary.check_ids(body.tokens, "tokens")
-    return {"prompt": await run_by_size(partial(tokenizer.decode, body.tokens), len(body.tokens))}
+    return {"prompt": await run_tokenizer(partial(tokenizer.decode, body.tokens), len(body.tokens))}
 
 
 @router.get("/tokenizer_info")

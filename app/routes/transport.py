@@ -12,7 +12,7 @@ from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from ...engine.errors import InvalidRequest
-from ...engine.frontend.lanes import HEAVY_INPUT, LIGHT, Lane
+from ...engine.frontend.lanes import HEAVY_READING, LIGHT_INPUT, LIGHT_OUTPUT
 from ..bodies import MEDIUM_BODY, SMALL_BODY, Arrival
 from ..service import Service
 from ..wire.body import event, parse_json
@@ -22,8 +22,6 @@ DONE = b"data: [DONE]\n\n"
 _PING = b": ping\n\n"
 _SMALL_RESPONSE = 2048  # values, written in about the time that a hop to a thread takes
 _PIECE_BYTES = 256 << 10
-
-_writers = Lane("write", 2)  # Responses take turns, a piece at a time.
 
 
 async def _service(request: Request) -> Service:
@@ -63,7 +61,7 @@ class JsonRoute(APIRoute):
             if len(body) <= SMALL_BODY:
                 request.parsed = read(body)
             else:
-                lane = LIGHT if len(body) <= MEDIUM_BODY else HEAVY_INPUT
+                lane = LIGHT_INPUT if len(body) <= MEDIUM_BODY else HEAVY_READING
                 request.parsed = await lane.run(partial(read, body))
                 Arrival.of(request.scope).leave_queue()
             return await handle(request)
@@ -80,7 +78,7 @@ async def json_response(build: Callable[[], object], size: int) -> Response:
         yield from fragments(build())
 
     rest = write()
-    first = await _writers.run(partial(_next_piece, rest))
+    first = await LIGHT_OUTPUT.run(partial(_next_piece, rest))
     if len(first) < _PIECE_BYTES:
         return Response(first, media_type="application/json")
     return StreamingResponse(_pieces(rest, first), media_type="application/json")
@@ -119,7 +117,7 @@ async def _pieces(rest: Iterator[bytes], first: bytes = b"") -> AsyncIterator[by
     """Writes each piece only once the client has taken the one before."""
     if first:
         yield first
-    while piece := await _writers.run(partial(_next_piece, rest)):
+    while piece := await LIGHT_OUTPUT.run(partial(_next_piece, rest)):
         yield piece
         if len(piece) < _PIECE_BYTES:
             return

@@ -25,7 +25,7 @@ def demand(requests: Array, request_indices: Ints, most_load: int) -> tuple[int,
     for request_index in request_indices:
         backlog += _backlog(requests[request_index])
         load += min(_backlog(requests[request_index]), most_load)
-        steps += requests[request_index].max_rows
+        steps += requests[request_index].reserved_slots
     return backlog, load, backlog + steps
 
 

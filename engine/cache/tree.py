@@ -59,7 +59,7 @@ def add_tip(forest: Forest, request: RequestState, parent: int, token: int) -> i
 
 @jit_helper
 def add_early_tip(forest: Forest, request: RequestState, parent: int, token: int) -> int:
-    """Adds a tip that is computed in the same pass as its parent, and links it there."""
+    """Adds a tip and links it to its parent, so that the two can be computed in one pass."""
     number = add_tip(forest, request, parent, token)
     forest.nodes[number].sibling = forest.nodes[parent].first_child
     forest.nodes[parent].first_child = number

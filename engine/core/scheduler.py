@@ -126,7 +126,7 @@ class Scheduler:
             request.reuse()
             state = request.state.record
             backlog = request.trunk.backlog + int(state["pending"])
-            promised += backlog + int(state["max_rows"])
+            promised += backlog + int(state["reserved_slots"])
             if len(self.running) and promised > self._slots.available:
                 request.release()
                 return

@@ -53,9 +53,7 @@ class Core:
     @classmethod
     def load(cls, name: str, options: Options) -> Self:
         draft = None
-        if (
-            options.draft_model
-        ):  # It loads first, since the model's cache takes what memory is left.
+        if options.draft_model:  # It loads first: the model's cache takes what memory is left.
             size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
             draft_options = replace(
                 options, cache_tokens=size, adapter=None, enable_generation_config=False

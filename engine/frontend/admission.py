@@ -11,7 +11,7 @@ from ..errors import QueueFull, Unavailable
 from ..inputs.builder import Checkpoint
 from .budget import ByteBudget, Lease
 from .cost import Cost
-from .lanes import COMPILING, run_by_size
+from .lanes import COMPILING, HEAVY_PREPARING, LIGHT_INPUT, by_size
 
 T = TypeVar("T")
 
@@ -76,6 +76,6 @@ class Admission:
         try:
             if cost.compiles:
                 return await COMPILING.run(work)
-            return await run_by_size(work, cost.work)
+            return await by_size(cost.work, LIGHT_INPUT, HEAVY_PREPARING).run(work)
         finally:
             is_wanted = False

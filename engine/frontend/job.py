@@ -14,7 +14,7 @@ from ..outputs.streaming import StreamDetokenizer
 from ..params import Params
 from ..results import Progress, Result
 from ..search.base import BeamSnapshot
-from .lanes import HEAVY_OUTPUT, run_by_size
+from .lanes import HEAVY_OUTPUT, LIGHT_OUTPUT, by_size
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -151,4 +151,4 @@ def job_for(request: Request, report: Report[Any], withdraw: Callable[[Request],
 
 
 async def _build(work: Callable[[], T], size: int) -> T:
-    return work() if size <= _SMALL else await run_by_size(work, size, HEAVY_OUTPUT)
+    return work() if size <= _SMALL else await by_size(size, LIGHT_OUTPUT, HEAVY_OUTPUT).run(work)

@@ -30,11 +30,14 @@ class Lane:
             held.clear()
 
 
-LIGHT = Lane("light", 4)
-HEAVY_INPUT = Lane("heavy-input", 2)  # reads, tokenizes and prepares large requests
-HEAVY_OUTPUT = Lane("heavy-output", 2)  # builds large results, which wait behind no new request
+# Results have lanes of their own, so that they wait behind no new request.
+LIGHT_INPUT = Lane("input", 4)  # reads, tokenizes and prepares
+HEAVY_READING = Lane("heavy-read", 2)  # parses and tokenizes large bodies
+HEAVY_PREPARING = Lane("heavy-prepare", 2)
 COMPILING = Lane("compile", limits.GRAMMAR_COMPILERS)  # waits for the grammar compilers
+LIGHT_OUTPUT = Lane("output", 4)  # builds results, and writes responses a piece at a time
+HEAVY_OUTPUT = Lane("heavy-output", 2)
 
 
-async def run_by_size(work: Callable[[], T], size: int, heavy: Lane = HEAVY_INPUT) -> T:
-    return await (LIGHT if size <= MOST_LIGHT else heavy).run(work)
+def by_size(size: int, light: Lane, heavy: Lane) -> Lane:
+    return light if size <= MOST_LIGHT else heavy

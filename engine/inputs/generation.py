@@ -108,9 +108,8 @@ class GenerationBuilder:
     def _chain(self, prompt: ReadPrompt) -> Chain:
         info, params, shared, setting = self._info, self.params, self._shared, prompt.setting
         ends, forced_first = self.end_tokens, prompt.start.forced_first
-        if (
-            not info.is_encoder_decoder and prompt.length_as_sent == 1
-        ):  # It is a text's second token.
+        # transformers forces a text's second token, which the output has only after such a prompt.
+        if not info.is_encoder_decoder and prompt.length_as_sent == 1:
             forced_first = shared.defaults.forced_bos_token_id
         marker = params.constrain_after
         thought = Thought(prompt.given, marker, shared, setting) if marker else None

@@ -24,7 +24,7 @@ class RankReport(Report[RankResult]):
 
     @property
     def size(self) -> int:
-        return _RESULT_VALUES * self._ranking.count
+        return _RESULT_VALUES * self._ranking.count + self._ranking.records // 4
 
     def result(self) -> RankResult:
         request, catalog, outcome = self._request, self._ranking.catalog, self._ranking.outcome()

@@ -61,17 +61,16 @@ class InCatalog(Constraint):
         )
         self.scope = scope = Scope(query, setting.catalogs, setting.output_start)
         self.end = scope.end(end, setting.output_start)
-        self._scores_end, self._end_tokens = self.end != "none", setting.end_tokens
+        self._end_tokens = setting.end_tokens
         self._check_end(self.end, setting)
         if self.end == "boundary":
             self.closers = setting.vocabulary.closers(setting.output_start.closers)
-        self._catalog, self._trie = scope.catalog, scope.trie
-        self.trie = scope.view(self._scores_end)
+        self.trie = scope.view(self.end != "none")
         self.fits_start, self.warning = scope.fits_start, scope.warning
         self.beginnings = scope.beginnings(setting.output_start)
-        self.longest = scope.trie.longest + self._scores_end
+        self.longest = scope.trie.longest + self.trie.scores_end
         self.most_entries = scope.trie.most_shared
-        self.ends_without_token = not self._scores_end
+        self.ends_without_token = not self.trie.scores_end
 
     def _check_end(self, end: End, setting: Setting) -> None:
         if end != "none":
@@ -80,13 +79,13 @@ class InCatalog(Constraint):
             setting.vocabulary.require_tokenizer('end "boundary"')
 
     def check(self, params: Params) -> None:
-        if self._trie.is_nested and not self._scores_end and params.stochastic_beams:
+        if self.scope.trie.is_nested and not self.trie.scores_end and params.stochastic_beams:
             raise InvalidRequest(
                 'catalog: some entries begin others, so under end "none" their probabilities '
                 'overlap, and stochastic_beams cannot draw from them. Use end "eos".',
                 "logits_processors",
             )
-        if self._trie.is_nested and not (self._scores_end or params.uses_beams):
+        if self.scope.trie.is_nested and not (self.trie.scores_end or params.uses_beams):
             raise InvalidRequest(
                 'catalog: some entries begin others, which end "none" cannot choose between '
                 'at width 1. Use end "eos", or a beam_width above 1.',
@@ -94,9 +93,9 @@ class InCatalog(Constraint):
             )
 
     def entries_of(self, outputs: list[list[int]]) -> Naming:
-        sequences = [tokens[:-1] for tokens in outputs] if self._scores_end else outputs
-        owners, entries = self.trie.entries(self._trie.find(sequences))
-        catalog, version = self._catalog, self._catalog.version or None
+        sequences = [tokens[:-1] for tokens in outputs] if self.trie.scores_end else outputs
+        owners, entries = self.trie.entries(self.scope.trie.find(sequences))
+        catalog, version = self.scope.catalog, self.scope.catalog.version or None
         names, rows = catalog.labels(entries), owners.tolist()
         if rows == list(range(len(outputs))):
             return Naming([[name] for name in names], catalog.attributes(entries), version)
@@ -114,19 +113,19 @@ class InCatalog(Constraint):
 
     def advance(self, states: Array, tokens: Ints) -> Array:
         places = np.arange(len(tokens))
-        return self._trie.follow(states, tokens, places, places + 1)
+        return self.scope.trie.follow(states, tokens, places, places + 1)
 
     def restrict(self, states: Array, mask: Mask) -> None:
         rows, children = self.trie.children(states)
         legal = mask.empty()
-        legal.allow(rows, self._trie.nodes["token"][children])
-        if self._scores_end:
+        legal.allow(rows, self.scope.trie.nodes["token"][children])
+        if self.trie.scores_end:
             legal.set_ends(self._end_tokens, self.trie.is_entry(states))
         mask.keep(legal)
 
     def ends(self, states: Array, tokens: Ints) -> tuple[Bools, Bools]:
         nodes = self.advance(states, tokens)
-        return self.trie.is_entry(nodes), self._trie.has_children(nodes)
+        return self.trie.is_entry(nodes), self.scope.trie.has_children(nodes)
 
 
 def _are_few_ids(items: object) -> bool:

@@ -15,7 +15,6 @@ from hornbeam.app.server import create_app
 from hornbeam.app.service import Service
 from hornbeam.app.settings import Settings
 from tests.server import serve, wait_for
-from tests.tiny import save_model
 
 PLUGINS = [
     f"{name}={Path(__file__).with_name('plugins.py')}:{name}"
@@ -24,8 +23,8 @@ PLUGINS = [
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
+def model(tiny):
+    return tiny()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server import serve
-from tests.tiny import save_model
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 expect.set_options(timeout=60_000)  # It only turns a hang into a failure.
@@ -24,9 +23,9 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def model(browser, tmp_path_factory):
+def model(browser, tiny):
     """Asks for the browser, so that nothing is started for tests that will be skipped."""
-    return save_model(tmp_path_factory.mktemp("model"))
+    return tiny()
 
 
 @pytest.fixture(scope="module")

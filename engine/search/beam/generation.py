@@ -74,7 +74,7 @@ class Generation(Search):
         )
         beams = np.zeros(params.max_rows, BEAM)
         super().__init__(
-            own, beams, max_rows=len(beams), output=output, sampling=sampling, hooks=hooks
+            own, beams, reserved_slots=len(beams), output=output, sampling=sampling, hooks=hooks
         )
         if chain.trie:
             self.state.set(catalog=chain.trie.state)

@@ -40,9 +40,7 @@ def _judge(
         candidate.beam, candidate.parent, candidate.group = row.beam, row.node, group.number
         candidate.is_merged = candidate.is_incomplete = False
         candidate.text = candidate.distance = 0
-        if (
-            request.sampling.is_sampling
-        ):  # The key only drew it. A sample adds up the model's own values.
+        if request.sampling.is_sampling:  # The key only drew it. Its sum is the model's own.
             candidate.sum = parent.sum + candidate.logprob
         elif request.sampling.is_stochastic:  # The key is its perturbed value.
             candidate.perturbed, candidate.drawn = candidate.sum, parent.drawn + candidate.drawn

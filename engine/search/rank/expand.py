@@ -33,30 +33,32 @@ def begin_ranking(forest: Forest, request_index: int) -> None:
 
 @jit_helper
 def expand(forest: Forest, request: RequestState) -> None:
-    """Turns the best open branches into tips. The request is over if none is worth a row."""
+    """Turns the frontier's best branches into tips. The request is over if none is worth a row."""
     ranking, trie = rank_state(request), view(request.catalog.trie, TRIE_NODE)
     least, most_tips = threshold(ranking), _most_tips(request, request.live)
     dives = is_diving(ranking)
     heap = ranking.newest if dives and ranking.newest.size else ranking.best_first
-    # A longer stride saves passes. A shorter one saves rows, since the threshold rises.
-    stride = max(ranking.least_stride, ranking.count, ranking.rows // 2)
-    stride = ranking.count if dives else most_tips if ranking.scores_all else stride
-    room, taken = min(ranking.max_rows - ranking.rows, ranking.max_slots - request.live), 0
+    if dives or ranking.scores_all:
+        left = ranking.count if dives else most_tips
+    else:  # Expanding more at once saves passes. Fewer saves rows, as the threshold rises between.
+        left = max(ranking.least_expansions, ranking.count, ranking.rows // 2)
+    room = _room(ranking, request.live)
     while heap.size:
         number = best_of(ranking, heap)
         if priority(ranking, number) < least:
             return
         branch = branch_at(ranking, number)
-        ranking.is_cut_short |= not most_tips
+        if not most_tips:  # The branch is worth a row, but no row or slot is left.
+            ranking.is_cut_short = True
         if dives:  # The dive is no wider than what can be followed to its end.
             room -= trie[branch.trie_node].longest - branch.depth + request.catalog.scores_end
-        if taken == stride or request.beam_count >= most_tips or (taken and room < 0):
+        if not left or request.beam_count >= most_tips or (request.beam_count and room < 0):
             return
         take(ranking, number, TIP)
         tip = _add_tip(forest, request, branch.parent, branch.trie_node, number)
         let_go(forest, request, branch.parent)
         _descend(forest, request, tip, most_tips)
-        taken += 1
+        left -= 1
 
 
 @jit_helper
@@ -88,9 +90,13 @@ def measure(catalogs: Array, most_rows: int) -> tuple[int, int]:
 
 @jit_helper
 def _most_tips(request: RequestState, live: int) -> int:
-    ranking = rank_state(request)
-    room = min(ranking.max_rows - ranking.rows, ranking.max_slots - live)
-    return min(len(view(request.beams, BEAM)), room)
+    return min(len(view(request.beams, BEAM)), _room(rank_state(request), live))
+
+
+@jit_helper
+def _room(ranking: RankState, live: int) -> int:
+    """Returns how many more tips the budgets allow, while `live` nodes hold slots."""
+    return min(ranking.row_budget - ranking.rows, ranking.slot_budget - live)
 
 
 @jit_helper
@@ -131,7 +137,8 @@ def _add_tip(
 ) -> int:
     token = view(request.catalog.trie, TRIE_NODE)[trie_node].token
     number = add_early_tip(forest, request, parent, token)
-    forest.nodes[number].trie_node, forest.nodes[number].sum = trie_node, 0
+    forest.nodes[number].trie_node = trie_node
+    forest.nodes[number].sum = 0  # A ranking keeps its sums in its branches.
     view(request.beams, BEAM)[request.beam_count].node = number
     request.beam_count += 1
     _note_tip(rank_state(request), branch)

@@ -20,7 +20,7 @@ from .standings import score_range
 from .state import (
     ALIAS,
     BRANCH,
-    OPEN,
+    IN_FRONTIER,
     PRUNED,
     STANDING,
     RankState,
@@ -55,6 +55,11 @@ def alias_slack(ranking: RankState, trie_node: int) -> float:
 
 
 @jit_helper
+def has_aliases(ranking: RankState, trie_node: int) -> bool:
+    return alias_slack(ranking, trie_node) > 0
+
+
+@jit_helper
 def offer_prefix(
     forest: Forest,
     request: RequestState,
@@ -69,40 +74,42 @@ def offer_prefix(
     slack, passing = alias_slack(ranking, trie_node), view(request.catalog.passing, WORD)
     bound = score_range(request, total + slack, node.shortest, node.longest)[1]
     bound += greatest_boost(ranking.boosts, passing, start, node.stop_entry)
-    if _may_prune(ranking, trie_node) and _is_hopeless(ranking, bound, ranking.worst_first.size):
+    if _may_prune(ranking, trie_node) and _is_out_of_reach(
+        ranking, bound, ranking.worst_first.size
+    ):
         _note_pruned(ranking, bound, total, adds_mass)
         return
     depth = forest.nodes[parent].depth + 1
     number = add_branch(ranking, trie_node, start, node.stop_entry, depth, total)
     branch = branch_at(ranking, number)
-    branch.status, branch.adds_mass, branch.upper_bound = OPEN, adds_mass, bound
+    branch.status, branch.adds_mass, branch.upper_bound = IN_FRONTIER, adds_mass, bound
     branch.parent = parent
     forest.nodes[parent].users += 1
     if is_diving(ranking):
-        put(ranking.newest, number, -bound, start)
+        put(ranking.newest, number, -bound, _tie(ranking, number))
 
 
 @jit_helper
 def prune(forest: Forest, request: RequestState) -> None:
-    """Sorts the new branches into the frontier, and gives up the hopeless ones. That frees the
-    cache slots which only they needed.
+    """Sorts the new branches into the frontier, and gives up those out of reach. That frees
+    the cache slots which only they needed.
     """
     ranking = rank_state(request)
     if is_diving(ranking) and ranking.newest.size:
         return
-    worst, first = ranking.worst_first, ranking.sorted_in
-    ranking.sorted_in = len(view(ranking.branches, BRANCH))
-    for number in range(first, ranking.sorted_in):
+    worst, first = ranking.worst_first, ranking.first_unsorted
+    ranking.first_unsorted = len(view(ranking.branches, BRANCH))
+    for number in range(first, ranking.first_unsorted):
         branch = branch_at(ranking, number)
-        if branch.status != OPEN:
+        if branch.status != IN_FRONTIER:
             continue
         if _may_prune(ranking, branch.trie_node):
-            if _is_hopeless(ranking, branch.upper_bound, worst.size):
+            if _is_out_of_reach(ranking, branch.upper_bound, worst.size):
                 _give_up(forest, request, number)
                 continue
-            put(worst, number, branch.upper_bound, -branch.first_entry)
-        put(ranking.best_first, number, -priority(ranking, number), branch.first_entry)
-    while worst.size and _is_hopeless(ranking, least_key(worst), worst.size - 1):
+            put(worst, number, branch.upper_bound, -_tie(ranking, number))
+        put(ranking.best_first, number, -priority(ranking, number), _tie(ranking, number))
+    while worst.size and _is_out_of_reach(ranking, least_key(worst), worst.size - 1):
         _give_up(forest, request, item_at(worst, 0))
 
 
@@ -123,7 +130,7 @@ def best_of(ranking: RankState, heap: Heap) -> int:
     """
     while -least_key(heap) > priority(ranking, item_at(heap, 0)):
         number = item_at(heap, 0)
-        put(heap, number, -priority(ranking, number), branch_at(ranking, number).first_entry)
+        put(heap, number, -priority(ranking, number), _tie(ranking, number))
     return item_at(heap, 0)
 
 
@@ -134,7 +141,7 @@ def priority(ranking: RankState, number: int) -> float:
 
 @jit_helper
 def best_possible(ranking: RankState, number: int) -> float:
-    """Returns the best score of an id that an open branch could still add to."""
+    """Returns the best score of an id that a branch could still add to."""
     branch, aliases = branch_at(ranking, number), view(ranking.tracked, ALIAS)
     best, alias = branch.upper_bound, int(branch.first_alias)
     while alias != NONE:
@@ -144,21 +151,30 @@ def best_possible(ranking: RankState, number: int) -> float:
 
 
 @jit_helper
-def _may_prune(ranking: RankState, trie_node: int) -> bool:
-    """An id that is found later may have an alias below a node, and then needs it after all."""
-    return not (ranking.scores_all or alias_slack(ranking, trie_node))
+def _tie(ranking: RankState, number: int) -> int:
+    """Of two equal branches, the older goes first. Where equal priorities are the rule, under
+    `scores_all` and among an id's aliases, they go in the trie's order.
+    """
+    is_rule = ranking.scores_all or has_aliases(ranking, 0)
+    return branch_at(ranking, number).first_entry if is_rule else number
 
 
 @jit_helper
-def _is_hopeless(ranking: RankState, bound: float, rivals: int) -> bool:
-    """A branch is hopeless below the threshold, or if its `rivals` in the frontier are no worse
-    and would take all the rows that are left. Nothing is hopeless during the dive.
+def _may_prune(ranking: RankState, trie_node: int) -> bool:
+    """A branch above an alias is never pruned: an id that is found later may need it."""
+    return not (ranking.scores_all or has_aliases(ranking, trie_node))
+
+
+@jit_helper
+def _is_out_of_reach(ranking: RankState, bound: float, better: int) -> bool:
+    """Returns whether a branch is below the threshold, or the `better` ones would take all the rows
+    that are left. The second may cost the proof. During the dive, everything is within reach.
     """
     least, worst = threshold(ranking), ranking.worst_first
     if least == -np.inf or bound < least:
         return bound < least
     is_last = not worst.size or bound <= least_key(worst)
-    return is_last and rivals >= ranking.max_rows - ranking.rows
+    return is_last and better >= ranking.row_budget - ranking.rows
 
 
 @jit_helper

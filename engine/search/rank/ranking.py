@@ -1,4 +1,4 @@
-"""A ranking as Python sees it: how it begins, and what it has found. A step calls none of this."""
+"""A ranking as Python sees it: how it begins, and what it has found."""
 
 import math
 import weakref
@@ -11,16 +11,16 @@ from ...cache.nodes import History
 from ...jit.decorators import compiled
 from ...jit.pointers import view
 from ...jit.records import Struct
-from ...jit.vector import free
+from ...jit.vector import LENGTH, free
 from ...processors.in_catalog import InCatalog
 from ...state import ALL_LEGAL, BEAM, Forest, SamplingState
 from ..base import Search
 from .expand import begin_ranking, measure
 from .frontier import best_possible
-from .state import BRANCH, OPEN, STANDING, RankState, log_add
+from .state import BRANCH, IN_FRONTIER, STANDING, RankState, log_add
 
 _SMALL_TRIE = 128  # Tries of up to so many rows are scored whole: pruning costs more than it saves.
-_LEAST_STRIDE = 32  # branches to expand in a pass
+_LEAST_EXPANSIONS = 32  # branches in a pass
 
 # A ranking reads the values of all legal tokens, so it has no use for the kernel's candidates.
 _SAMPLING = Struct(
@@ -67,9 +67,9 @@ class Ranking(Search):
         own = Struct(
             RankState,
             count=self.count,
-            max_rows=limits.rows,
-            max_slots=limits.slots,
-            least_stride=_LEAST_STRIDE,
+            row_budget=limits.rows,
+            slot_budget=limits.slots,
+            least_expansions=_LEAST_EXPANSIONS,
             scores_all=measure(entries.state.array, most)[1] <= most,
             pruned_bound=-math.inf,
             pruned_mass=-math.inf,
@@ -83,12 +83,17 @@ class Ranking(Search):
         weakref.finalize(self, free_vectors, own.array).atexit = False
         beams = np.zeros(min(limits.pass_rows, limits.rows), BEAM)
         super().__init__(
-            own, beams, max_rows=1, catalog=entries.state, output=output, sampling=_SAMPLING
+            own, beams, reserved_slots=1, catalog=entries.state, output=output, sampling=_SAMPLING
         )
 
     @property
     def first_nodes(self) -> int:
         return len(self._beams)
+
+    @property
+    def records(self) -> int:
+        """The number of branches and standings, all of which `outcome` reads."""
+        return int(self._own.record["branches"][LENGTH] + self._own.record["standings"][LENGTH])
 
     def begin(self, forest: Forest, request_index: int, history: History) -> None:
         super().begin(forest, request_index, history)
@@ -96,17 +101,19 @@ class Ranking(Search):
 
     def outcome(self) -> Outcome:
         """Reads a ranking that is over. Ids with equal scores come in the catalog's order."""
-        standings, rival, open_mass = conclude(self._own.array)
+        standings, best_unfinished, unscored_mass = conclude(self._own.array)
         order = np.lexsort(
             (self.catalog.scope.trie.order[standings["position"]], -standings["score"])
         )
         leaders, own = standings[order[: self.count]], self._own.record
-        is_proven = (leaders["lower_bound"] == leaders["upper_bound"]) & (leaders["score"] >= rival)
+        is_proven = (leaders["lower_bound"] == leaders["upper_bound"]) & (
+            leaders["score"] >= best_unfinished
+        )
         scored = float(own["scored_mass"])
         return Outcome(
             leaders,
-            int(np.append(is_proven, False).argmin()),
-            (min(scored, 0.0), min(float(np.logaddexp(scored, open_mass)), 0.0)),
+            len(leaders) if is_proven.all() else int(is_proven.argmin()),
+            (min(scored, 0.0), min(float(np.logaddexp(scored, unscored_mass)), 0.0)),
             int(own["rows"]),
             bool(own["is_cut_short"]),
         )
@@ -118,18 +125,18 @@ def conclude(rankings: Array) -> tuple[Array, float, float]:
     and the log of the probability of all that was not scored.
     """
     ranking = rankings[0]
-    rival, mass = ranking.pruned_bound, ranking.pruned_mass
+    best_unfinished, mass = ranking.pruned_bound, ranking.pruned_mass
     for number, branch in enumerate(view(ranking.branches, BRANCH)):
-        if branch.status == OPEN:
-            rival = max(rival, best_possible(ranking, number))
+        if branch.status == IN_FRONTIER:
+            best_unfinished = max(best_unfinished, best_possible(ranking, number))
             mass = log_add(mass, branch.sum) if branch.adds_mass else mass
     standings = view(ranking.standings, STANDING)
     copied = np.empty(len(standings), STANDING)
     for at in range(len(standings)):
         copied[at] = standings[at]
         if standings[at].lower_bound < standings[at].upper_bound:
-            rival = max(rival, standings[at].upper_bound)
-    return copied, rival, mass
+            best_unfinished = max(best_unfinished, standings[at].upper_bound)
+    return copied, best_unfinished, mass
 
 
 @compiled

@@ -15,7 +15,7 @@ from ...state import RequestState
 
 # What has become of a branch.
 (
-    OPEN,  # It is in the frontier.
+    IN_FRONTIER,
     TIP,  # The next pass gives it a row of logits.
     EXPANDED,  # Its row has been read, and its children are known.
     SCORED,  # It stands for whole entries, whose sum is final.
@@ -31,11 +31,11 @@ class Branch(Record):
     stop_entry: I32
     depth: I32
     sum: F64  # includes the end, once it is scored
-    upper_bound: F64  # on the score of its entries, while it is open
+    upper_bound: F64  # on the score of its entries, while it is in the frontier
     parent: I32  # the token tree's node that it would hang from, and keeps in the cache
     end_token: I32  # the likeliest, if it is scored and ends in one; otherwise NONE
     status: I8
-    adds_mass: Flag  # False if a shorter entry begins it, with no end to set the two apart.
+    adds_mass: Flag  # False if its probability is part of a shorter entry's, which has no end.
     first_child: I32  # Once it is expanded, its children are a run of branches, last entry first.
     stop_child: I32
     first_alias: I32  # heads the list of the aliases that lie in it
@@ -57,7 +57,7 @@ class Standing(Record):
 
 
 class Alias(Record):
-    """One open entry of an id that has several, from when the id has a standing."""
+    """One legal entry of an id that has several, from when the id has a standing."""
 
     position: I32
     standing: I32
@@ -68,20 +68,20 @@ class Alias(Record):
 class RankState(Record):
     # These are set once.
     count: I32  # ids to find
-    max_rows: I32  # logit rows to spend in all
-    max_slots: I32  # cache slots beyond the prompt's
-    least_stride: I32  # branches to expand in a pass
+    row_budget: I32  # logit rows to spend in all
+    slot_budget: I32  # cache slots beyond the prompt's
+    least_expansions: I32  # A pass expands at least so many branches, if there are that many.
     scores_all: Flag  # No branch is pruned, and they are expanded in the trie's order.
     aliases: Aliases
     boosts: Boosts
 
     branches: Vector
     tips: Vector  # int32: the branch of each of the request's beams, or NONE
-    # The frontier, which is the open branches, in three orders.
+    # The frontier, in three orders.
     best_first: Heap
     worst_first: Heap  # holds only those that may be pruned
     newest: Heap  # holds only those of the last pass, during the dive
-    sorted_in: I32  # Branches from this one on are not in the first two heaps yet.
+    first_unsorted: I32  # Branches from this one on are not in the first two heaps yet.
 
     standings: Vector
     leaders: Heap  # the `count` standings with the greatest lower bounds

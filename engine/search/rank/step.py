@@ -14,7 +14,7 @@ from ...jit.vector import truncate
 from ...state import BEAM, Forest, RequestState
 from ..table import Row
 from .expand import expand, needs_row
-from .frontier import add_branch, alias_slack, offer_prefix, prune
+from .frontier import add_branch, has_aliases, offer_prefix, prune
 from .standings import add_single, follow_aliases, update_stale
 from .state import BRANCH, EXPANDED, SCORED, TIP, branch_at, log_add, rank_state
 
@@ -69,9 +69,10 @@ def _read_row(
         branch.adds_mass,
     )
     branch.first_child = len(view(ranking.branches, BRANCH))
-    child, early = trie[trie_node + 1].first_child - 1, int(forest.nodes[row.node].first_child)
+    child, descendant = trie[trie_node + 1].first_child - 1, int(forest.nodes[row.node].first_child)
     ending, best, end_token = -np.inf, -np.inf, NONE
-    for at in range(len(tokens) - 1, -1, -1):  # The early tips are linked last first.
+    # Children that are tips of this same pass are linked last first, so the loop goes backward.
+    for at in range(len(tokens) - 1, -1, -1):
         token, logprob = tokens[at], logits[at] - log_total
         total = before + min(logprob, 0.0)
         if not (logprob > -np.inf and total > -np.inf):  # It is impossible, or NaN.
@@ -82,16 +83,16 @@ def _read_row(
             continue
         while trie[child].token != token:
             child -= 1
-        while early != NONE and forest.nodes[early].token > token:
-            early = forest.nodes[early].sibling
+        while descendant != NONE and forest.nodes[descendant].token > token:
+            descendant = forest.nodes[descendant].sibling
         # Without an end to score, the entries at the child are whole, and the longer ones go on.
         is_whole = not catalog.scores_end and is_entry(catalog, child)
         start = trie[child].first_entry if catalog.scores_end else own_stop(trie, child)
-        if early != NONE and forest.nodes[early].token == token:
+        if descendant != NONE and forest.nodes[descendant].token == token:
             added = add_branch(ranking, child, start, trie[child].stop_entry, depth + 1, total)
             branch = branch_at(ranking, added)
             branch.status, branch.adds_mass = TIP, adds_mass and not is_whole
-            view(ranking.tips, np.int32)[forest.nodes[early].row] = added
+            view(ranking.tips, np.int32)[forest.nodes[descendant].row] = added
         elif needs_row(catalog, child):
             offer_prefix(forest, request, row.node, child, start, total, adds_mass and not is_whole)
         if is_whole:
@@ -100,7 +101,7 @@ def _read_row(
         _score_entries(request, trie_node, depth, ending, end_token, True)
     branch = branch_at(ranking, number)
     branch.status, branch.stop_child = EXPANDED, len(view(ranking.branches, BRANCH))
-    if alias_slack(ranking, trie_node):
+    if has_aliases(ranking, trie_node):
         follow_aliases(request, number)
 
 
@@ -118,6 +119,6 @@ def _score_entries(
         is_single = not len(groups) or groups[position] == NONE
         if is_single and count_open(request.catalog, position, position + 1):
             add_single(request, position, depth, total, end_token)
-    if alias_slack(ranking, trie_node):  # `follow_aliases` reads it from the branch.
+    if has_aliases(ranking, trie_node):  # `follow_aliases` reads it from the branch.
         branch = branch_at(ranking, add_branch(ranking, trie_node, start, stop, depth, total))
         branch.status, branch.end_token = SCORED, end_token

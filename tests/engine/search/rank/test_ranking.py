@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hornbeam.engine import Chat
+from hornbeam.engine import Chat, RankParams
 from hornbeam.engine.cache import nodes
 from hornbeam.engine.errors import InvalidRequest, NoLegalOutput, UnknownCatalog
+from hornbeam.engine.frontend import job
+from hornbeam.engine.outputs.report import report_on
 from hornbeam.engine.search.rank import ranking
 from tests.engine.oracles import assert_ranked_as, assert_same_answer
 from tests.engine.processors.brute_force import PENALTIES, PROMPT
@@ -44,7 +46,7 @@ def with_ids(sequences, ids=None):
 def searching(monkeypatch):
     """Small catalogs then get the search that large ones do, in many passes."""
     monkeypatch.setattr(ranking, "_SMALL_TRIE", 0)
-    monkeypatch.setattr(ranking, "_LEAST_STRIDE", 1)
+    monkeypatch.setattr(ranking, "_LEAST_EXPANSIONS", 1)
 
 
 def assert_honest(result, truth, mass):
@@ -187,7 +189,7 @@ def test_a_ranking_gives_back_its_memory_whether_it_ends_or_is_cancelled(rig, se
     rig = rig()
     rig.catalogs.put("items", random_catalog(random.Random(4), 600, aliases=True))
 
-    def blocks_after(count):
+    def bytes_after(count):
         for _ in range(count):
             rig.rank(PROMPT, catalog="items")
             rig.add_rank(PROMPT, catalog="items")
@@ -195,16 +197,24 @@ def test_a_ranking_gives_back_its_memory_whether_it_ends_or_is_cancelled(rig, se
             rig.core.scheduler.remove(*rig.core.scheduler.running.in_order)
         gc.collect()
         in_step = tracemalloc.Filter(True, "*/core/sampler.py")
-        return len(tracemalloc.take_snapshot().filter_traces([in_step]).traces)
+        return sum(t.size for t in tracemalloc.take_snapshot().filter_traces([in_step]).traces)
 
     tracemalloc.start()
     try:
         kept = rig.add_rank(PROMPT, catalog="items")
-        with_one_alive = blocks_after(1)
+        with_one_alive = bytes_after(1)
         del kept
-        assert blocks_after(10) < with_one_alive
+        assert bytes_after(10) < with_one_alive / 4
     finally:
         tracemalloc.stop()
+
+
+def test_a_report_counts_all_that_it_has_to_sort_and_not_only_its_results(rig):
+    rig, tied = rig(), with_ids([[40, 41]] * 20_000)
+    [request] = rig.intake.prepare([PROMPT], RankParams(candidates=tied, n=1))
+    rig.core.scheduler.add(request)
+    rig.run()
+    assert report_on(request, rig.vocabulary).size > job._SMALL
 
 
 def test_a_small_trie_is_computed_with_the_prompt_and_its_mass_is_exact(tiny, rig):
