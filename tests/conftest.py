@@ -40,6 +40,10 @@ def pytest_configure(config):
         Options.__init__.__kwdefaults__["enable_beam_search_kernel"] = False
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports frozen objects as leaks. See `quick_collections`.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:

@@ -134,6 +134,7 @@ def test_no_file_is_lost(model, tmp_path):
     assert (source.read_text(), target.read_text()) == ('{"prompt": "a"}', "earlier")
 
 
+@pytest.mark.slow
 def test_a_killed_batch_keeps_even_the_lines_that_finished_out_of_turn(
     batch, model, plugin_flags, tmp_path
 ):

@@ -38,7 +38,7 @@ def half_sent(http, method, path, sent):
 
 
 def test_heavy_preparations_count_as_waiting_and_hold_up_no_light_request(start, monkeypatch):
-    opened, prepare = threading.Event(), Intake.prepare_all
+    opened, prepare = threading.Event(), Intake.prepare
 
     def held_if_heavy(self, prompts, params, *others):
         assert params.prediction is None or opened.wait(180)
@@ -48,7 +48,7 @@ def test_heavy_preparations_count_as_waiting_and_hold_up_no_light_request(start,
         sent.append(pool.submit(http.post, "/generate", json=HEAVY))
         wait_for(lambda: service.engine.stats().requests_waiting == len(sent))
 
-    monkeypatch.setattr(Intake, "prepare_all", held_if_heavy)
+    monkeypatch.setattr(Intake, "prepare", held_if_heavy)
     (service, http), sent = start(max_queue=8), []
     with ThreadPoolExecutor(8) as pool:
         try:
@@ -63,8 +63,8 @@ def test_heavy_preparations_count_as_waiting_and_hold_up_no_light_request(start,
 
 
 def test_latency_includes_preparation(start, monkeypatch):
-    prepare, pause = Intake.prepare_all, lambda: threading.Event().wait(0.2)
-    monkeypatch.setattr(Intake, "prepare_all", lambda *args: pause() or prepare(*args))
+    prepare, pause = Intake.prepare, lambda: threading.Event().wait(0.2)
+    monkeypatch.setattr(Intake, "prepare", lambda *args: pause() or prepare(*args))
     service, http = start()
     http.post("/generate", json=SHORT)
     assert service.metrics.registry.get_sample_value("hornbeam_queue_seconds_sum") >= 0.2
@@ -79,6 +79,7 @@ def test_large_body_that_stalls_gives_up_its_place(start, monkeypatch):
     assert service.engine.stats().requests_waiting == 0
 
 
+@pytest.mark.slow
 def test_drain_ends_half_read_bodies_and_uploads_with_503(model):
     upload = {"entries": [f"entry number {number}" for number in range(1_000_000)]}
     with (
@@ -133,7 +134,7 @@ def test_docs_page_loads_nothing_from_elsewhere(start):
 @pytest.mark.skipif(sys.platform != "linux", reason="Nobody can make a folder in /proc.")
 def test_install_with_nowhere_to_cache_kernels_runs_and_names_the_variable(tmp_path):
     (tmp_path / "__pycache__").touch()  # Even root cannot write into a file.
-    script = "from hornbeam.engine.jit.compiled import compiled\nprint(compiled(lambda: 6 * 7)())"
+    script = "from hornbeam.engine.jit.decorators import compiled\nprint(compiled(lambda: 6 * 7)())"
     (tmp_path / "script.py").write_text(script)
     env = os.environ | {"HOME": "/proc/none", "XDG_CACHE_HOME": "/proc/none", "NUMBA_CACHE_DIR": ""}
     command = [sys.executable, tmp_path / "script.py"]

@@ -7,7 +7,7 @@ import typer.main
 
 import hornbeam.engine
 from hornbeam.app.cli import cli
-from hornbeam.app.evaluation.metrics import Evaluation, Search
+from hornbeam.app.evaluation.metrics import Evaluation, SearchMetrics
 from hornbeam.app.settings import Settings
 from hornbeam.app.wire.generate import GenerateRequest
 from hornbeam.app.wire.rank import RankRequest
@@ -116,7 +116,7 @@ def test_a_catalogs_description_and_entries(http):
 
 def test_an_evaluations_columns():
     columns = "width recall ndcg mrr agreement proven rows seconds"
-    assert not missing(columns, (field.name for field in fields(Search)))
+    assert not missing(columns, (field.name for field in fields(SearchMetrics)))
     assert not missing("searches k cases problems", (field.name for field in fields(Evaluation)))
 
 

@@ -241,17 +241,17 @@ def refusal(tmp_path_factory):
     """
 
     def prepare_only(*args):
-        prepare_all(*args)
+        prepare(*args)
         raise InvalidRequest(ACCEPTED)
 
     def refusal(method, path, body):
-        with patch.object(Intake, "prepare_all", prepare_only):
+        with patch.object(Intake, "prepare", prepare_only):
             response = http.request(method, path, json=body)
         assert response.status_code in (200, 400), response.text
         message = response.json().get("error", {}).get("message")
         return None if message == ACCEPTED else message
 
-    tokenizer, prepare_all = make_tokenizer(), Intake.prepare_all
+    tokenizer, prepare = make_tokenizer(), Intake.prepare
     tokenizer.add_tokens(["-" * 32])  # so that the longest text is not too many tokens
     folder = tmp_path_factory.mktemp("long")
     model = save_model(folder, tokenizer=tokenizer, max_position_embeddings=16_384)

@@ -206,6 +206,7 @@ def test_dead_engine_fails_its_requests_and_health(start):
     assert http.get("/health").status_code == http.get("/ready").status_code == 503
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_a_second_one_ends_the_rest(model, plugin_flags, gate, later):
     def read_stream(body):
         with server.http.stream("POST", "/generate", json=body | {"stream": True}) as response:

@@ -38,11 +38,11 @@ _BEAMS = {}
 def transformers_beams(*arguments, **settings):
     """Most are asked for twice, with the kernel and without, so the answers are kept."""
     if (key := repr((arguments, settings))) not in _BEAMS:
-        _BEAMS[key] = _generate_beams(*arguments, **settings)
+        _BEAMS[key] = generate_beams(*arguments, **settings)
     return _BEAMS[key]
 
 
-def _generate_beams(name, prompt, beam_width, max_tokens, **settings):
+def generate_beams(name, prompt, beam_width, max_tokens, **settings):
     found = network(name).generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),

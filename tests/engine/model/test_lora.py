@@ -17,7 +17,7 @@ from hornbeam.engine import Engine, Options, Params
 from hornbeam.engine.core.step import Core
 from hornbeam.engine.errors import LoadError
 from hornbeam.engine.model.checkpoint import Checkpoint
-from tests.engine.oracles import assert_ranked_as, transformers_beams
+from tests.engine.oracles import assert_ranked_as, generate_beams
 from tests.tiny import make_tokenizer, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -60,7 +60,7 @@ def beams(engine, prompt):
 
 def assert_answers_as(trained, model, adapter=None, prompt=PROMPT):
     with load(model, adapter) as engine, patch("tests.engine.oracles.network", lambda _: trained):
-        assert_ranked_as(beams(engine, prompt), transformers_beams.__wrapped__("", prompt, 3, 4))
+        assert_ranked_as(beams(engine, prompt), generate_beams("", prompt, 3, 4))
 
 
 def assert_merges_to(trained, model, adapter=None):

@@ -11,7 +11,7 @@ import pytest
 
 from hornbeam.engine.catalog.build import Builder
 from hornbeam.engine.catalog.catalog import Catalog
-from hornbeam.engine.catalog.storage.encoding import Tokenizer, read_snapshot
+from hornbeam.engine.catalog.storage.encoding import TokenizerFingerprint, read_snapshot
 from hornbeam.engine.catalog.storage.folder import Folder
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.errors import InvalidRequest, LoadError, ReadOnly, StorageError
@@ -103,7 +103,7 @@ def test_format_1_stays_readable(start, tmp_path, monkeypatch):
 
     # As if the tokenizer were still the same, so that the stored tries are used.
     kept = read_snapshot(memoryview(snapshot(next(tmp_path.glob("items-*"))).read_bytes()))
-    monkeypatch.setattr(Tokenizer, "of", lambda _: kept.tokenizer)
+    monkeypatch.setattr(TokenizerFingerprint, "of", lambda _: kept.tokenizer)
     monkeypatch.delattr(Builder, "spell")
     catalog = start().get("items")
     for trie in catalog.tries.values():
