@@ -41,25 +41,30 @@ class Struct:
     """Python's handle on one record. Fields start at zero, and a `Ref` as an empty array."""
 
     def __init__(self, kind: type[Record], **fields: object) -> None:
-        self.array: Array = np.zeros(1, kind.dtype)  # the form that compiled functions take
+        # Compiled functions take this form. `np.zeros` would spend time on each field.
+        self.array: Array = np.frombuffer(bytearray(kind.dtype.itemsize), kind.dtype)
         self.record: Any = self.array[0]
         self._kept: list[object] = []
-        self.set(**fields)
+        self._write(fields, is_blank=True)
 
     def set(self, **fields: object) -> None:
         """Writes fields. An array goes into a `Ref`, and a `Struct` is copied into a nested
         record. The arrays that the record then points at live as long as this handle.
         """
-        record = self.record
-        for name, value in fields.items():
-            if isinstance(value, np.ndarray):
-                self._kept.append(value)
-                value = reference_to(value)
-            elif isinstance(value, Struct):
-                self._kept.append(value)
-                value = value.record
-            record[name] = value
+        self._write(fields, is_blank=False)
 
     def keep_alive(self, owner: object) -> None:
         """Holds on to memory that the record points at by way of another array."""
         self._kept.append(owner)
+
+    def _write(self, fields: dict[str, object], is_blank: bool) -> None:
+        record = self.record
+        for name, value in fields.items():
+            if type(value) is np.ndarray:
+                self._kept.append(value)
+                record[name] = reference_to(value)
+            elif type(value) is Struct:
+                self._kept.append(value)
+                record[name] = value.record
+            elif value or not is_blank:
+                record[name] = value
