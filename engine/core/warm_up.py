@@ -44,9 +44,8 @@ def warm_up() -> None:
     add_drafts(forest, 0, none, none)
     give_slots(forest, take_pending(forest, segments, 0.0)[0])
     pack(forest, segments, request_indices, has_encoder=True)
-    table = build_table(
-        forest, find_ready(forest.requests, request_indices, request_indices), Mask(0, 1).words
-    )
+    ready = find_ready(forest.requests, request_indices, request_indices)
+    table = build_table(forest, ready, Mask(0, 1).words)
     cut_into_pieces(forest.requests, table.row_bounds, table.rows, table.groups, 1)
     candidates = read_candidates(table.groups, zero, none, none, np.empty(0, np.float32), 1)
     judge(forest, table.rows, table.groups, candidates)

@@ -74,9 +74,8 @@ def offer_prefix(
     slack, passing = alias_slack(ranking, trie_node), view(request.catalog.passing, WORD)
     bound = score_range(request, total + slack, node.shortest, node.longest)[1]
     bound += greatest_boost(ranking.boosts, passing, start, node.stop_entry)
-    if _may_prune(ranking, trie_node) and _is_out_of_reach(
-        ranking, bound, ranking.worst_first.size
-    ):
+    better = ranking.worst_first.size
+    if _may_prune(ranking, trie_node) and _is_out_of_reach(ranking, bound, better):
         _note_pruned(ranking, bound, total, adds_mass)
         return
     depth = forest.nodes[parent].depth + 1

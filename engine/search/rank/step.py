@@ -62,12 +62,9 @@ def _read_row(
     if number == NONE:
         return
     trie, branch = view(catalog.trie, TRIE_NODE), branch_at(ranking, number)
-    trie_node, depth, before, adds_mass = (
-        branch.trie_node,
-        branch.depth,
-        branch.sum,
-        branch.adds_mass,
-    )
+    # These are copied, since adding branches may move this one.
+    trie_node, depth = branch.trie_node, branch.depth
+    before, adds_mass = branch.sum, branch.adds_mass
     branch.first_child = len(view(ranking.branches, BRANCH))
     child, descendant = trie[trie_node + 1].first_child - 1, int(forest.nodes[row.node].first_child)
     ending, best, end_token = -np.inf, -np.inf, NONE
