@@ -1,4 +1,4 @@
-"""Converts what Python callers pass into the plain values that JSON would have given."""
+"""Plain values, as JSON gives them: converts what Python callers pass, and measures them."""
 
 import math
 import sys
@@ -42,6 +42,22 @@ def whole(value: Any) -> Any:
     """Converts a whole float id to an int: pandas turns 7 into 7.0 in a column with gaps."""
     is_whole = type(value := plain(value)) is float and value.is_integer()
     return int(value) if is_whole and abs(value) < limits.NUMBER else value
+
+
+def text_size(value: object, most: int) -> int:
+    """Returns about how many characters nested data holds. It stops counting above `most`."""
+    size, pending = 0, [value]
+    while pending and size <= most:
+        item = pending.pop()
+        if isinstance(item, str):
+            size += len(item)
+        elif isinstance(item, list | tuple | dict):
+            size += 16 * len(item)  # An item takes as long to read as 16 characters.
+            if size <= most:
+                pending += [*item, *item.values()] if isinstance(item, dict) else item
+        elif not (item is None or isinstance(item, int | float)):  # a table, say
+            return most + 1
+    return size
 
 
 def is_null(value: Any) -> bool:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from ..catalog.store import Catalogs
 from ..inputs.ranking import catalog_spec
 from ..params import Chat, Params, Prompt, RankParams
+from ..plain import text_size
 from ..processors.registry import kind_of
 from ..processors.specs import Spec, arguments_of
 from ..tokenizer.vocabulary import Vocabulary
 from .lanes import MOST_LIGHT
 
 HEAVY = MOST_LIGHT + 1
-_ITEM, _PROMPT = 16, 512  # the work for an item of a list, and for a prompt of any length
+_PROMPT = 512  # the work for a prompt of any length
 _SMALL_PROMPT, _SMALL_LIST = 4096, 256  # tokens, and items of a list of numbers
 _SMALL_TABLES = 1 << 20  # bytes
 _STOP_STATE = 512  # bytes. The automaton of the stop strings has a state for each of their bytes.
@@ -62,7 +63,7 @@ def cost_of(
     ):
         return FREE
     memory = _STOP_STATE * _size(fields.stops)
-    memory += sum(kind.table_bytes(_size(args)) for kind, args in processors)
+    memory += sum(kind.table_bytes(args) for kind, args in processors)
     if memory > _SMALL_TABLES:
         return Cost(HEAVY, memory)
     work = sum(map(_prompt_size, prompts)) + sum(map(len, fields.numbers))
@@ -94,15 +95,4 @@ def _prompt_size(prompt: Prompt) -> int:
 
 
 def _size(value: object) -> int:
-    size, pending = 0, [value]
-    while pending and size <= MOST_LIGHT:
-        item = pending.pop()
-        if isinstance(item, str):
-            size += len(item)
-        elif isinstance(item, list | tuple | dict):
-            size += _ITEM * len(item)
-            if size <= MOST_LIGHT:
-                pending += [*item, *item.values()] if isinstance(item, dict) else item
-        elif not (item is None or isinstance(item, int | float)):  # a table, say
-            return HEAVY
-    return size
+    return text_size(value, MOST_LIGHT)

@@ -77,8 +77,8 @@ class Processor:
         return False
 
     @classmethod
-    def table_bytes(cls, size: int) -> int:
-        """Returns the memory that it will keep, given the size of its arguments in characters."""
+    def table_bytes(cls, args: Arguments) -> int:
+        """Returns the memory that it will keep."""
         return 0
 
     @classmethod

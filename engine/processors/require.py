@@ -7,6 +7,7 @@ import numpy as np
 from .. import limits
 from ..arrays import Array, Ints, expand
 from ..errors import InvalidRequest, NoLegalOutput, quote
+from ..plain import text_size
 from ..tokenizer.vocabulary import Vocabulary
 from .automaton import Automaton
 from .base import Goal, Plan, Setting
@@ -24,9 +25,9 @@ class Require(Goal):
     # A phrase counts in any spelling. To finish one, the search is offered its usual tokens.
 
     @classmethod
-    def table_bytes(cls, size: int) -> int:
+    def table_bytes(cls, args: Arguments) -> int:
         """Its automaton has a state and a column for each byte of the phrases."""
-        return 6 * min(size, 4096) ** 2
+        return 6 * min(text_size(args, 4096), 4096) ** 2
 
     @classmethod
     def check_together(cls, each: Sequence[Arguments]) -> None:
