@@ -20,7 +20,7 @@ from ..search.beam.step import advance_beams, cut_short
 from ..search.boundary import find_boundaries
 from ..search.candidates import read_candidates
 from ..search.pieces import cut_into_pieces
-from ..search.rank.expand import begin_ranking, measure
+from ..search.rank.expand import begin_ranking, plan_ranking
 from ..search.rank.ranking import conclude, free_vectors
 from ..search.rank.state import RankState
 from ..search.rank.step import advance_rankings
@@ -56,7 +56,7 @@ def warm_up() -> None:
     join_arrays(np.empty((0, 2), np.int64))
 
     values, rankings = np.empty(0, np.float32), np.zeros(1, RankState.dtype)
-    compile_for(measure, np.zeros(1, CatalogState.dtype), 0)
+    compile_for(plan_ranking, np.zeros(1, CatalogState.dtype), 0, 0, 0)
     compile_for(begin_ranking, forest, 0)
     advance_rankings(forest, table.rows, table.lists, values, values, 0)
     conclude(rankings)

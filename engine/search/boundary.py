@@ -72,9 +72,7 @@ def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, B
             request_index = row.request_index
             for column, token in enumerate(columns):
                 is_end[column] = contains(view(request.output.end_tokens, np.int32), token)
-                is_closer[column] = request.output.ends_at_boundary and contains(
-                    view(request.output.closers, np.int32), token
-                )
+                is_closer[column] = contains(view(request.output.closers, np.int32), token)
         trie = view(request.catalog.trie, TRIE_NODE)
         for column, token in enumerate(columns):
             ends[at, column] = is_end[column]

@@ -152,6 +152,7 @@ def _link(above: Array, level: Array, parents: Ints, sizes: Ints, first: int) ->
 
 @jit_helper
 def child_for(trie: Array, node: int, token: int) -> int:
+    # `count_below` on a view of the tokens would do the same, but more slowly.
     low, high = int(trie[node].first_child), int(trie[node + 1].first_child)
     while low < high:
         middle = (low + high) >> 1

@@ -71,12 +71,14 @@ def needs_row(catalog: CatalogState, trie_node: int) -> bool:
 
 
 @compiled
-def measure(catalogs: Array, most_rows: int) -> tuple[int, int]:
-    """Returns the open entries of `catalogs[0]`, and the rows that it takes to score them all.
+def plan_ranking(catalogs: Array, wanted: int, row_budget: int, few_rows: int) -> tuple[int, bool]:
+    """Returns how many ids to find in `catalogs[0]`, and whether to score all its open entries.
 
-    Rows are counted only until there are more than `most_rows`.
+    Where every entry is wanted, or all take at most `few_rows`, no bound is worth a pass.
     """
     catalog = catalogs[0]
+    open_entries = _open_below(catalog, 0)
+    most_rows = row_budget if wanted >= open_entries else min(row_budget, few_rows)
     trie, queue = view(catalog.trie, TRIE_NODE), np.empty(most_rows + 1, np.int32)
     queue[0], done, rows = 0, 0, 1
     while done < rows <= most_rows:
@@ -85,7 +87,7 @@ def measure(catalogs: Array, most_rows: int) -> tuple[int, int]:
                 queue[rows] = child
                 rows += 1
         done += 1
-    return _open_below(catalog, 0), rows
+    return min(wanted, open_entries), rows <= most_rows
 
 
 @jit_helper

@@ -15,7 +15,7 @@ from ...jit.vector import LENGTH, free
 from ...processors.in_catalog import InCatalog
 from ...state import ALL_LEGAL, BEAM, Forest, SamplingState
 from ..base import Search
-from .expand import begin_ranking, measure
+from .expand import begin_ranking, plan_ranking
 from .frontier import best_possible
 from .state import BRANCH, IN_FRONTIER, STANDING, RankState, log_add
 
@@ -60,17 +60,16 @@ class Ranking(Search):
         """
         self.catalog, self.forced, self.lead, self.limits = catalog, forced, lead, limits
         entries = catalog.trie
-        open_entries, _ = measure(entries.state.array, 0)
-        self.count = min(limits.results, open_entries)
-        # Where every entry has to be scored, or all cost little, no bound is worth a pass.
-        most = limits.rows if self.count == open_entries else min(limits.rows, _SMALL_TRIE)
+        self.count, scores_all = plan_ranking(
+            entries.state.array, limits.results, limits.rows, _SMALL_TRIE
+        )
         own = Struct(
             RankState,
             count=self.count,
             row_budget=limits.rows,
             slot_budget=limits.slots,
             least_expansions=_LEAST_EXPANSIONS,
-            scores_all=measure(entries.state.array, most)[1] <= most,
+            scores_all=scores_all,
             pruned_bound=-math.inf,
             pruned_mass=-math.inf,
             scored_mass=-math.inf,

@@ -14,11 +14,13 @@ from ...catalog.query.walk import count_open
 from ...jit.decorators import jit_helper
 from ...jit.heap import decrease_key, item_at, put, remove
 from ...jit.pointers import view
+from ...jit.sorting import count_below
 from ...jit.vector import append, truncate
 from ...state import RequestState
 from ..score import score_of
 from .state import (
     ALIAS,
+    BRANCH,
     EXPANDED,
     SCORED,
     STANDING,
@@ -141,15 +143,11 @@ def _place_alias(ranking: RankState, number: int, top: int) -> None:
 @jit_helper
 def _child_covering(ranking: RankState, parent: int, position: int) -> int:
     """Returns NONE if the model gives the entry at `position` no probability."""
-    low, stop = int(branch_at(ranking, parent).first_child), branch_at(ranking, parent).stop_child
-    high = int(stop)
-    while low < high:
-        middle = (low + high) >> 1
-        if branch_at(ranking, middle).first_entry > position:
-            low = middle + 1
-        else:
-            high = middle
-    return low if low < stop and position < branch_at(ranking, low).stop_entry else NONE
+    branch = branch_at(ranking, parent)
+    first, stop = branch.first_child, branch.stop_child
+    starts = view(ranking.branches, BRANCH)[first:stop]["first_entry"]  # in descending order
+    child = int(stop) - count_below(starts[::-1], position + 1)
+    return child if child < stop and position < branch_at(ranking, child).stop_entry else NONE
 
 
 @jit_helper

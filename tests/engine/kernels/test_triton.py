@@ -76,7 +76,7 @@ def beams(slots, prompt, width, depth, drafts=()):
     return Span(trunk, tips=np.zeros(len(branches), np.int32), branches=branches)
 
 
-def mixed_sight():
+def mixed_metadata():
     slots, drafts = scattered_slots(), [0, 1, 2, 2, 4]
     spans = [
         beams(slots, 0, 1, 1),  # nothing is shared
@@ -106,7 +106,7 @@ def assert_attends(host, scoring, shape=(2, 1, 16), dtype=torch.float32, multipr
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_attention_mixes_chunks_beams_and_drafts_in_one_launch(dtype):
-    assert_attends(mixed_sight(), Scoring(0.25), (4, 2, 16), dtype)
+    assert_attends(mixed_metadata(), Scoring(0.25), (4, 2, 16), dtype)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8), (7, 1, 24), (20, 1, 5), (2, 2, 256)], ids=str)
@@ -118,11 +118,11 @@ def test_attention_takes_any_group_and_head_size(shape):
 
 @pytest.mark.parametrize("window", [1, 4, 37])
 def test_a_window_spans_the_shared_and_private_parts(window):
-    assert_attends(mixed_sight(), Scoring(0.25, window=window))
+    assert_attends(mixed_metadata(), Scoring(0.25, window=window))
 
 
 def test_attention_caps_scores_then_adds_the_position_bias():
-    assert_attends(mixed_sight(), Scoring(1.0, softcap=3.0, bias=draw(2, 13)))
+    assert_attends(mixed_metadata(), Scoring(1.0, softcap=3.0, bias=draw(2, 13)))
 
 
 def test_an_encoder_sees_keys_ahead_of_the_query():
