@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import types
+
+from .compiler import WholeProgram, define_helper
 
 log = logging.getLogger(__name__)
 
@@ -18,49 +19,30 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (.*)", re.MULTILINE)
-# A helper cannot allocate arrays, so it counts no references, and Python cannot call it.
-_HELPER = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_AUTOMATIC_LOOPS = "comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"
 
 
 def compiled(function: F) -> F:
     """Compiles a function that Python calls. It keeps the GIL, since it returns too soon for
     another thread to gain anything.
     """
-    return _cached(function, no_cfunc_wrapper=True)
+    return _cached(function, nogil=False)
 
 
 def compiled_without_gil(function: F) -> F:
-    """Compiles a long loop, as over a whole catalog, which other threads must not wait for."""
-    return _cached(function, no_cfunc_wrapper=True, nogil=True)
-
-
-def kernel(function: F) -> F:
-    """Compiles a function whose `prange` loops run on all threads."""
-    parallel = dict.fromkeys([*_AUTOMATIC_LOOPS, "fusion"], False) | {"prange": True}
-    return _cached(function, parallel=parallel, nogil=True)
+    """Compiles a kernel or a long loop, which other threads must not wait for."""
+    return _cached(function, nogil=True)
 
 
 def jit_helper(function: F) -> F:
-    """Compiles a function that only compiled code calls. Its integer arguments are int64."""
-    dispatcher = numba.njit(function, error_model="numpy", **_HELPER)
-    specialize = dispatcher.get_call_template
-
-    def widened(arguments: Any, keywords: Any) -> Any:
-        """Without this, numba compiles it again for each integer width and for each constant."""
-        wide = [
-            types.int64 if isinstance(a, types.Integer) else types.unliteral(a) for a in arguments
-        ]
-        return specialize(tuple(wide), keywords)
-
-    dispatcher.get_call_template = widened
-    return cast(F, dispatcher)
+    """Marks a function that compiled code calls. Its integer arguments are int64."""
+    define_helper(function, is_inline=False)
+    return function
 
 
 def jit_inline(function: Callable[..., T]) -> Callable[..., T]:
-    """Compiles a helper into each kernel that calls it, so that its values stay in registers."""
-    dispatcher = numba.njit(function, error_model="numpy", forceinline=True, **_HELPER)
-    return cast(Callable[..., T], dispatcher)
+    """Marks a helper that is copied into each caller, so that its values stay in registers."""
+    define_helper(function, is_inline=True)
+    return function
 
 
 def compile_for(function: Any, *arguments: object) -> None:
@@ -68,13 +50,19 @@ def compile_for(function: Any, *arguments: object) -> None:
     function.compile(tuple(map(numba.typeof, arguments)))
 
 
-def _cached(function: F, **options: Any) -> F:
+def _cached(function: F, nogil: bool) -> F:
     """Keeps the machine code on disk: beside the source, or else under the user's home."""
     # numba names the cache after the function, and notices a change only to its own file. It
     # would also load unchecked code when NUMBA_BOUNDSCHECK asks for checks.
     checksum = zlib.crc32(b"".join(map(_source, sorted(_imports(Path(inspect.getfile(function)))))))
     function.__qualname__ += f"_{checksum:08x}" + "_checked" * bool(numba.config.BOUNDSCHECK)
-    dispatcher = numba.njit(function, error_model="numpy", **options)
+    dispatcher = numba.njit(
+        function,
+        nogil=nogil,
+        error_model="numpy",
+        no_cfunc_wrapper=True,
+        pipeline_class=WholeProgram,
+    )
     try:
         dispatcher.enable_caching()
     except RuntimeError:  # numba can write to neither folder.

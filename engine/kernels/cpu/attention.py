@@ -61,11 +61,9 @@ class _Tile(NamedTuple):
     slots: Array  # [_KEYS] the cache slots that `_walk` reads
 
 
+@jit_inline
 def _slab_bytes(group: int, dim: int) -> int:
     return (max(TILE_ROWS, group) + ROWS) * -(-dim // LANES) * LANES * 4
-
-
-_compiled_slab_bytes = jit_inline(_slab_bytes)
 
 
 def scratch_bytes(group: int, dim: int) -> int:
@@ -80,7 +78,7 @@ def attend(
     kv_heads, dim, splits = cache.shape[1], cache.shape[3], batch.splits
     heads = x.shape[1] // dim
     group, padded, per_word = heads // kv_heads, -(-dim // LANES) * LANES, 4 // cache.itemsize
-    slab, kind = _compiled_slab_bytes(group, dim), cache.dtype
+    slab, kind = _slab_bytes(group, dim), cache.dtype
     tile = _Tile(
         array_at(memory, (ANY, 5), np.int64),
         array_at(memory + slab, (ANY, padded), np.float32),
@@ -118,10 +116,9 @@ def attend(
         last = token_bounds[segment] + tokens * (number + 1) // tiles
         shared = batch.shared + 4 * int32s(batch.shared_bounds)[segment]
 
-        # numba would compile `_attend_dense` a second time for plain literals.
-        count, begin, end = np.int64(0), np.int64(ANY), np.int64(0)
+        count, begin, end = 0, ANY, 0
         for token in range(first, last):
-            low = np.int64(max(0, positions[token] - op.window + 1) if op.window else 0)
+            low = max(0, positions[token] - op.window + 1) if op.window else 0
             begin, end = min(begin, low), max(end, visible[token])
             for head in range(kv_head * group, (kv_head + 1) * group):
                 tile.rows[count, _TOKEN], tile.rows[count, _HEAD] = token, head

@@ -10,14 +10,14 @@ core's cache. With few rows, each instruction is a stage, and a task is a share 
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from ...arrays import Array
-from ...jit.decorators import jit_inline, kernel
+from ...jit.decorators import compiled_without_gil, jit_helper, jit_inline
 from ...jit.pointers import array_at
 from . import attention, multiply
 from .atomics import increment, wait_for
@@ -39,12 +39,14 @@ from .records import (
 )
 from .rotary import rotate_and_store
 from .simd import load, store
+from .threads import on_threads, threads_for
 from .tile import ROWS
 
 # The sizes of blocks are multiples of ROWS, on every CPU.
 _MOST_ROWS = 90  # the most rows in a block whose multiplies several threads share
 _CHAIN_ROWS = 60  # the most rows in a block that one thread takes through a chain of instructions
 _ATTENTION_TASKS = 16  # per thread; tasks differ in size, and having many balances the load
+_READING = 8  # Reading weights from memory takes about as long as multiplying them by so many rows.
 _TAKEN, _DONE = 0, 8  # A stage's two counters lie in different cache lines.
 _NO_METADATA = np.zeros(1, METADATA)
 
@@ -66,6 +68,10 @@ class Executable:
         depth = max(table["source_width"].tolist())
         self._scratch_bytes = multiply.scratch_bytes(_MOST_ROWS, depth)
         self._query_width = int(table["source_width"][table["opcode"] == ATTEND].max(initial=0))
+        # The multiply-adds for each row, for each kept row, and for each key that a row sees.
+        costs = table["source_width"] * np.maximum(table["panel_count"] * multiply.PANEL, LANES)
+        self._work = [int(costs[table["is_kept"] == kept].sum()) for kept in (0, 1)]
+        self._work.append(4 * self._query_width * opcodes.count(ATTEND))
 
     def run(
         self,
@@ -75,7 +81,10 @@ class Executable:
         cache: Sequence[Tensor] = (),
         metadata: Sequence[Fields] = (),
     ) -> None:
-        space, threads = self._space, self._space.threads
+        space = self._space
+        keys = sum(each.values.get("keys", 0) for each in metadata)
+        work = self._work[0] * (rows + _READING) + self._work[1] * kept_rows + self._work[2] * keys
+        threads = threads_for(work, space.threads)
         if self._projected:
             projected = space.scratch("projected", threads * _MOST_ROWS, self._projected)
             buffers = {PROJECTED: projected, **buffers}
@@ -88,7 +97,7 @@ class Executable:
         size = self._scratch_bytes
         for kv_heads, dim in {(layer[1], layer[3]) for layer in layers}:
             size = max(size, attention.scratch_bytes(self._query_width // (kv_heads * dim), dim))
-        _execute(
+        arguments = (
             self._table,
             rows,
             kept_rows,
@@ -101,10 +110,17 @@ class Executable:
             space.scratch("threads", threads, size // 4),
             *space.type_samples,
         )
+        _execute(threads, arguments)
 
 
-@kernel
-def _execute(
+@compiled_without_gil
+def _execute(threads: int, arguments: tuple[Any, ...]) -> None:
+    on_threads(_take_tasks, threads, arguments)
+
+
+@jit_helper
+def _take_tasks(
+    thread: int,
     instructions: Array,
     all_rows: int,
     kept_rows: int,
@@ -117,49 +133,47 @@ def _execute(
     weights_like: Array | None,
     staged_like: Array | None,
 ) -> None:
-    threads = len(scratch)
-    for each in prange(threads):
-        thread, first = np.int64(each), 0
-        memory = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
-        while first < len(instructions):
-            rows = kept_rows if instructions[first].is_kept else all_rows
-            end, blocks, shares = _plan_stage(instructions, first, rows, layers, metadata, threads)
+    threads, first = len(scratch), 0
+    memory = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
+    while first < len(instructions):
+        rows = kept_rows if instructions[first].is_kept else all_rows
+        end, blocks, shares = _plan_stage(instructions, first, rows, layers, metadata, threads)
+        task = increment(counters, (first, _TAKEN))
+        while task < blocks * shares:
+            block, share = task // shares, task % shares
+            tiles = -(-rows // ROWS)  # A multiply is fastest on whole tiles.
+            start = tiles * block // blocks * ROWS
+            count = min(rows, tiles * (block + 1) // blocks * ROWS) - start
+            own = (thread if shares == 1 else block) * _MOST_ROWS
+            for at in range(first, end):
+                op = instructions[at]
+                batch = metadata[op.is_cross]
+                source = _block_address(buffers, op.source, start, own)
+                target = _block_address(buffers, op.target, start, own)
+                x = array_at(source, (count, op.source_width), np.float32)
+                out = array_at(target, (count, op.target_width), np.float32)
+                if op.opcode == MULTIPLY:
+                    if weights_like is not None:
+                        multiply.multiply(
+                            op, x, out, share, shares, memory, weights_like, staged_like
+                        )
+                    continue
+                low, high = count * share // shares, count * (share + 1) // shares
+                if op.opcode == GATHER_ROWS:
+                    _gather_rows(buffers[op.source, 0], batch.keep, out, start, low, high)
+                    continue
+                shape = 2, layers[op.layer, 1], layers[op.layer, 2], layers[op.layer, 3]
+                cache = array_at(layers[op.layer, 0], shape, cache_like.dtype)
+                if op.opcode == STORE_KV:
+                    rotate_and_store(op, batch, x, out, cache, start, low, high)
+                elif op.opcode == ATTEND:
+                    attention.attend(op, batch, out, cache, share, shares, memory)
+                elif batch.splits > 1:
+                    attention.merge_splits(batch, out, shape[3], start, low, high)
+            increment(counters, (first, _DONE))
             task = increment(counters, (first, _TAKEN))
-            while task < blocks * shares:
-                block, share = task // shares, task % shares
-                tiles = -(-rows // ROWS)  # A multiply is fastest on whole tiles.
-                start = tiles * block // blocks * ROWS
-                count = min(rows, tiles * (block + 1) // blocks * ROWS) - start
-                own = (thread if shares == 1 else block) * _MOST_ROWS
-                for at in range(first, end):
-                    op = instructions[at]
-                    batch = metadata[op.is_cross]
-                    source = _block_address(buffers, op.source, start, own)
-                    target = _block_address(buffers, op.target, start, own)
-                    x = array_at(source, (count, op.source_width), np.float32)
-                    out = array_at(target, (count, op.target_width), np.float32)
-                    if op.opcode == MULTIPLY:
-                        if weights_like is not None:
-                            multiply.multiply(
-                                op, x, out, share, shares, memory, weights_like, staged_like
-                            )
-                        continue
-                    low, high = count * share // shares, count * (share + 1) // shares
-                    if op.opcode == GATHER_ROWS:
-                        _gather_rows(buffers[op.source, 0], batch.keep, out, start, low, high)
-                        continue
-                    shape = 2, layers[op.layer, 1], layers[op.layer, 2], layers[op.layer, 3]
-                    cache = array_at(layers[op.layer, 0], shape, cache_like.dtype)
-                    if op.opcode == STORE_KV:
-                        rotate_and_store(op, batch, x, out, cache, start, low, high)
-                    elif op.opcode == ATTEND:
-                        attention.attend(op, batch, out, cache, share, shares, memory)
-                    elif batch.splits > 1:
-                        attention.merge_splits(batch, out, shape[3], start, low, high)
-                increment(counters, (first, _DONE))
-                task = increment(counters, (first, _TAKEN))
-            wait_for(counters, (first, _DONE), blocks * shares)
-            first = end
+        wait_for(counters, (first, _DONE), blocks * shares)
+        first = end
 
 
 @jit_inline

@@ -60,7 +60,10 @@ class AttentionPlanner:
             splits = max(1, min(even, int(self._host.visible.max()) // _LEAST_KEYS))
         rows = int(bounds[-1]) * heads * splits if splits > 1 else 0
         partials = self._space.scratch("partials", rows, dim + 1)
-        return Fields(tile_bounds=tile_bounds, tiles=tiles, splits=splits, partials=partials)
+        keys = int(self._host.visible.sum())
+        return Fields(
+            tile_bounds=tile_bounds, tiles=tiles, splits=splits, partials=partials, keys=keys
+        )
 
 
 def attention_instructions(scoring: Scoring, width: int) -> list[Fields]:

@@ -74,6 +74,7 @@ METADATA = np.dtype(
         # A tile is a run of one segment's tokens.
         ("tile_bounds", np.intp),  # [segments + 1] each segment's tiles
         ("tiles", np.int64),
+        ("keys", np.int64),
         ("splits", np.int64),  # into how many runs a tile's shared keys are divided
         ("partials", np.intp),  # float32 [tokens, heads, splits, dim + 1]: result and log-sum-exp
     ]

@@ -6,18 +6,19 @@ import math
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from ...arrays import Array, offsets
-from ...jit.decorators import jit_inline, kernel
+from ...jit.decorators import compiled_without_gil, jit_helper, jit_inline
+from ...jit.pointers import array_at
 from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable
 from .primitives import LANES
 from .simd import at_least, exp, full, greatest, lane, load, maximum, total, where
-from .threads import thread_count
+from .threads import on_threads, thread_count, threads_for
 
 _NOTHING, _ALL, _LEGAL = int(Normalize.NOTHING), int(Normalize.ALL), int(Normalize.LEGAL)
 _LEAST = float(np.finfo(np.float32).min)
+_WORK = 24  # A logit takes about as long as this many multiply-adds.
 _ALL_LANES = (1 << LANES) - 1
 
 
@@ -26,48 +27,18 @@ def select(logits: Tensor, table: SelectionTable) -> Selected:
     legal = np.ascontiguousarray(table.masks).view(np.uint16), table.lists
     sums, totals = table.sums.astype(np.float32), np.empty(len(table.sums), np.float32)
     groups = table.group_bounds.astype(np.int64), offsets(table.counts)
-    heaps = np.full((min(thread_count(), len(sums)), groups[1][-1]), NO_CANDIDATE)
+    threads = threads_for(_WORK * len(sums) * logits.shape[1], min(thread_count(), len(sums)))
+    heaps = np.full((threads, groups[1][-1]), NO_CANDIDATE)
     rows = np.array(columns, np.int64)
-    _select(logits.contiguous().numpy(), rows, sums, *legal, *groups, heaps, totals)
+    _select(heaps, groups[1], (logits.contiguous().numpy(), rows, sums, *legal, groups[0], totals))
     return Selected(torch.from_numpy(heaps[0]), torch.from_numpy(totals))
 
 
-@kernel
-def _select(
-    logits: Array,
-    rows: Array,  # the table's integer columns
-    sums: Array,
-    masks: Array,
-    lists: Array,
-    bounds: Array,  # [groups + 1] the bounds of each group's rows
-    places: Array,  # [groups + 1] the bounds of each group's keys
-    heaps: Array,
-    totals: Array,
-) -> None:
+@compiled_without_gil
+def _select(heaps: Array, places: Array, table: tuple[Array, ...]) -> None:
     """Finds each group's best keys with a heap per thread, and sorts them into `heaps[0]`."""
-    threads, vocab, no_mask = len(heaps), logits.shape[1], np.empty(0, np.uint16)
-    for thread in prange(threads):
-        group, number = 0, np.int64(thread)
-        for entry in range(number, len(sums), threads):
-            while entry >= bounds[group + 1]:
-                group += 1
-            row, normalize, mask_row = logits[rows[0, entry]], rows[1, entry], rows[2, entry]
-            mask = masks[mask_row] if mask_row >= 0 else no_mask
-            is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
-            if is_listed and normalize != _ALL:
-                peak, shift = _measure_list(row, tokens, normalize)
-            else:
-                among = mask[: len(mask) if normalize == _LEGAL else 0]
-                peak, shift = _measure(row, among, normalize)
-            totals[entry] = shift
-            heap = heaps[number, places[group] : places[group + 1]]
-            first = (entry - bounds[group]) * vocab
-            if not (peak - shift) + sums[entry] >= _threshold(heap):
-                continue
-            if is_listed:
-                _scan_list(row, tokens, shift, sums[entry], first, heap)
-            else:
-                _scan(row, mask, shift, sums[entry], first, heap)
+    threads = len(heaps)
+    on_threads(_scan_rows, threads, (heaps, places, *table))
     for group in range(len(places) - 1):
         best = heaps[0, places[group] : places[group + 1]]
         for other in range(1, threads):
@@ -77,6 +48,42 @@ def _select(
         for size in range(len(best) - 1, 0, -1):  # heapsort
             key, best[size] = best[size], best[0]
             _replace_least(best[:size], key)
+
+
+@jit_helper
+def _scan_rows(
+    thread: int,
+    heaps: Array,
+    places: Array,  # [groups + 1] the bounds of each group's keys
+    logits: Array,
+    rows: Array,  # the table's integer columns
+    sums: Array,
+    masks: Array,
+    lists: Array,
+    bounds: Array,  # [groups + 1] the bounds of each group's rows
+    totals: Array,
+) -> None:
+    threads, vocab, group, no_mask = len(heaps), logits.shape[1], 0, array_at(np.int64(0), (0,), np.uint16)
+    for entry in range(thread, len(sums), threads):
+        while entry >= bounds[group + 1]:
+            group += 1
+        row, normalize, mask_row = logits[rows[0, entry]], rows[1, entry], rows[2, entry]
+        mask = masks[mask_row] if mask_row >= 0 else no_mask
+        is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
+        if is_listed and normalize != _ALL:
+            peak, shift = _measure_list(row, tokens, normalize)
+        else:
+            among = mask[: len(mask) if normalize == _LEGAL else 0]
+            peak, shift = _measure(row, among, normalize)
+        totals[entry] = shift
+        heap = heaps[thread, places[group] : places[group + 1]]
+        first = (entry - bounds[group]) * vocab
+        if not (peak - shift) + sums[entry] >= _threshold(heap):
+            continue
+        if is_listed:
+            _scan_list(row, tokens, shift, sums[entry], first, heap)
+        else:
+            _scan(row, mask, shift, sums[entry], first, heap)
 
 
 @jit_inline
