@@ -21,7 +21,7 @@ class TokenLogprob:
     top: tuple["TokenLogprob", ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Output:
     text: str
     token_ids: list[int]
@@ -100,7 +100,7 @@ class Result:
     catalog_version: int | None = None  # of the named catalog that the request ran on
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Ranked:
     """One ranked catalog id. `text` and `token_ids` are those of its likeliest entry."""
 

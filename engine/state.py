@@ -4,6 +4,8 @@ these. Each search keeps the rest of its state in a record of its own.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .arrays import Array, Ints
 from .catalog.query.walk import CatalogState
 from .jit.records import F32, F64, I8, I32, I64, Flag, Record, Ref, Struct
@@ -170,8 +172,9 @@ class State(Struct):
         super().__init__(RequestState, **fields)
 
     def move_to(self, requests: Array, request_index: int) -> None:
-        requests[request_index] = self.record
-        self.record = requests[request_index]
+        memory = np.ndarray(REQUEST.itemsize, np.uint8, requests, request_index * REQUEST.itemsize)
+        memory.data[:] = self._memory
+        self._memory, self.record = memory.data, requests[request_index]
 
     def move_home(self) -> None:
         self.move_to(self.array, 0)

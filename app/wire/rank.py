@@ -8,6 +8,7 @@ from uuid import uuid4
 from pydantic import Field
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from ...engine.outputs.columns import fields_of
 from ...engine.params import Prompt, RankParams
 from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUsage
 from .body import Json, Neutral, expects
@@ -113,7 +114,7 @@ def ranking_size(result: RankResult) -> int:
 
 
 def _ranked_json(ranked: Ranked) -> RankedEntry:
-    data = cast(RankedEntry, vars(ranked).copy())
+    data = cast(RankedEntry, fields_of(ranked))
     if ranked.attributes is None:
         del data["attributes"]
     return data

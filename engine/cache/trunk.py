@@ -49,9 +49,11 @@ class Trunk:
 
     def reuse(self) -> int:
         """Adopts as much of the prompt as the prefix cache holds; returns how much."""
+        if not self._namespace or self._lent == self._shareable:
+            return 0
         record, cache = self._state.record, self._cache
         before = int(record["trunk_computed"])
-        while self._namespace and self._lent < self._shareable:
+        while self._lent < self._shareable:
             wanted = self._tokens[self._lent : self._shareable]
             if not (prefix := cache.prefixes.follow(self._prefix, wanted, self._namespace)):
                 break

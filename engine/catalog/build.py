@@ -98,7 +98,7 @@ def _spell(chunk: Chunk, spelling: Spelling) -> SpelledRows:
         ids, forms = list(compress(ids, kept)), forms[kept]
         attributes = attributes and attributes.take(np.flatnonzero(kept))
     if isinstance(chunk.contents, Flat):
-        contents = next(iter(tokens.values())).as_bytes()
+        contents = next(iter(tokens.values())).view(np.uint8)
     else:
         given = chunk.contents if kept is None else compress(chunk.contents, kept)
         contents = Ragged.of_bytes(list(map(to_bytes, given)))

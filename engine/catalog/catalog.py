@@ -158,20 +158,21 @@ class Catalog:
 
         An item is an id; failing that, an entry's text or tokens.
         """
-        parsed = [self.read_item(item, number) for number, item in enumerate(items)]
-        # Tokens also stand for the entries that have ids, so they are looked up in the trie.
-        keys = [p.content if p.id is None and p.form < TOKEN_IDS else p.id for p in parsed]
-        names = [None if key is None else name_of(key) for key in keys]
-        entries = self.entries.find({name for name in names if name is not None})
-        known = set(self.entries.names(entries))
+        names = [
+            str(item).encode() if type(item) is int else self._name_of_item(item, number)
+            for number, item in enumerate(items)
+        ]
+        distinct = list(dict.fromkeys(filter(None, names)))
+        owners, entries = self.entries.locate(distinct)
+        known = set(map(distinct.__getitem__, owners.tolist()))
         is_found = np.fromiter(map(known.__contains__, names), np.bool_, len(names))
-        if is_found.all():
+        if known.issuperset(names):
             return is_found, entries
 
         others, trie = np.flatnonzero(~is_found), self.trie(prefix)
         # Tokens are in the trie as they were given, with no prefix.
         spelt_as = prefix if self.has_text else Prefix("")
-        contents = [parsed[at].content for at in others.tolist()]
+        contents = [self.read_item(items[at], at).content for at in others.tolist()]
         spelled = spell_contents(contents, spelt_as, self._vocabulary)
         nodes, places = np.unique(trie.find([t or [] for t in spelled]), return_inverse=True)
         owners, more = trie.entries(nodes)
@@ -206,6 +207,15 @@ class Catalog:
         catalog = Catalog(self._vocabulary, entries, tries, self.skipped)
         catalog._aliases = {renumber(trie): aliases for trie, aliases in self._aliases.items()}
         return catalog
+
+    def _name_of_item(self, item: Any, number: int) -> bytes | None:
+        """Tokens get no name. They also stand for entries with ids, and are found in the trie."""
+        if type(item) is str:
+            return name_of(item)
+        name, form, content = self.read_item(item, number)
+        if name is not None:
+            return name_of(name)
+        return name_of(content) if form < TOKEN_IDS else None
 
     def _find_trie(self, prefix: Prefix) -> Trie | None:
         if not self.has_text:

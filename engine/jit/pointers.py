@@ -2,6 +2,7 @@
 arrays that go with it, and compiled code makes arrays of them again.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,15 @@ from ..arrays import Array, Ints
 from .decorators import compiled
 
 
+def address_of(array: Array) -> int:
+    """Reads the pointer that begins every NumPy array. `array.ctypes.data` is ten times slower."""
+    assert array.flags.c_contiguous
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def reference_to(array: Array) -> tuple[int, int]:
     """Returns the value of a `Ref` field. The caller keeps the array alive while that is used."""
-    assert array.flags.c_contiguous
-    return array.ctypes.data, len(array)
+    return address_of(array), len(array)
 
 
 def _view(_: Any, ref: Any, dtype: Any) -> Any:

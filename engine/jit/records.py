@@ -1,11 +1,14 @@
 """Typed records: the structs that Python and compiled code share."""
 
+import math
+import struct
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, get_type_hints
 
 import numpy as np
 
 from ..arrays import Array
-from .pointers import reference_to
+from .pointers import address_of
 
 # The types of a record's fields. A field may also be another record.
 Flag = Annotated[bool, np.bool_]
@@ -26,45 +29,58 @@ class Record:
     """
 
     dtype: ClassVar[np.dtype[np.void]]
+    # For each field, its offset and a function that writes it. That is quicker than NumPy's way.
+    writers: ClassVar[dict[str, tuple[int, Callable[..., None]]]]
 
     def __init_subclass__(cls) -> None:
         hints = get_type_hints(cls, include_extras=True)
-        del hints["dtype"]
+        del hints["dtype"], hints["writers"]
         fields = [
             (name, hint.__metadata__[0] if hasattr(hint, "__metadata__") else hint.dtype)
             for name, hint in hints.items()
         ]
         cls.dtype = np.dtype(fields, align=True)
+        cls.writers = {
+            name: (offset, struct.Struct(_format_of(kind)).pack_into)
+            for name, (kind, offset, *_) in (cls.dtype.fields or {}).items()
+        }
+
+
+def _format_of(kind: np.dtype[Any]) -> str:
+    """Returns a field's format for the `struct` module. A nested record is bytes."""
+    return f"{kind.itemsize}s" if kind.names else kind.base.char * math.prod(kind.shape)
 
 
 class Struct:
     """Python's handle on one record. Fields start at zero, and a `Ref` as an empty array."""
 
     def __init__(self, kind: type[Record], **fields: object) -> None:
-        # Compiled functions take this form. `np.zeros` would spend time on each field.
-        self.array: Array = np.frombuffer(bytearray(kind.dtype.itemsize), kind.dtype)
+        self._memory: bytearray | memoryview = bytearray(kind.dtype.itemsize)
+        self.array: Array = np.frombuffer(self._memory, kind.dtype)  # for compiled functions
         self.record: Any = self.array[0]
+        self._writers = kind.writers
         self._kept: list[object] = []
-        self._write(fields, is_blank=True)
+        self._write(fields)
 
     def set(self, **fields: object) -> None:
         """Writes fields. An array goes into a `Ref`, and a `Struct` is copied into a nested
         record. The arrays that the record then points at live as long as this handle.
         """
-        self._write(fields, is_blank=False)
+        self._write(fields)
 
     def keep_alive(self, owner: object) -> None:
         """Holds on to memory that the record points at by way of another array."""
         self._kept.append(owner)
 
-    def _write(self, fields: dict[str, object], is_blank: bool) -> None:
-        record = self.record
+    def _write(self, fields: dict[str, object]) -> None:
+        memory, writers = self._memory, self._writers
         for name, value in fields.items():
+            offset, write = writers[name]
             if type(value) is np.ndarray:
                 self._kept.append(value)
-                record[name] = reference_to(value)
+                write(memory, offset, address_of(value), len(value))
             elif type(value) is Struct:
                 self._kept.append(value)
-                record[name] = value.record
-            elif value or not is_blank:
-                record[name] = value
+                write(memory, offset, value._memory)
+            else:
+                write(memory, offset, value)

@@ -1,7 +1,7 @@
 """The flat arrays of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -34,8 +34,7 @@ class Batch:
     source: EncoderBatch | None = None  # for an encoder-decoder
 
     def arrays(self) -> list[Ints]:
-        metadata = [getattr(self.metadata, field.name) for field in fields(AttentionMetadata)]
-        return [self.tokens, self.slots, self.keep, *metadata]
+        return [self.tokens, self.slots, self.keep, *vars(self.metadata).values()]
 
 
 def to_device(batches: Sequence[Batch], kernels: Kernels, device: torch.device) -> list[Inputs]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import HornbeamError, InvalidRequest, quote
 from ..results import Output, Ranked, RankResult, Result
+from .columns import fields_of
 
 _OPTIONAL = ("entries", "logprobs", "attributes")  # columns only where some row has a value
 
@@ -49,7 +50,7 @@ def _rows(result: object) -> Iterator[dict[str, Any]]:
     )
     for rank, item in enumerate(items, 1):
         proven = None if result.proven is None else rank <= result.proven
-        row = {"rank": rank, "entry": item.entry, **vars(item), "proven": proven}
+        row = {"rank": rank, "entry": item.entry, **fields_of(item), "proven": proven}
         row.pop("index", None)  # `frame.index` would hide it, and `rank` says the same.
         if isinstance(item, Output) and item.logprobs is not None:
             row["logprobs"] = list(map(asdict, item.logprobs))

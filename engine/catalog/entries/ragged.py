@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
 
 from ...arrays import Array, Ints, offsets
-from ...jit.decorators import compiled_without_gil
+from ...jit.decorators import compiled_without_gil, jit_helper
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,8 +18,8 @@ class Ragged:
 
     @classmethod
     def of_bytes(cls, runs: Sequence[bytes]) -> Self:
-        values = np.frombuffer(bytearray().join(runs), np.uint8)
-        return cls(offsets(np.fromiter(map(len, runs), np.int64, len(runs))), values)
+        bounds = np.fromiter(accumulate(map(len, runs), initial=0), np.int64, len(runs) + 1)
+        return cls(bounds, np.frombuffer(bytearray().join(runs), np.uint8))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -40,8 +41,10 @@ class Ragged:
     def nbytes(self) -> int:
         return self.bounds.nbytes + self.values.nbytes
 
-    def as_bytes(self) -> "Ragged":
-        return Ragged(self.bounds * self.values.itemsize, self.values.view(np.uint8))
+    def view(self, dtype: type[np.generic]) -> "Ragged":
+        """Reads the same bytes as values of another type."""
+        values = self.values.view(dtype)
+        return Ragged(self.bounds * self.values.itemsize // values.itemsize, values)
 
     def take(self, runs: Ints) -> "Ragged":
         starts = self.bounds[runs]
@@ -52,7 +55,11 @@ class Ragged:
 
     def read(self, runs: Ints) -> list[bytes]:
         slices = map(slice, self.bounds[runs].tolist(), self.bounds[runs + 1].tolist())
-        return list(map(bytes, map(self.values.data.__getitem__, slices)))
+        return list(map(memoryview.tobytes, map(self.values.data.__getitem__, slices)))
+
+    def lists(self) -> list[list[int]]:
+        flat, bounds = self.values.tolist(), self.bounds.tolist()
+        return list(map(flat.__getitem__, map(slice, bounds, bounds[1:])))
 
     def hashes(self) -> Ints:
         """Returns a hash of each run of bytes. It has 32 bits, so expect collisions."""
@@ -75,9 +82,14 @@ def _gather(source: Array, starts: Ints, bounds: Ints, target: Array) -> None:
 
 @compiled_without_gil
 def _hash(values: Array, bounds: Ints, hashes: Ints) -> None:
-    """Writes the FNV-1a hash of each run into `hashes`."""
     for run in range(len(hashes)):
-        state = 0x811C9DC5
-        for place in range(bounds[run], bounds[run + 1]):
-            state = (state ^ int(values[place])) * 0x01000193 & 0xFFFFFFFF
-        hashes[run] = state
+        hashes[run] = hash_of(values[bounds[run] : bounds[run + 1]])
+
+
+@jit_helper
+def hash_of(data: Array) -> int:
+    """Returns the FNV-1a hash of some bytes."""
+    state = 0x811C9DC5
+    for byte in data:
+        state = (state ^ int(byte)) * 0x01000193 & 0xFFFFFFFF
+    return state

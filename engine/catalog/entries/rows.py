@@ -1,18 +1,20 @@
 """Entries as they were given, by column, and the index that finds them by name."""
 
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, count
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints, expand
+from ...arrays import Array, Bools, Ints
+from ...jit.decorators import compiled_without_gil, jit_helper
+from ...jit.sorting import count_below
 from ...results import Attributes, Entry
 from .forms import TOKEN_IDS, TOKEN_NAMES, Content, Id
-from .ragged import Ragged
+from .ragged import Ragged, hash_of
 
 if TYPE_CHECKING:
     from .attributes import Columns
@@ -22,7 +24,8 @@ _ID_KINDS = {type(None): NO_ID, int: INTEGER, str: STRING}
 
 # A *name* is what a request calls an entry, in bytes: its id, or else its text or its tokens.
 # 7 and "7" are the same name, since a CSV file cannot tell them apart.
-_TOKENS = b"\xff"  # starts a name made of tokens; no UTF-8 text has this byte
+_TOKENS_BYTE = 0xFF  # starts a name made of tokens; no UTF-8 text has it
+_TOKENS = bytes([_TOKENS_BYTE])
 _ROW_BITS = 31
 
 TokenNamer = Callable[[int], str]
@@ -90,11 +93,13 @@ class Rows:
 
     def labels(self, rows: Ints, token_name: TokenNamer) -> list[Entry]:
         """Returns what outputs call these entries: the id, or else the content as it was given."""
-        kinds = self.id_kinds[rows]
-        if (kinds == STRING).all():
+        kinds = set(self.id_kinds[rows].tolist())
+        if kinds == {STRING}:
             return list(map(bytes.decode, self.ids.read(rows)))
-        if (kinds == INTEGER).all():
+        if kinds == {INTEGER}:
             return list(map(int, self.ids.read(rows)))
+        if kinds == {NO_ID} and (self.forms[rows] == TOKEN_IDS).all():
+            return [*self.contents.take(rows).view(np.int32).lists()]
         pairs = zip(self._read_ids(rows), self._read_contents(rows, token_name), strict=True)
         return [content if name is None else name for name, content in pairs]
 
@@ -153,14 +158,11 @@ class Rows:
         keys.sort()
         return keys
 
-    def find(self, names: Collection[bytes]) -> Ints:
-        """Returns the rows that have one of these names, each row once."""
-        hashes = np.unique(Ragged.of_bytes([n.removeprefix(_TOKENS) for n in names]).hashes())
-        lowest, mask = hashes << _ROW_BITS, (1 << _ROW_BITS) - 1
-        bounds = self.index.searchsorted(lowest), self.index.searchsorted(lowest | mask, "right")
-        rows = self.index[expand(*bounds)[1]] & mask
-        found = compress(count(), map(names.__contains__, self.names(rows)))
-        return rows[np.fromiter(found, np.int64)]
+    def find(self, names: Ragged) -> Ints:
+        """Returns [2, n]: an index into `names` and a row, for each row that has one of them."""
+        ids, contents = self.ids, self.contents
+        runs = ids.bounds, ids.values, contents.bounds, contents.values
+        return _find(names.bounds, names.values, self.index, self.id_kinds, self.forms, *runs)
 
     @cached_property
     def namesakes(self) -> tuple[Ints, Ints]:
@@ -175,3 +177,47 @@ class Rows:
             names = self.names(rows[start : start + 4096])
             groups[start : start + 4096] = list(map(numbers.setdefault, names, count(start)))
         return rows, groups
+
+
+@compiled_without_gil
+def _find(
+    bounds: Ints,
+    names: Array,
+    index: Ints,
+    id_kinds: Array,
+    forms: Array,
+    id_bounds: Ints,
+    ids: Array,
+    content_bounds: Ints,
+    contents: Array,
+) -> Ints:
+    found = np.empty((2, 0), np.int64)
+    for writes in False, True:  # The first round only counts.
+        count = 0
+        for number in range(len(bounds) - 1):
+            name = names[bounds[number] : bounds[number + 1]]
+            is_tokens = len(name) > 0 and name[0] == _TOKENS_BYTE
+            name = name[int(is_tokens) :]
+            hashed = hash_of(name)
+            for key in index[count_below(index, hashed << _ROW_BITS) :]:
+                if key >> _ROW_BITS != hashed:
+                    break
+                row = key & (1 << _ROW_BITS) - 1
+                own, has_tokens = ids[id_bounds[row] : id_bounds[row + 1]], False
+                if id_kinds[row] == NO_ID:
+                    own = contents[content_bounds[row] : content_bounds[row + 1]]
+                    has_tokens = forms[row] >= TOKEN_IDS
+                if has_tokens == is_tokens and _are_equal(own, name):
+                    if writes:
+                        found[0, count], found[1, count] = number, row
+                    count += 1
+        found = found if writes else np.empty((2, count), np.int64)
+    return found
+
+
+@jit_helper
+def _are_equal(first: Array, second: Array) -> bool:
+    at = 0
+    while at < min(len(first), len(second)) and first[at] == second[at]:
+        at += 1
+    return at == len(first) == len(second)

@@ -5,7 +5,7 @@ appends rows to the overlay, and points the entries that it writes at them. A de
 its number until the next merge.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,6 +16,7 @@ from ...arrays import NONE, Array, Bools, Ints
 from ...results import Attributes, Entry
 from .delta import Delta
 from .forms import TOKEN_NAMES
+from .ragged import Ragged
 from .rows import Rows, TokenNamer
 from .schema import Attribute, Schema
 
@@ -78,9 +79,17 @@ class EntryTable:
 
     def find(self, names: Collection[bytes]) -> Ints:
         """Returns the entries that have one of these names, in order."""
-        found = [self._entries(first + part.find(names)) for first, part in self._parts()]
-        entries: Ints = np.sort(np.concatenate(found))
-        return entries.compress(entries != NONE)
+        return np.sort(self.locate(list(names))[1])
+
+    def locate(self, names: Sequence[bytes]) -> tuple[Ints, Ints]:
+        """Returns (index into `names`, entry) for each entry that has one of these names."""
+        joined = Ragged.of_bytes(names)
+        owners, rows = self.base.find(joined)
+        if self.overlay is None:  # No patch has moved or deleted an entry.
+            return owners, rows
+        more = self.overlay.find(joined)
+        entries = self._entries(np.concatenate([rows, len(self.base) + more[1]]))
+        return np.concatenate([owners, more[0]])[entries != NONE], entries[entries != NONE]
 
     def shared_names(self) -> Ints | None:
         """Returns, by entry, a number that identifies its name, or None if all names are unique."""

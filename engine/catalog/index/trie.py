@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -95,9 +95,10 @@ class Trie:
 
     def find(self, sequences: Sequence[Sequence[int]]) -> Ints:
         """Returns each sequence's node, or NONE."""
-        bounds = offsets(list(map(len, sequences)))
+        count = len(sequences)
+        bounds = np.fromiter(accumulate(map(len, sequences), initial=0), np.int64, count + 1)
         tokens = np.fromiter(chain.from_iterable(sequences), np.int64, bounds[-1])
-        return self.follow(np.zeros(len(sequences), np.int64), tokens, bounds[:-1], bounds[1:])
+        return _follow(self.nodes, np.zeros(count, np.int64), tokens, bounds[:-1], bounds[1:])
 
     def ending_at(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Returns (index into `nodes`, position) for every entry that ends at one of `nodes`."""
@@ -118,9 +119,7 @@ class Trie:
 
     def sequences(self, positions: Ints) -> list[list[int]]:
         """Like `tokens`, but as lists."""
-        tokens = self.tokens(positions)
-        flat = tokens.values.tolist()
-        return [flat[start:stop] for start, stop in pairwise(tokens.bounds.tolist())]
+        return self.tokens(positions).lists()
 
     def greatest_below(self, values: Ints) -> Ints:
         """Returns for each node the greatest value among its entries. `values` are by position."""

@@ -5,7 +5,7 @@ An entry is *open* if the request may return it, and a node is if some entry bel
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints
+from ...arrays import NONE, Array, Bools, Ints
 from ...jit.decorators import compiled, jit_helper
 from ...jit.pointers import view
 from ...jit.records import Flag, Record, Ref, Struct
@@ -45,9 +45,8 @@ class TrieView:
 
     def entries(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Returns (index into `nodes`, entry) for every open entry that ends at one of `nodes`."""
-        owners, positions = self.trie.ending_at(nodes)
-        is_open = self.count_open(positions, positions + 1) > 0
-        return owners[is_open], self.trie.order[positions[is_open]]
+        owners, positions = _open_entries(self.state.array, np.array(nodes, np.int64))
+        return owners, self.trie.order[positions]
 
     def is_entry(self, nodes: Ints) -> Bools:
         return np.bincount(self.entries(nodes)[0], minlength=len(nodes)) > 0
@@ -63,6 +62,23 @@ def _count_each(catalogs: Array, ranges: Ints) -> Ints:
     for at in range(len(counts)):
         counts[at] = count_open(catalogs[0], ranges[0, at], ranges[1, at])
     return counts
+
+
+@compiled
+def _open_entries(catalogs: Array, nodes: Ints) -> tuple[Ints, Ints]:
+    catalog, count = catalogs[0], 0
+    trie = view(catalog.trie, TRIE_NODE)
+    for node in nodes:
+        if node != NONE:
+            count += count_open(catalog, trie[node].first_entry, own_stop(trie, node))
+    owners, positions, count = np.empty(count, np.int64), np.empty(count, np.int64), 0
+    for at, node in enumerate(nodes):
+        if node != NONE:
+            for position in range(trie[node].first_entry, own_stop(trie, node)):
+                if count_open(catalog, position, position + 1):
+                    owners[count], positions[count] = at, position
+                    count += 1
+    return owners, positions
 
 
 @jit_helper
