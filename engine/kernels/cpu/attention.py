@@ -140,10 +140,12 @@ def attend(
             start = max(tile.rows[row, _LOW], seen if is_dense else min(begin, seen))
             # The last split takes the private slots.
             stop = seen + depth[token] if split == splits - 1 else min(end, seen)
-            if token + 1 < last:
+            own = int32s(batch.private + 4 * private_start[token])
+            if kv_head + 1 < kv_heads:
+                _prefetch(cache, kv_head + 1, own, 0, min(depth[token], _KEYS))
+            if token + 1 < last and not kv_head:  # No head before it has fetched for it.
                 after = int32s(batch.private + 4 * private_start[token + 1])
                 _prefetch(cache, kv_head, after, 0, min(depth[token + 1], _KEYS))
-            own = int32s(batch.private + 4 * private_start[token])
             for key in range(start, stop, _KEYS):
                 size = min(_KEYS, stop - key)
                 for at in range(key, key + size):
@@ -273,12 +275,16 @@ def _walk(
     """Computes one row's attention over `tile.slots[:size]`, which begin at position `key`."""
     dim, token, scores = cache.shape[3], tile.rows[row, _TOKEN], tile.products
     column = tile.rows[row, _HEAD] * dim
-    for number in range(size):
-        products, slot = full(0), tile.slots[number]
-        for at in range(0, dim, LANES):
-            stored = load(cache, (0, kv_head, slot, at), dim - at)
-            products += load(x, (token, column + at), dim - at) * stored
-        scores[0, number] = total(products)
+    # The scores are stored as whole vectors: one is slow to read if its lanes were stored apart.
+    for first in range(0, size, LANES):
+        lanes = full(0)
+        for number in range(first, min(size, first + LANES)):
+            products, slot = full(0), tile.slots[number]
+            for at in range(0, dim, LANES):
+                stored = load(cache, (0, kv_head, slot, at), dim - at)
+                products += load(x, (token, column + at), dim - at) * stored
+            lanes = where(1 << number - first, total(products), lanes)
+        store(scores, (0, first), lanes)
     fade = _softmax(op, tile, row, 0, key, size, 0, size, scores)
     for at in range(0, dim, LANES):
         sums = load(tile.sums, (row, at)) * fade

@@ -48,7 +48,6 @@ _CHAIN_ROWS = 60  # the most rows in a block that one thread takes through a cha
 _ATTENTION_TASKS = 16  # per thread; tasks differ in size, and having many balances the load
 _READING = 8  # Reading weights from memory takes about as long as multiplying them by so many rows.
 _TAKEN, _DONE = 0, 8  # A stage's two counters lie in different cache lines.
-_NO_METADATA = np.zeros(1, METADATA)
 
 
 class Executable:
@@ -82,7 +81,8 @@ class Executable:
         metadata: Sequence[Fields] = (),
     ) -> None:
         space = self._space
-        keys = sum(each.values.get("keys", 0) for each in metadata)
+        batches = np.array([each.row(METADATA) for each in metadata or [Fields()]], METADATA)
+        keys = sum(batches["keys"].tolist())
         work = self._work[0] * (rows + _READING) + self._work[1] * kept_rows + self._work[2] * keys
         threads = threads_for(work, space.threads)
         if self._projected:
@@ -103,9 +103,7 @@ class Executable:
             kept_rows,
             places,
             np.array(layers, np.int64).reshape(-1, 4),
-            np.array([each.row(METADATA) for each in metadata], METADATA)
-            if metadata
-            else _NO_METADATA,
+            batches,
             np.zeros((len(self._table), 2 * _DONE), np.int64),
             space.scratch("threads", threads, size // 4),
             *space.type_samples,
@@ -132,6 +130,7 @@ def _take_tasks(
     cache_like: Array,
     weights_like: Array | None,
     staged_like: Array | None,
+    narrow_like: Array | None,
 ) -> None:
     threads, first = len(scratch), 0
     memory = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
@@ -154,9 +153,8 @@ def _take_tasks(
                 out = array_at(target, (count, op.target_width), np.float32)
                 if op.opcode == MULTIPLY:
                     if weights_like is not None:
-                        multiply.multiply(
-                            op, x, out, share, shares, memory, weights_like, staged_like
-                        )
+                        kinds = weights_like, staged_like, narrow_like
+                        multiply.multiply(op, x, out, share, shares, memory, *kinds)
                     continue
                 low, high = count * share // shares, count * (share + 1) // shares
                 if op.opcode == GATHER_ROWS:

@@ -24,10 +24,11 @@ class Workspace:
         """`dtype` is the KV cache's type. `weights` is None if oneDNN does the multiplies."""
         self.threads, self.dtype, self.weights = thread_count(), dtype, weights
         staged = torch.int16 if weights == torch.int8 else weights
+        narrow = torch.bfloat16 if weights == torch.float32 else None
         # Empty arrays, which tell numba the types that it is to compile for.
         self.type_samples: list[Any] = [
             None if kind is None else as_array(torch.empty(0, dtype=kind))
-            for kind in (dtype, weights, staged)
+            for kind in (dtype, weights, staged, narrow)
         ]
         self._chunk = _aligned(0)
         self._scratch: dict[str, Array] = {}

@@ -21,7 +21,7 @@ _tile = tiler([(rows, 4) for rows in range(1, ROWS + 1)])
 
 
 def scratch_bytes(rows: int, depth: int) -> int:
-    return _SUMS_BYTES + rows * (-(-depth // LANES) + 2) * LANES * 4
+    return _SUMS_BYTES + (rows + PANEL) * (-(-depth // LANES) + 2) * LANES * 4
 
 
 @jit_inline
@@ -34,6 +34,7 @@ def multiply(
     memory: int,
     weights_like: Array,
     staged_like: Array,
+    narrow_like: Array | None,
 ) -> None:
     """Computes one of `shares` equal parts of `out`."""
     rows, depth, per_word = len(x), -(-x.shape[1] // LANES) * LANES, 4 // staged_like.itemsize
@@ -48,10 +49,15 @@ def multiply(
 
     # The work is one list of tiles: by panel, and then down the rows.
     panels, tiles = array_at(op.panels, (ANY,), np.int64), -(-rows // ROWS)
-    count, panel_bytes = op.panel_count * tiles, depth * PANEL * weights_like.itemsize
+    count = op.panel_count * tiles
+    panel_bytes = depth * PANEL * (2 if op.is_narrow else weights_like.itemsize)
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
     prefetch_rate = -(-panel_bytes // (tiles * words * 4))
-    for item in range(count * share // shares, count * (share + 1) // shares):
+    # The first tile of a narrow panel widens it for the rest. A lone tile's copy is one row.
+    wide = memory + _SUMS_BYTES + rows * (depth + 2 * LANES) * 4
+    copy = array_at(wide, (words, PANEL * (tiles > 1)), np.float32)
+    start = count * share // shares
+    for item in range(start, count * (share + 1) // shares):
         place, tile = item // tiles, item % tiles
         first = tile * rows // tiles
         height = (tile + 1) * rows // tiles - first
@@ -66,9 +72,16 @@ def multiply(
         for row in range(first, first + height):
             for at in range(0, PANEL, LANES):
                 prefetch(out, (row, column + at))
-        shape = words, PANEL * per_word
-        weights = array_at(op.weights + panel * panel_bytes, shape, weights_like.dtype)
-        _tile(height - 1, sums, staged, first, weights, 0, words, ahead, prefetch_rate, stretch)
+        shape, address = (words, PANEL * per_word), op.weights + panel * panel_bytes
+        rows_of = height - 1, sums, staged, first
+        if narrow_like is not None and op.is_narrow and (tile == 0 or item == start):
+            narrow = array_at(address, shape, narrow_like.dtype)
+            _tile(*rows_of, narrow, 0, words, ahead, prefetch_rate, stretch, copy)
+        else:
+            if op.is_narrow:
+                address, ahead = wide, ahead + address - wide
+            weights = array_at(address, shape, weights_like.dtype)
+            _tile(*rows_of, weights, 0, words, ahead, prefetch_rate, stretch)
         affine = array_at(op.affine + panel * 2 * PANEL * 4, (2, PANEL), np.float32)
         for row in range(height):
             _finish(

@@ -44,11 +44,14 @@ class PanelLinear:
         weight = in_panels(functional.pad(weight, (0, -self.depth % LANES)))
         per_word = 1 if weight.dtype == torch.float32 else 2
         words = weight.reshape(len(weight), PANEL, -1, per_word).transpose(1, 2)
+        if is_narrow := _fits_bfloat16(weights.weight) and not quantize:
+            words = words.bfloat16()
         self.instruction = Fields(
             opcode=MULTIPLY,
             source_width=self.depth,
             target_width=self.width,
             weights=space.keep(words),
+            is_narrow=is_narrow,
             affine=in_panels(affine).transpose(1, 2).contiguous(),
             panels=np.arange(len(words), dtype=np.int64),
             panel_count=len(words),
@@ -79,6 +82,12 @@ class PanelLinear:
         assert (depth, *out.shape) == (self.depth, rows, self.width)
         executable.run({HIDDEN: x.contiguous(), HEADS: out}, rows)
         return out
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    """Whether float32 weights lose nothing in 16 bits, as those of a checkpoint stored in them."""
+    parts = weight[:1], weight  # The first row is enough to rule out most others.
+    return weight.dtype == torch.float32 and all(torch.equal(p.bfloat16(), p) for p in parts)
 
 
 class OneDnnLinear:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ...arrays import Array
+from ...jit.pointers import address_of
 
 Record = Any
 
@@ -36,6 +37,7 @@ INSTRUCTION = np.dtype(
         ("norm", np.intp),  # [source_width], or 0
         ("eps", np.float64),
         ("weights", np.intp),  # [all panels, words of depth, PANEL * values in a word]
+        ("is_narrow", np.int64),  # whether float32 weights are held as bfloat16; see `tile.py`
         ("affine", np.intp),  # [all panels, 2, PANEL]: each column's scale, then its bias
         ("panels", np.intp),  # [panel_count] int64: those to compute
         ("panel_count", np.int64),
@@ -74,7 +76,7 @@ METADATA = np.dtype(
         # A tile is a run of one segment's tokens.
         ("tile_bounds", np.intp),  # [segments + 1] each segment's tiles
         ("tiles", np.int64),
-        ("keys", np.int64),
+        ("keys", np.int64),  # that the tokens see, all together
         ("splits", np.int64),  # into how many runs a tile's shared keys are divided
         ("partials", np.intp),  # float32 [tokens, heads, splits, dim + 1]: result and log-sum-exp
     ]
@@ -94,7 +96,7 @@ class Fields:
         """Returns the values as one record of `dtype`. Fields that are not given are 0."""
         numbers = dict.fromkeys(dtype.names or (), 0.0)
         for name, value in self.values.items():
-            numbers[name] = address(value) if isinstance(value, Tensor | np.ndarray) else value
+            numbers[name] = address(value) if isinstance(value, (np.ndarray, Tensor)) else value
         return tuple(numbers.values())
 
 
@@ -102,5 +104,4 @@ def address(array: Array | Tensor) -> int:
     if isinstance(array, Tensor):
         assert array.is_contiguous()
         return array.data_ptr()
-    assert array.flags.c_contiguous
-    return array.ctypes.data
+    return address_of(array)

@@ -63,7 +63,8 @@ def _scan_rows(
     bounds: Array,  # [groups + 1] the bounds of each group's rows
     totals: Array,
 ) -> None:
-    threads, vocab, group, no_mask = len(heaps), logits.shape[1], 0, array_at(np.int64(0), (0,), np.uint16)
+    threads, vocab, group = len(heaps), logits.shape[1], 0
+    no_mask = array_at(np.int64(0), (0,), np.uint16)
     for entry in range(thread, len(sums), threads):
         while entry >= bounds[group + 1]:
             group += 1

@@ -2,6 +2,8 @@
 
 Operands are read in words of 32 bits: one float32, or two neighbours along the depth in bfloat16
 or int16, which one instruction multiplies and adds. int8 weights are widened to the latter.
+
+float32 rows may also meet *narrow* weights: bfloat16, of which a shift makes the same float32.
 """
 
 import math
@@ -44,7 +46,8 @@ def tiler(shapes: Sequence[tuple[int, int]]) -> Callable[..., Any]:
     It sets the top left corner of `sums` to that of `x[top:] @ w[:depth, left:]`. Three optional
     arguments follow: `ahead`, `prefetch_rate` and `stretch`. Prefetching starts `ahead` bytes into
     `w`, and advances `prefetch_rate` bytes for each vector of `w` that is read. If a tile runs in
-    pieces, they take turns after each `stretch` of the depth.
+    pieces, they take turns after each `stretch` of the depth. Narrow weights need a fourth: a
+    matrix that gets their float32 values.
     """
 
     @primitive(types.void)
@@ -65,6 +68,8 @@ def tiler(shapes: Sequence[tuple[int, int]]) -> Callable[..., Any]:
 def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
     sums, x, top, w, left, words, *hint = operands
     kind = ir.VectorType(_BYTE, 2 * LANES) if w.type.dtype == types.int8 else WORDS
+    if widens := (x.type.dtype, w.type.dtype) == (types.float32, types.uint16):
+        kind = ir.VectorType(ir.IntType(16), LANES)
 
     def at(matrix: Operand, kind: Any, row: Any, column: Any) -> Any:
         """The address of the `column`th value of this kind in a row."""
@@ -74,13 +79,20 @@ def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
         start = builder.gep(builder.bitcast(corner, _BYTE.as_pointer()), [down])
         return builder.gep(builder.bitcast(start, kind.as_pointer()), [column])
 
+    def weights_at(k: Any, v: int) -> Any:
+        read = builder.load(at(w, kind, k, _INDEX(v)), align=1)
+        if widens:
+            read = builder.shl(builder.zext(read, WORDS), constant(16))
+            builder.store(read, at(hint[3], WORDS, k, _INDEX(v)), align=1)
+        return read
+
     def sweep(rs: range, vs: range, start: Any, stop: Any) -> None:
         """Adds this stretch of the depth to a piece of the tile."""
         with cgutils.for_range(builder, stop, start) as loop:
             k = loop.index
-            weights = {v: builder.load(at(w, kind, k, _INDEX(v)), align=1) for v in vs}
-            for v in vs if hint and not rs.start else ():
-                ahead, prefetch_rate, _ = (operand.integer() for operand in hint)
+            weights = {v: weights_at(k, v) for v in vs}
+            for v in vs[:: 1 + widens] if hint and not rs.start else ():
+                ahead, prefetch_rate = hint[0].integer(), hint[1].integer()
                 # The vectors read so far: in earlier stretches, earlier pieces and this piece.
                 counts = (start, vectors), (builder.sub(stop, start), vs.start)
                 read = _INDEX(v - vs.start)

@@ -86,6 +86,23 @@ def test_projection_equals_reference(kind, seed, shape, has, activation, threads
     close(actual, expected, 3e-2 if kind == "int8" else TOLERANCE[dtype])
 
 
+@quick
+@given(
+    seed=seeds, rows=st.sampled_from([1, 5, 7, 40, 300]), depth=st.integers(1, 200), threads=threads
+)
+def test_weights_that_fit_16_bits_take_half_the_room_and_change_no_result(
+    seed, rows, depth, threads
+):
+    draw, space = drawing(seed), Workspace(torch.float32, torch.float32)
+    weight, x, space.threads = draw(150, depth).bfloat16().float(), draw(rows, depth), threads
+    narrow = PanelLinear(Weights(weight), space)
+    weight[-1, -1] = 1 + 2**-20  # It has no bfloat16, and bears only on the last output.
+    wide = PanelLinear(Weights(weight), space)
+    sizes = [each.instruction.values["weights"].nbytes for each in (narrow, wide)]
+    assert 2 * sizes[0] == sizes[1]
+    assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
+
+
 def test_int8_sums_cannot_overflow():
     x, weight = torch.ones(1, 8192), torch.ones(1, 8192)
     project = PanelLinear(Weights(weight), Workspace(torch.float32, torch.int8))
