@@ -15,6 +15,7 @@ class Running:
         self.slots, self.nodes = slots, Nodes()
         self.states: Array = np.zeros(capacity, REQUEST)  # by request index
         self.requests: Array = np.empty(capacity, object)  # by request index
+        self._forest = Forest(self.states, self.nodes.array, self.nodes.free, slots.stack)
         # The running requests, oldest first, and their indices.
         self.in_order: list[Request] = []
         self._taken = np.empty(capacity, np.int32)
@@ -38,7 +39,9 @@ class Running:
         """Returns the forest with room for so many more nodes. It is valid until the next call."""
         if new_nodes:
             self.nodes.reserve(new_nodes)
-        return Forest(self.states, self.nodes.array, self.nodes.free, self.slots.stack)
+        if self._forest.nodes is not self.nodes.array:
+            self._forest = self._forest._replace(nodes=self.nodes.array, free_nodes=self.nodes.free)
+        return self._forest
 
     def with_flag(self, request_indices: Ints, flag: str) -> list[tuple[int, Request]]:
         """Returns (place in `request_indices`, request) for each request that has this flag set."""

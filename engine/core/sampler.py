@@ -9,18 +9,21 @@ import time
 from torch import Tensor
 
 from ..arrays import Array
+from ..kernels.cpu.threads import thread_count, threads_for
 from ..kernels.interface import Select
 from ..model.logits import Logits
 from ..processors.mask import Mask
 from ..search.beam.judge import judge
 from ..search.beam.step import advance_beams
 from ..search.offers import Offers
-from ..search.rank.step import advance_rankings
+from ..search.rank.step import advance_rankings, read_rankings
 from ..search.selection import Findings, Selection
 from ..search.table import FIRST_MASK, REQUEST_INDEX, RowTable, build_table, find_ready
 from .pack import Pass
 from .request import Request
 from .running import Running
+
+_WORK_OF_A_BRANCH = 1000  # It takes about as long as this many multiply-adds.
 
 
 class Sampler:
@@ -40,22 +43,25 @@ class Sampler:
     def commit(self, selection: Selection) -> bool:
         """Advances all searches. Returns whether some have logits for a further step."""
         findings = selection.collect()
-        self._advance_rankings(findings)
-        return self._advance_beams(findings)
+        rankings = int(findings.table.row_bounds.searchsorted(len(findings.log_totals)))
+        if rankings:  # They come first in the table.
+            self._advance_rankings(findings, rankings)
+        has_beams = rankings < len(findings.table.request_indices)
+        return has_beams and self._advance_beams(findings, rankings)
 
-    def _advance_rankings(self, findings: Findings) -> None:
-        """Rankings have the table's first rows. The call is repeated if it needs more nodes."""
+    def _advance_rankings(self, findings: Findings, count: int) -> None:
         table, logits, totals = findings.table, findings.listed_logits, findings.log_totals
-        row = nodes = 0
-        while row < len(totals):
+        threads = threads_for(_WORK_OF_A_BRANCH * len(logits), min(thread_count(), count))
+        forest, bounds = self._running.forest(), table.row_bounds[: count + 1]
+        read_rankings(threads, forest, bounds, table.rows, table.lists, logits, totals)
+        done = nodes = 0
+        while done < count:  # The call is repeated if it needs more nodes.
             forest = self._running.forest(nodes)
-            row, nodes = advance_rankings(forest, table.rows, table.lists, logits, totals, row)
+            done, nodes = advance_rankings(forest, table.request_indices[:count], done)
 
-    def _advance_beams(self, findings: Findings) -> bool:
+    def _advance_beams(self, findings: Findings, first: int) -> bool:
         table, candidates = findings.table, findings.candidates
-        if len(findings.log_totals) == len(table.rows):
-            return False
-        group_bounds = table.group_bounds[table.row_bounds.searchsorted(len(findings.log_totals)) :]
+        group_bounds = table.group_bounds[first:]
         forest = self._running.forest(2 * len(candidates))
         judge(forest, table.rows, table.groups[group_bounds[0] :], candidates)
         followers = self._running.with_flag(table.request_indices, "follows_steps")

@@ -43,23 +43,12 @@ class Scheduler:
         self._waiting.append(request)
 
     def remove(self, request: Request) -> None:
+        """Lets go of a request that was cancelled."""
         if request.request_index is not None and self.running.in_flight[request.request_index]:
             request.fail(Unavailable("The request was cancelled."))  # It retires after its pass.
-            return
-        if request.request_index is not None:
-            self.running.leave(request)
-        elif request in self._waiting:
-            self._waiting.remove(request)
-        else:
-            return
-        stats, counters = self.stats, request.counters
-        stats.prompt_tokens += len(request.prompt) * (request.started > 0)
-        stats.cached_tokens += request.cached_tokens
-        stats.generated_tokens += int(counters["generated_tokens"])
-        stats.drafted_tokens += int(counters["drafted_tokens"])
-        stats.accepted_tokens += int(counters["accepted_tokens"])
-        self._measure()
-        assert not (self.idle and self._slots.used), "An idle engine holds no slots."
+        elif request.request_index is not None or request in self._waiting:
+            self._let_go(request)
+            self._measure()
 
     def schedule(self) -> Schedule:
         """Schedules the next pass, when none is in flight and no request is left to retire."""
@@ -83,7 +72,7 @@ class Scheduler:
         """Lets go of the requests that are over; returns the news of all that have any."""
         over = self.running.over()
         for request in over:
-            self.remove(request)
+            self._let_go(request)
         self._measure()
         moved = [r for r in self.running.in_order if r.streams and r.has_news]
         return [(request, request.update()) for request in over + moved]
@@ -100,6 +89,19 @@ class Scheduler:
             else:
                 self._preempt(request)
         self._slots.forget_prefixes()
+
+    def _let_go(self, request: Request) -> None:
+        if request.request_index is None:
+            self._waiting.remove(request)
+        else:
+            self.running.leave(request)
+        stats, counters = self.stats, request.counters
+        stats.prompt_tokens += len(request.prompt) * bool(counters["started"])
+        stats.cached_tokens += request.cached_tokens
+        stats.generated_tokens += int(counters["generated_tokens"])
+        stats.drafted_tokens += int(counters["drafted_tokens"])
+        stats.accepted_tokens += int(counters["accepted_tokens"])
+        assert not (self.idle and self._slots.used), "An idle engine holds no slots."
 
     def _admit_waiting(self) -> None:
         for request in self.running.in_context.values():

@@ -14,6 +14,7 @@ from ..catalog.warm_up import warm_up_catalogs
 from ..drafts.forced import add_drafts, draft_catalog_runs
 from ..jit.decorators import compile_for
 from ..jit.pointers import join_arrays
+from ..kernels.cpu.threads import thread_count
 from ..processors.mask import Mask
 from ..search.beam.judge import judge
 from ..search.beam.step import advance_beams, cut_short
@@ -23,8 +24,8 @@ from ..search.pieces import cut_into_pieces
 from ..search.rank.expand import begin_ranking, plan_ranking
 from ..search.rank.ranking import conclude, free_vectors
 from ..search.rank.state import RankState
-from ..search.rank.step import advance_rankings
-from ..search.table import build_table, find_ready
+from ..search.rank.step import advance_rankings, read_rankings
+from ..search.table import build_table, find_ready, listed_indices
 from ..state import REQUEST, Forest
 from .pack import pack
 
@@ -58,7 +59,9 @@ def warm_up() -> None:
     values, rankings = np.empty(0, np.float32), np.zeros(1, RankState.dtype)
     compile_for(plan_ranking, np.zeros(1, CatalogState.dtype), 0, 0, 0)
     compile_for(begin_ranking, forest, 0)
-    advance_rankings(forest, table.rows, table.lists, values, values, 0)
-    conclude(rankings)
+    read_rankings(thread_count(), forest, zero, table.rows, table.lists, values, values)
+    advance_rankings(forest, table.request_indices, 0)
+    listed_indices(table.rows, table.lists, none, 1)
+    conclude(rankings, request_indices)
     free_vectors(rankings)
     warm_up_catalogs()

@@ -13,8 +13,9 @@ from ..params import Chat, Prompt, RankParams
 from ..processors.base import Setting
 from ..processors.in_catalog import InCatalog
 from ..results import End
-from ..search.rank.ranking import Ranking, RankLimits
+from ..search.rank.ranking import Ranking, RankLimits, RankPlan
 from ..state import OutputRules
+from ..tokenizer.output_start import OutputStart
 from .builder import BuiltSearch, ReadPrompt, Resources
 from .opening import Opening, build_opening
 from .thought import refuse_ranking_a_thought
@@ -63,6 +64,10 @@ class RankingBuilder:
     def __init__(self, params: RankParams, resources: Resources) -> None:
         self.params, self._resources, self._info = params, resources, resources.model.info
         self.end_tokens: Ints = np.array(sorted(self._info.end_tokens), np.int32)
+        self._spec = catalog_spec(params)
+        # The prompts of one call share these, where their outputs start alike.
+        self._catalogs: dict[OutputStart, InCatalog] = {}
+        self._plans: dict[tuple[InCatalog, int], RankPlan] = {}
 
     def output_tokens(self, opening: Opening | None) -> int:
         """An entry's last token, or its end, is scored but never computed."""
@@ -72,37 +77,44 @@ class RankingBuilder:
         refuse_ranking_a_thought(prompt, tokens, self._resources.model.vocabulary)
 
     def opening(self, prompt: Prompt, setting: Setting) -> Opening:
-        spec = catalog_spec(self.params)
-        return build_opening(
-            prompt, [spec], setting, lambda _, setting: _RankedCatalog(setting, **spec["args"])
-        )
+        return build_opening(prompt, [self._spec], setting, self._catalog_for)
 
     def build(self, prompt: ReadPrompt) -> BuiltSearch:
-        params, catalog, trunk = self.params, _catalog(prompt.opening), prompt.setting.history
+        catalog, trunk = _catalog(prompt.opening), prompt.setting.history
         # A forced first token costs an entry nothing, so it counts as part of the decoder's prompt.
         if forced := [] if prompt.start.forced_first is None else [prompt.start.forced_first]:
             trunk = np.append(trunk, forced)
         slots = self._resources.slots.capacity - len(prompt.source) - len(trunk) + 1
         self._check_fit(prompt.given, catalog.longest, len(trunk), slots)
+        if (key := (catalog, len(forced))) not in self._plans:
+            self._plans[key] = self._plan(*key)
+        ranking = Ranking(self._plans[key], forced, prompt.setting.output_start.lead, slots)
+        return BuiltSearch(ranking, trunk, 0, [catalog.warning])
 
+    def _catalog_for(self, _: int, setting: Setting) -> InCatalog:
+        if (catalog := self._catalogs.get(setting.output_start)) is None:
+            catalog = _RankedCatalog(setting, **self._spec["args"])
+            self._catalogs[setting.output_start] = catalog
+        return catalog
+
+    def _plan(self, catalog: InCatalog, forced: int) -> RankPlan:
+        params = self.params
         wanted = params.n or (limits.RANK_RESULTS if params.catalog is None else 10)
         enough = limits.RANK_ROWS + min(wanted, catalog.scope.catalog.size) * catalog.longest
         rows = params.max_rows or min(enough, limits.MAX_ROWS)
-        ranking = Ranking(
+        plan = RankPlan(
             catalog,
-            forced,
-            prompt.setting.output_start.lead,
-            self._output_rules(catalog, len(forced)),
+            self._output_rules(catalog, forced),
             read_boosts(params.boost, catalog.scope),
-            RankLimits(wanted, rows, max(1, self._resources.batch_tokens // 2), slots),
+            RankLimits(wanted, rows, max(1, self._resources.batch_tokens // 2)),
         )
-        if not ranking.count:
+        if not plan.count:
             message = "No entry of the catalog is left to rank."
             raise NoLegalOutput(message, catalog.scope.narrowed_by)
-        if ranking.count * catalog.longest > limits.RESPONSE_VALUES:
+        if plan.count * catalog.longest > limits.RESPONSE_VALUES:
             message = f"The results could hold more than {limits.RESPONSE_VALUES} tokens. Lower n."
             raise InvalidRequest(message, "n")
-        return BuiltSearch(ranking, trunk, 0, [catalog.warning])
+        return plan
 
     def _output_rules(self, catalog: InCatalog, forced: int) -> Struct:
         rules = Struct(

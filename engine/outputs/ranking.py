@@ -50,20 +50,23 @@ class RankReport(Report[RankResult]):
         ranking, leaders, vocabulary = self._ranking, outcome.leaders, self._vocabulary
         catalog, trie = ranking.catalog.scope.catalog, ranking.catalog.scope.trie
         entries, sequences = trie.order[leaders["position"]], trie.sequences(leaders["position"])
-        texts = vocabulary.showing(vocabulary.special_markers).join_all(sequences)
-        shows_end, logprobs = ranking.catalog.end == "eos", leaders["logprob"].tolist()
+        spelled = vocabulary.showing(vocabulary.special_markers).join_all(sequences)
+        texts = decode_all(map(bytes.removeprefix, spelled, repeat(ranking.lead.encode())))
+        if ranking.forced:
+            sequences = [ranking.forced + tokens for tokens in sequences]
+        if ranking.catalog.end == "eos":
+            for tokens, end in zip(sequences, leaders["end_token"].tolist(), strict=True):
+                tokens.extend([end] * (end != NONE))
+        logprobs, total = leaders["logprob"].tolist(), outcome.log_mass[1]
         return from_columns(
             Ranked,
             len(leaders),
             catalog.labels(entries),
-            decode_all(map(bytes.removeprefix, texts, repeat(ranking.lead.encode()))),
-            [
-                ranking.forced + tokens + [end] * (shows_end and end != NONE)
-                for tokens, end in zip(sequences, leaders["end_token"].tolist(), strict=True)
-            ],
+            texts,
+            sequences,
             logprobs,
             leaders["score"].tolist(),
-            [math.exp(min(logprob - outcome.log_mass[1], 0)) for logprob in logprobs],
+            [math.exp(logprob - total) if logprob < total else 1.0 for logprob in logprobs],
             catalog.attributes(entries) or repeat(None),
         )
 

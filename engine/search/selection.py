@@ -20,7 +20,7 @@ from .candidates import read_candidates
 from .edits import Edits, RunPlugins
 from .offers import Offers
 from .pieces import cut_into_pieces
-from .table import RowTable
+from .table import RowTable, listed_indices
 
 
 @dataclass(frozen=True)
@@ -210,10 +210,7 @@ class Selection:
             self._read_listed(rows[:count], values, places[:count])
 
     def _read_listed(self, rows: Array, values: Tensor, places: Ints) -> None:
-        """Gathers the logits of these rows' lists, which stand end to end in the table."""
-        starts, stops = rows["list_start"], rows["list_stop"]
-        indices = (places.astype(np.int64) * values.shape[1]).repeat(stops - starts)
-        indices += self._table.lists[starts[0] : stops[-1]]
+        indices = listed_indices(rows, self._table.lists, places.astype(np.int64), values.shape[1])
         self._readings.listed_logits.append(values.take(upload([indices], values.device)[0]))
 
     def _read_offers(

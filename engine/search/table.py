@@ -108,6 +108,21 @@ def find_ready(requests: Array, request_indices: Ints, beam_rows: Ints) -> Ints:
     return ready
 
 
+@compiled
+def listed_indices(rows: Array, lists: Ints, places: Ints, vocab: int) -> Ints:
+    """Returns where the tokens of these rows' lists, which stand end to end, are among the logits.
+
+    `places` are the rows' own places there.
+    """
+    first = rows[0].list_start if len(rows) else 0
+    indices = np.empty(rows[-1].list_stop - first if len(rows) else 0, np.int64)
+    for at, row in enumerate(rows):
+        own, start = indices[row.list_start - first :], places[at] * vocab
+        for number, token in enumerate(lists[row.list_start : row.list_stop]):
+            own[number] = start + token
+    return indices
+
+
 @jit_helper
 def forced_token(request: RequestState) -> int:
     """Returns the token that the checkpoint demands at this step, or NONE."""

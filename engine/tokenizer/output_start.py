@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from ..params import Chat, Prompt
 from . import join
@@ -69,9 +70,9 @@ def find_output_start(
     is_chat = isinstance(prompt, Chat)
     before = prompt if marker is None else marker
     if vocabulary.has_encoder or not isinstance(before, str | Chat):
-        ends_in_token = vocabulary.has_encoder or vocabulary.tokenizer is None
-        closers = join.phrase_ends("")
-        return OutputStart(lead=vocabulary.lead, closers=closers, ends_in_token=ends_in_token)
+        return _after_tokens(
+            vocabulary.lead, vocabulary.has_encoder or vocabulary.tokenizer is None
+        )
     text = before if isinstance(before, str) else vocabulary.render(before)
     is_answer = isinstance(before, Chat) and not before.continue_final_message
     awaited = None if is_answer else join.awaited_closer(text)
@@ -95,3 +96,8 @@ def find_output_start(
     else:
         start = replace(given, text=spaced, ending=vocabulary.speller.ending(spaced[-_TAIL:]))
     return replace(start, changes_prompt=start.text != text or any(start.ending), fallback=given)
+
+
+@cache
+def _after_tokens(lead: str, ends_in_token: bool) -> OutputStart:
+    return OutputStart(lead=lead, closers=join.phrase_ends(""), ends_in_token=ends_in_token)

@@ -24,9 +24,9 @@ from .state import (
     PRUNED,
     STANDING,
     RankState,
+    add_mass,
     branch_at,
     is_diving,
-    log_add,
     rank_state,
     threshold,
 )
@@ -60,6 +60,16 @@ def has_aliases(ranking: RankState, trie_node: int) -> bool:
 
 
 @jit_helper
+def most_gain(request: RequestState, number: int) -> float:
+    """Returns by how much the score of an entry below a branch can exceed its sum, at most."""
+    ranking = rank_state(request)
+    branch, passing = branch_at(ranking, number), view(request.catalog.passing, WORD)
+    if request.output.length_penalty or not _may_prune(ranking, branch.trie_node):
+        return np.inf
+    return greatest_boost(ranking.boosts, passing, branch.first_entry, branch.stop_entry)
+
+
+@jit_helper
 def offer_prefix(
     forest: Forest,
     request: RequestState,
@@ -84,8 +94,19 @@ def offer_prefix(
     branch.status, branch.adds_mass, branch.upper_bound = IN_FRONTIER, adds_mass, bound
     branch.parent = parent
     forest.nodes[parent].users += 1
-    if is_diving(ranking):
+    # The priority of a branch with aliases may yet rise above its bound.
+    if is_diving(ranking) and (_is_among_best(ranking, bound) or slack):
         put(ranking.newest, number, -bound, _tie(ranking, number))
+
+
+@jit_helper
+def _is_among_best(ranking: RankState, bound: float) -> bool:
+    """Returns whether a new bound is one of this pass's `count` best so far, and notes it if so."""
+    best = ranking.dive_bounds
+    if best.size == ranking.count and bound < least_key(best):
+        return False
+    put(best, item_at(best, 0) if best.size == ranking.count else best.size, bound, 0)
+    return True
 
 
 @jit_helper
@@ -187,7 +208,7 @@ def _give_up(forest: Forest, request: RequestState, number: int) -> None:
 
 @jit_helper
 def _note_pruned(ranking: RankState, bound: float, total: float, adds_mass: bool) -> None:
-    ranking.is_cut_short |= bound >= threshold(ranking)
-    ranking.pruned_bound = max(ranking.pruned_bound, bound)
+    if bound >= threshold(ranking):
+        ranking.is_cut_short, ranking.pruned_bound = True, max(ranking.pruned_bound, bound)
     if adds_mass:
-        ranking.pruned_mass = log_add(ranking.pruned_mass, total)
+        add_mass(ranking.pruned_mass, total)

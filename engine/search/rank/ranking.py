@@ -1,23 +1,24 @@
 """A ranking as Python sees it: how it begins, and what it has found."""
 
 import math
-import weakref
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...arrays import Array
+from ...arrays import Array, Ints
 from ...cache.nodes import History
 from ...jit.decorators import compiled
 from ...jit.pointers import view
 from ...jit.records import Struct
+from ...jit.sorting import sort_indices
 from ...jit.vector import LENGTH, free
 from ...processors.in_catalog import InCatalog
 from ...state import ALL_LEGAL, BEAM, Forest, SamplingState
 from ..base import Search
 from .expand import begin_ranking, plan_ranking
 from .frontier import best_possible
-from .state import BRANCH, IN_FRONTIER, STANDING, RankState, log_add
+from .state import BRANCH, IN_FRONTIER, STANDING, RankState, log_add, log_of
 
 _SMALL_TRIE = 128  # Tries of up to so many rows are scored whole: pruning costs more than it saves.
 _LEAST_EXPANSIONS = 32  # branches in a pass
@@ -33,7 +34,6 @@ class RankLimits:
     results: int
     rows: int  # in all
     pass_rows: int
-    slots: int  # beyond the prompt's
 
 
 @dataclass(frozen=True)
@@ -45,44 +45,53 @@ class Outcome:
     is_cut_short: bool  # It ran out of rows or slots.
 
 
-class Ranking(Search):
+class _OwnedState(Struct):
+    """A `RankState`, whose vectors are freed with it."""
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            free_vectors(self.array)
+
+
+class RankPlan:
+    """All of a ranking that does not depend on its prompt."""
+
     def __init__(
-        self,
-        catalog: InCatalog,
-        forced: list[int],
-        lead: str,
-        output: Struct,
-        boosts: Struct | None,
-        limits: RankLimits,
+        self, catalog: InCatalog, output: Struct, boosts: Struct | None, limits: RankLimits
     ) -> None:
-        """`forced` is the first token that the checkpoint demands, if any, and `lead` is as in
-        `OutputStart`. The structs hold `OutputRules` and `Boosts`.
-        """
-        self.catalog, self.forced, self.lead, self.limits = catalog, forced, lead, limits
-        entries = catalog.trie
+        """The structs hold `OutputRules` and `Boosts`."""
+        self.catalog, self.output, self.limits = catalog, output, limits
         self.count, scores_all = plan_ranking(
-            entries.state.array, limits.results, limits.rows, _SMALL_TRIE
+            catalog.trie.state.array, limits.results, limits.rows, _SMALL_TRIE
         )
-        own = Struct(
-            RankState,
-            count=self.count,
-            row_budget=limits.rows,
-            slot_budget=limits.slots,
-            least_expansions=_LEAST_EXPANSIONS,
-            scores_all=scores_all,
-            pruned_bound=-math.inf,
-            pruned_mass=-math.inf,
-            scored_mass=-math.inf,
-        )
-        if aliases := catalog.scope.catalog.aliases(entries.trie):
-            _, ids = aliases.record["bounds"]
-            own.set(aliases=aliases, has_standing=np.zeros(ids // 8 + 1, np.uint8))
-        if boosts:
-            own.set(boosts=boosts)
-        weakref.finalize(self, free_vectors, own.array).atexit = False
-        beams = np.zeros(min(limits.pass_rows, limits.rows), BEAM)
+        self.aliases = catalog.scope.catalog.aliases(catalog.trie.trie)
+        self.fields: dict[str, object] = {  # of `RankState`
+            "count": self.count,
+            "row_budget": limits.rows,
+            "least_expansions": _LEAST_EXPANSIONS,
+            "scores_all": scores_all,
+            "pruned_bound": -math.inf,
+        } | ({"boosts": boosts} if boosts else {})
+
+
+class Ranking(Search):
+    def __init__(self, plan: RankPlan, forced: list[int], lead: str, slots: int) -> None:
+        """`forced` is the first token that the checkpoint demands, if any, and `lead` is as in
+        `OutputStart`. The cache has so many `slots` beyond the prompt's.
+        """
+        self.catalog, self.count, self.limits = plan.catalog, plan.count, plan.limits
+        self.forced, self.lead = forced, lead
+        own = _OwnedState(RankState, slot_budget=slots, **plan.fields)
+        if plan.aliases:
+            _, ids = plan.aliases.record["bounds"]
+            own.set(aliases=plan.aliases, has_standing=np.zeros(ids // 8 + 1, np.uint8))
         super().__init__(
-            own, beams, reserved_slots=1, catalog=entries.state, output=output, sampling=_SAMPLING
+            own,
+            np.zeros(min(plan.limits.pass_rows, plan.limits.rows), BEAM),
+            reserved_slots=1,
+            catalog=plan.catalog.trie.state,
+            output=plan.output,
+            sampling=_SAMPLING,
         )
 
     @property
@@ -100,48 +109,44 @@ class Ranking(Search):
 
     def outcome(self) -> Outcome:
         """Reads a ranking that is over. Ids with equal scores come in the catalog's order."""
-        standings, best_unfinished, unscored_mass = conclude(self._own.array)
-        order = np.lexsort(
-            (self.catalog.scope.trie.order[standings["position"]], -standings["score"])
-        )
-        leaders, own = standings[order[: self.count]], self._own.record
-        is_proven = (leaders["lower_bound"] == leaders["upper_bound"]) & (
-            leaders["score"] >= best_unfinished
-        )
-        scored = float(own["scored_mass"])
-        return Outcome(
-            leaders,
-            len(leaders) if is_proven.all() else int(is_proven.argmin()),
-            (min(scored, 0.0), min(float(np.logaddexp(scored, unscored_mass)), 0.0)),
-            int(own["rows"]),
-            bool(own["is_cut_short"]),
-        )
+        own, entries = self._own.record, self.catalog.scope.trie.order
+        leaders, proven, least, most = conclude(self._own.array, entries)
+        return Outcome(leaders, proven, (least, most), int(own["rows"]), bool(own["is_cut_short"]))
 
 
 @compiled
-def conclude(rankings: Array) -> tuple[Array, float, float]:
-    """Returns the standings of `rankings[0]`, the best score that anything unfinished could reach,
-    and the log of the probability of all that was not scored.
-    """
+def conclude(rankings: Array, entries: Ints) -> tuple[Array, int, float, float]:
+    """Returns an `Outcome`'s leaders, proven and log_mass. `entries` gives each position's."""
     ranking = rankings[0]
-    best_unfinished, mass = ranking.pruned_bound, ranking.pruned_mass
+    best_unfinished, unscored = ranking.pruned_bound, log_of(ranking.pruned_mass)
     for number, branch in enumerate(view(ranking.branches, BRANCH)):
         if branch.status == IN_FRONTIER:
             best_unfinished = max(best_unfinished, best_possible(ranking, number))
-            mass = log_add(mass, branch.sum) if branch.adds_mass else mass
+            unscored = log_add(unscored, branch.sum) if branch.adds_mass else unscored
+
     standings = view(ranking.standings, STANDING)
-    copied = np.empty(len(standings), STANDING)
-    for at in range(len(standings)):
-        copied[at] = standings[at]
-        if standings[at].lower_bound < standings[at].upper_bound:
-            best_unfinished = max(best_unfinished, standings[at].upper_bound)
-    return copied, best_unfinished, mass
+    order, keys = np.empty((2, len(standings)), np.int64), np.empty((2, len(standings)), np.float64)
+    for at, standing in enumerate(standings):
+        order[0, at], keys[0, at], keys[1, at] = at, entries[standing.position], -standing.score
+        if standing.lower_bound < standing.upper_bound:
+            best_unfinished = max(best_unfinished, standing.upper_bound)
+    for key in range(2):
+        sort_indices(order[0], keys[key], order[1])
+
+    leaders, proven = np.empty(min(ranking.count, len(standings)), STANDING), 0
+    for at in range(len(leaders)):
+        leader = leaders[at] = standings[order[0, at]]
+        is_final = leader.lower_bound == leader.upper_bound
+        proven += proven == at and is_final and leader.score >= best_unfinished
+    least = log_of(ranking.scored_mass)
+    return leaders, proven, min(least, 0.0), min(log_add(least, unscored), 0.0)
 
 
 @compiled
 def free_vectors(rankings: Array) -> None:
     ranking = rankings[0]
-    for heap in ranking.best_first, ranking.worst_first, ranking.newest, ranking.leaders:
+    frontier = ranking.best_first, ranking.worst_first, ranking.newest, ranking.dive_bounds
+    for heap in (*frontier, ranking.leaders):
         free(heap.slots)
     free(ranking.branches)
     free(ranking.tips)

@@ -65,6 +65,13 @@ class Alias(Record):
     next: I32  # in that branch's list
 
 
+class Mass(Record):
+    """A sum of probabilities, which is `multiple * exp(scale)`. Zeros are an empty sum."""
+
+    scale: F64  # the log of the greatest term, so that no sum underflows
+    multiple: F64
+
+
 class RankState(Record):
     # These are set once.
     count: I32  # ids to find
@@ -80,7 +87,8 @@ class RankState(Record):
     # The frontier, in three orders.
     best_first: Heap
     worst_first: Heap  # holds only those that may be pruned
-    newest: Heap  # holds only those of the last pass, during the dive
+    newest: Heap  # holds only those of the last pass that the dive may take
+    dive_bounds: Heap  # the `count` greatest upper bounds among those
     first_unsorted: I32  # Branches from this one on are not in the first two heaps yet.
 
     standings: Vector
@@ -91,9 +99,9 @@ class RankState(Record):
 
     rows: I32  # spent so far
     is_cut_short: Flag  # It has given up a branch that mattered, for lack of rows or slots.
-    pruned_bound: F64  # the greatest upper bound of the pruned branches
-    pruned_mass: F64  # the log of their probability
-    scored_mass: F64  # the log of the scored entries' probability
+    pruned_bound: F64  # the greatest upper bound of the branches that were pruned for that reason
+    pruned_mass: Mass  # of all pruned branches
+    scored_mass: Mass  # of the scored entries
 
 
 BRANCH, STANDING, ALIAS = Branch.dtype, Standing.dtype, Alias.dtype
@@ -123,6 +131,22 @@ def threshold(ranking: RankState) -> float:
 def is_diving(ranking: RankState) -> bool:
     """The dive is the narrow search for the first `count` ids, which gives a threshold."""
     return ranking.leaders.size < ranking.count and not ranking.scores_all
+
+
+@jit_helper
+def add_mass(mass: Mass, logprob: float) -> None:
+    """Takes one `exp`, where `log_add` takes a `log` too. `logprob` must be finite."""
+    if not mass.multiple:
+        mass.scale, mass.multiple = logprob, 1
+    elif logprob > mass.scale:
+        mass.scale, mass.multiple = logprob, mass.multiple * math.exp(mass.scale - logprob) + 1
+    else:
+        mass.multiple += math.exp(logprob - mass.scale)
+
+
+@jit_helper
+def log_of(mass: Mass) -> float:
+    return mass.scale + math.log(mass.multiple) if mass.multiple else -np.inf
 
 
 @jit_helper

@@ -6,50 +6,92 @@ from ...arrays import NONE, Array, Floats, Ints
 from ...cache.tree import let_go
 from ...catalog.index.trie import TRIE_NODE, own_stop
 from ...catalog.query.walk import count_open, is_entry
-from ...jit.decorators import compiled, jit_helper
+from ...jit.decorators import compiled, compiled_without_gil, jit_helper
 from ...jit.heap import clear
 from ...jit.pointers import view
 from ...jit.sorting import contains
 from ...jit.vector import truncate
+from ...kernels.cpu.threads import on_threads
 from ...state import BEAM, Forest, RequestState
 from ..table import Row
 from .expand import expand, needs_row
-from .frontier import add_branch, has_aliases, offer_prefix, prune
+from .frontier import add_branch, has_aliases, most_gain, offer_prefix, prune
 from .standings import add_single, follow_aliases, update_stale
-from .state import BRANCH, EXPANDED, SCORED, TIP, branch_at, log_add, rank_state
+from .state import (
+    BRANCH,
+    EXPANDED,
+    SCORED,
+    TIP,
+    add_mass,
+    branch_at,
+    log_add,
+    rank_state,
+    threshold,
+)
+
+
+@compiled_without_gil
+def read_rankings(
+    threads: int,
+    forest: Forest,
+    bounds: Ints,
+    rows: Array,
+    lists: Ints,
+    logits: Floats,
+    totals: Floats,
+) -> None:
+    """Reads each ranking's rows, which lie between its `bounds`. `logits` are those of `lists`."""
+    on_threads(_read_share, threads, (threads, forest, bounds, rows, lists, logits, totals))
+
+
+@jit_helper
+def _read_share(
+    thread: int,
+    threads: int,
+    forest: Forest,
+    bounds: Ints,
+    rows: Array,
+    lists: Ints,
+    logits: Floats,
+    log_totals: Floats,
+) -> None:
+    """Changes only these requests' own records and nodes."""
+    for number in range(thread, len(bounds) - 1, threads):
+        request = forest.requests[rows[bounds[number]].request_index]
+        if not request.beam_count:  # It was cancelled during the pass.
+            continue
+        ranking = rank_state(request)
+        ranking.rows += request.beam_count
+        clear(ranking.newest)
+        clear(ranking.dive_bounds)
+        # Parents come first, and give their children branches.
+        for at in range(bounds[number], bounds[number + 1]):
+            listed = slice(rows[at].list_start, rows[at].list_stop)
+            _read_row(forest, request, rows[at], lists[listed], logits[listed], log_totals[at])
+        update_stale(request)
 
 
 @compiled
-def advance_rankings(
-    forest: Forest, rows: Array, lists: Ints, logits: Floats, log_totals: Floats, start: int
-) -> tuple[int, int]:
-    """Advances the rankings that have the table's rows from `start` to `len(log_totals)`.
+def advance_rankings(forest: Forest, request_indices: Ints, start: int) -> tuple[int, int]:
+    """Chooses the next tips of the rankings that have been read, from number `start` on.
 
-    `logits` are those of the tokens in `lists`. It stops before a ranking that could run out of
-    free nodes, and returns that one's first row and the nodes that it needs.
+    It stops before one that could run out of free nodes, and returns that one's number and the
+    nodes that it needs.
     """
-    while start < len(log_totals):
-        request = forest.requests[rows[start].request_index]
-        ranking, beams = rank_state(request), view(request.beams, BEAM)
+    for at in range(start, len(request_indices)):
+        request = forest.requests[request_indices[at]]
+        beams = view(request.beams, BEAM)
         if forest.free_nodes[0] < len(beams):
-            return start, len(beams)
-        stop = start + len(view(ranking.tips, np.int32))
-        if request.beam_count:  # It may have been cancelled during the pass.
-            ranking.rows += request.beam_count
-            clear(ranking.newest)
-            for at in range(start, stop):  # Parents come first, and give their children branches.
-                listed = slice(rows[at].list_start, rows[at].list_stop)
-                _read_row(forest, request, rows[at], lists[listed], logits[listed], log_totals[at])
+            return at, len(beams)
+        if request.beam_count:
             for beam in beams[: request.beam_count]:
                 let_go(forest, request, beam.node)
-            truncate(ranking.tips)
+            truncate(rank_state(request).tips)
             request.beam_count, request.has_rows = 0, False
             request.length += 1
-            update_stale(request)
             prune(forest, request)
             expand(forest, request)
-        start = stop
-    return start, 0
+    return len(request_indices), 0
 
 
 @jit_helper
@@ -67,7 +109,7 @@ def _read_row(
     before, adds_mass = branch.sum, branch.adds_mass
     branch.first_child = len(view(ranking.branches, BRANCH))
     child, descendant = trie[trie_node + 1].first_child - 1, int(forest.nodes[row.node].first_child)
-    ending, best, end_token = -np.inf, -np.inf, NONE
+    ending, best, end_token, gain = -np.inf, -np.inf, NONE, most_gain(request, number)
     # Children that are tips of this same pass are linked last first, so the loop goes backward.
     for at in range(len(tokens) - 1, -1, -1):
         token, logprob = tokens[at], logits[at] - log_total
@@ -83,9 +125,15 @@ def _read_row(
         while descendant != NONE and forest.nodes[descendant].token > token:
             descendant = forest.nodes[descendant].sibling
         # Without an end to score, the entries at the child are whole, and the longer ones go on.
-        is_whole = not catalog.scores_end and is_entry(catalog, child)
+        may_end = not catalog.scores_end and trie[child].shortest == depth + 1
+        is_whole = may_end and is_entry(catalog, child)
+        is_tip = descendant != NONE and forest.nodes[descendant].token == token
+        if total + gain < threshold(ranking) and not is_tip:  # Most children end here.
+            if adds_mass:
+                add_mass(ranking.scored_mass if is_whole else ranking.pruned_mass, total)
+            continue
         start = trie[child].first_entry if catalog.scores_end else own_stop(trie, child)
-        if descendant != NONE and forest.nodes[descendant].token == token:
+        if is_tip:
             added = add_branch(ranking, child, start, trie[child].stop_entry, depth + 1, total)
             branch = branch_at(ranking, added)
             branch.status, branch.adds_mass = TIP, adds_mass and not is_whole
@@ -110,7 +158,7 @@ def _score_entries(
     ranking, trie = rank_state(request), view(request.catalog.trie, TRIE_NODE)
     start, stop = trie[trie_node].first_entry, own_stop(trie, trie_node)
     if adds_mass:
-        ranking.scored_mass = log_add(ranking.scored_mass, total)
+        add_mass(ranking.scored_mass, total)
     groups = view(ranking.aliases.groups, np.int32)
     for position in range(start, stop):
         is_single = not len(groups) or groups[position] == NONE
