@@ -85,13 +85,15 @@ class Engine:
     ) -> list[Result]:
         """Returns results in the prompts' order. Give one `Params`, or one for each."""
         params = Params() if params is None else params
-        return call_for_each(self.generate, prompts, params, self.info, self.options.max_queue)
+        limit = self.options.max_queue
+        return call_for_each(self.submit_all, prompts, params, Params, self.info, limit)
 
     def rank_many(
         self, prompts: Iterable[Prompt], params: RankParams | Iterable[RankParams]
     ) -> list[RankResult]:
         """Returns results in the prompts' order. Give one `RankParams`, or one for each."""
-        return call_for_each(self.rank, prompts, params, self.info, self.options.max_queue)
+        limit = self.options.max_queue
+        return call_for_each(self.submit_all, prompts, params, RankParams, self.info, limit)
 
     async def stream(
         self, prompt: Prompt, params: Params | None = None

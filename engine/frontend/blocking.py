@@ -1,8 +1,10 @@
 """Many requests at once, and waiting for them without an event loop of one's own."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -34,19 +36,16 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
 
     An interrupt cancels it.
     """
-    loop, ended = asyncio.new_event_loop(), threading.Event()
-    task = loop.create_task(coroutine)
-
-    def run() -> None:
-        loop.run_until_complete(asyncio.wait([task]))
-        ended.set()
-
-    thread = threading.Thread(target=run, name="hornbeam-call", daemon=True)
-    thread.start()
+    future = asyncio.run_coroutine_threadsafe(coroutine, _loop(os.getpid()))
     try:
-        ended.wait()
+        return future.result()
     finally:
-        loop.call_soon_threadsafe(task.cancel)
-        thread.join()
-        loop.close()
-    return task.result()
+        future.cancel()
+
+
+@cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """Returns the loop of all blocking calls. A forked process has lost its parent's thread."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="hornbeam-calls", daemon=True).start()
+    return loop

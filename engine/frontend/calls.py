@@ -1,26 +1,30 @@
 """The prompts and parameters of a call from Python, for one request or for many."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from ..errors import HornbeamError, InvalidRequest, quote
 from ..inputs.padding import refuse_padded_batch, rows_of, unpadded
 from ..model.loaded import ModelInfo
-from ..params import Chat, Params, Prompt, nth_seed
+from ..params import Chat, Params, Prompt, RankParams, nth_seed
 from ..plain import integers, is_table
 from .blocking import CONCURRENCY, for_each, wait_for
+from .job import Job
 
 P = TypeVar("P")
 R = TypeVar("R")
+
+_TOGETHER = 32  # prompts
 
 
 def plain_prompt(prompt: Any) -> Prompt:
     """Token ids may be an array, a tensor or a tokenizer's output, even for a batch of one."""
     if isinstance(prompt, str | Chat):
         return prompt
+    if type(prompt) is list and set(map(type, prompt)) == {int}:
+        return prompt.copy()
     encoding = prompt if _is_encoding(prompt) else {"input_ids": prompt}
     row = _only_row(encoding["input_ids"])
     ids = None if isinstance(row, Set) else integers(row)
@@ -41,26 +45,42 @@ def checked_params(params: object, kind: type[P]) -> P:
 
 
 def call_for_each(
-    call: Callable[[Prompt, Any], Awaitable[R]],
+    submit: Callable[[list[Prompt], P], Awaitable[Sequence[Job[R]]]],
     prompts: Iterable[Prompt],
     params: Any,
+    kind: type[P],
     info: ModelInfo,
     max_queue: int | None,
 ) -> list[R]:
-    """Blocks until `call` has answered each prompt. The first error cancels the rest."""
+    """Blocks until each prompt is answered. The first error cancels the rest."""
     listed = _plain_prompts(prompts, info)
     each = list(params) if _is_ordered_list(params) else [params] * len(listed)
     if len(each) != len(listed):
         message = f"There are {len(listed)} prompts and {len(each)} params. Give one, or one each."
         raise InvalidRequest(message, "params")
-    each = list(_with_own_seeds(each))
-    results: dict[int, R] = {}
+    each, results = list(_with_own_seeds(each)), dict[int, R]()
+    # Rankings with the same params share one intake. Generations would also share their limits.
+    concurrency = min(CONCURRENCY, max_queue or CONCURRENCY)
+    size = min(_TOGETHER, concurrency) if isinstance(params, RankParams) else 1
 
-    async def answer(index: int) -> None:
-        with _naming_prompt(index):
-            results[index] = await call(listed[index], each[index])
+    async def answer(indices: range) -> None:
+        at = indices[0]
+        jobs: Sequence[Job[R]] = ()
+        try:
+            jobs = await submit(listed[at : indices.stop], checked_params(each[at], kind))
+            for at, job in zip(indices, jobs, strict=True):
+                results[at] = await job.result()
+        except HornbeamError as error:
+            if jobs or len(indices) == 1:
+                raise _naming_prompt(error, at) from error.__cause__
+            for at in indices:  # One by one, they show which is to blame.
+                await answer(range(at, at + 1))
+        finally:
+            for job in jobs:
+                job.cancel()
 
-    wait_for(for_each(range(len(listed)), answer, min(CONCURRENCY, max_queue or CONCURRENCY)))
+    groups = (range(at, min(at + size, len(listed))) for at in range(0, len(listed), size))
+    wait_for(for_each(groups, answer, concurrency // size))
     return [results[index] for index in range(len(listed))]
 
 
@@ -71,8 +91,10 @@ def _plain_prompts(prompts: Any, info: ModelInfo) -> list[Prompt]:
         raise InvalidRequest(f"prompts must be a list of prompts, not {quote(prompts)}.", "prompts")
     listed, bare_rows = [], []
     for index, given in enumerate(prompts):
-        with _naming_prompt(index):
+        try:
             listed.append(prompt := plain_prompt(given))
+        except HornbeamError as error:
+            raise _naming_prompt(error, index) from error.__cause__
         has_mask = _is_encoding(given) and given.get("attention_mask") is not None
         if not (has_mask or isinstance(prompt, str | Chat)):
             bare_rows.append(prompt)
@@ -90,14 +112,10 @@ def _with_own_seeds(each: Iterable[Any]) -> Iterator[Any]:
         yield params
 
 
-@contextmanager
-def _naming_prompt(index: int) -> Iterator[None]:
-    try:
-        yield
-    except HornbeamError as error:
-        error.message = f"prompts[{index}]: {error.message}"
-        error.args = (error.message,)
-        raise
+def _naming_prompt(error: HornbeamError, index: int) -> HornbeamError:
+    error.message = f"prompts[{index}]: {error.message}"
+    error.args = (error.message,)
+    return error
 
 
 def _is_encoding(value: object) -> bool:

@@ -14,6 +14,7 @@ from ..outputs.streaming import StreamDetokenizer
 from ..params import Params
 from ..results import Progress, Result
 from ..search.base import BeamSnapshot
+from .alarm import Alarm
 from .lanes import HEAVY_OUTPUT, LIGHT_OUTPUT, by_size
 
 R = TypeVar("R", covariant=True)
@@ -32,7 +33,7 @@ class Job(Generic[R]):
         self._request, self._report, self._withdraw = request, report, withdraw
         self.prompt_tokens = len(request.prompt)
         self.on_end: Callable[[], None] | None = None  # may be called again, and from any thread
-        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm.of_running_loop()
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
         # Each snapshot replaces the last, so a slow reader skips some and nothing piles up.
         self._snapshot: BeamSnapshot | None = None
@@ -65,8 +66,7 @@ class Job(Generic[R]):
             self._end = self._end or update
             if self.on_end:
                 self.on_end()
-        with suppress(RuntimeError):  # The caller's loop has closed.
-            self._loop.call_soon_threadsafe(self._wake)
+        self._alarm.ring(self._wake)
 
     async def _next(self) -> Update | None:
         if not self._end:

@@ -74,6 +74,20 @@ def test_many_rankings_take_params_for_each(engine, tiny):
     assert entries(engine.rank_sync(PROMPTS[0], RankParams(catalog="items"))) == truths[0]
 
 
+def test_rankings_that_share_their_params_equal_brute_force(tiny):
+    prompts = np.random.default_rng(0).integers(3, 300, (70, 3)).tolist()
+    with Engine(tiny(), Options(dtype="float64", cache_tokens=1024)) as engine:
+        engine.catalogs.put("items", ENTRIES)
+        rankings = engine.rank_many(prompts, RankParams(catalog="items"))
+        prompts[41] = [9999]
+        with pytest.raises(HornbeamError, match=r"^prompts\[41\]: prompt holds token id 9999"):
+            engine.rank_many(prompts, RankParams(catalog="items"))
+        wait_for(lambda: engine.stats().cache_tokens_used == 0)
+    for at in 0, 31, 32, 69:
+        truth = true_ranking(tiny(), prompts[at], ENTRIES, "none")[0]
+        assert entries(rankings[at]) == [each.entry for each in truth]
+
+
 def test_an_error_names_its_prompt_and_cancels_the_others(engine):
     endless = Params(max_tokens=500, ignore_eos=True)
     with pytest.raises(HornbeamError, match=r"prompts\[1\]: prompt holds token id 9999"):
@@ -95,7 +109,7 @@ def test_an_interrupt_frees_the_request(engine):
     with pytest.raises(KeyboardInterrupt):
         engine.generate_sync(PROMPTS[0], params)
     wait_for(lambda: engine.stats().cache_tokens_used == 0)
-    assert not [thread for thread in threading.enumerate() if thread.name == "hornbeam-call"]
+    assert engine.stats().requests_running == 0
     assert len(engine.generate_sync(PROMPTS[0], BEAMS).outputs) == 3
 
 
