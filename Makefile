@@ -21,7 +21,7 @@ test-slow: $(VENV)/.test
 
 # The other runs give each process one thread. This one has the oracles of all compiled code.
 CHECKED_TESTS := tests/gpu/test_invariants.py $(addprefix tests/engine/, jit kernels/test_cpu.py \
-	model/test_architectures.py search catalog cache drafts test_invariants.py)
+	kernels/test_threads.py model/test_architectures.py search catalog cache drafts test_invariants.py)
 test-checked: $(VENV)/.test
 	NUMBA_BOUNDSCHECK=1 NUMBA_NUM_THREADS=2 OMP_NUM_THREADS=2 MKL_NUM_THREADS=2 \
 		$(PYTEST) -m "not hub" -k "not without_avx512" $(CHECKED_TESTS) $(ARGS)

@@ -64,6 +64,8 @@ class EngineSettings(BaseSettings):
     """A LoRA adapter to merge into the model, as a Hub name or a local folder."""
     device: str = Options.device
     """cpu, cuda or cuda:N; auto is CUDA if present."""
+    threads: int | None = Options.threads
+    """Threads for the model and the search; by default, one for each core that it can use."""
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = Options.dtype
     """auto never rounds the weights: float32 on a CPU, and the checkpoint's type on a GPU."""
     quantize: Literal["int8"] | None = Options.quantize

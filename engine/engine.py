@@ -22,6 +22,7 @@ from .frontend.cost import cost_of
 from .frontend.job import GenerationJob, Job, job_for
 from .inputs.builder import Resources
 from .inputs.intake import Intake
+from .kernels.cpu.threads import choose_threads, use_threads
 from .options import Options
 from .outputs.report import report_on
 from .params import Params, Prompt, RankParams
@@ -53,9 +54,8 @@ class Engine:
         # The model loads on the thread that will run it: OpenMP keeps a pool for each thread,
         # and a second pool would make the first one sleep between kernels.
         loaded: Future[Core] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(model, loaded), name="hornbeam-engine", daemon=True
-        )
+        run = partial(self._run, model, choose_threads(self.options.threads), loaded)
+        self._thread = threading.Thread(target=run, name="hornbeam-engine", daemon=True)
         self._thread.start()
         core = self._core = loaded.result()
         self.info = core.model.info
@@ -207,8 +207,9 @@ class Engine:
         for job in self._jobs.copy().values():
             job.post(self._failure)
 
-    def _run(self, model: str, loaded: Future[Core]) -> None:
+    def _run(self, model: str, threads: int, loaded: Future[Core]) -> None:
         try:
+            use_threads(threads)
             core = Core.load(model, self.options)
         except BaseException as error:
             loaded.set_exception(error)

@@ -18,6 +18,7 @@ class Options:
 
     adapter: str | None = None
     device: str = "auto"
+    threads: int | None = None  # None takes the cores that the process can use
     dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto"
     quantize: Literal["int8"] | None = None
     max_context: int | None = None
@@ -44,6 +45,7 @@ class Options:
     def __post_init__(self) -> None:
         convert_fields(self, skip=_NAMES, error=LoadError)
         least = {
+            "threads": 1,
             "max_context": 2,
             "cache_tokens": 1,
             "max_batch_tokens": 1,

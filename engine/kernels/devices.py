@@ -9,7 +9,6 @@ from ..errors import LoadError, quote
 from ..options import Options
 from . import reference
 from .check import check_select
-from .host import cpu_quota
 from .interface import Kernels, Select
 
 
@@ -35,8 +34,6 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = name.partition(":")
     if name == "cpu":
-        if (quota := cpu_quota()) and quota < torch.get_num_threads():
-            torch.set_num_threads(quota)
         return torch.device("cpu")
     if kind != "cuda" or not (number or "0").isdecimal():
         raise LoadError(f"--device must be auto, cpu, cuda or cuda:N, not {quote(name)}.")

@@ -1,28 +1,38 @@
-"""The memory and cores that this process may use, within its container's cgroup limits."""
+"""The memory and cores that this process may use, under its affinity and its cgroups' limits."""
 
 import ctypes
-import math
+import os
 import platform
 from pathlib import Path
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+_ROOT = Path("/")
 
 
-def free_memory(cgroup: Path = CGROUP) -> int:
+def free_memory(root: Path = _ROOT) -> int:
     free: int = psutil.virtual_memory().available
-    limits = _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes")
+    folders = _cgroups(root, "memory")
+    limits = [n for f in folders for n in _numbers(f, "memory.max", "memory.limit_in_bytes")]
     # The cgroup's own count of use includes the page cache, which the kernel gives back.
     return min([free, *(limit - psutil.Process().memory_info().rss for limit in limits)])
 
 
-def cpu_quota(cgroup: Path = CGROUP) -> int | None:
-    """How many cores can be kept busy without being throttled, if that is limited."""
-    match _numbers(cgroup, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:
-            return max(1, math.floor(quota / period))
-    return None
+def allowed_cores() -> int:
+    """Returns how many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Returns how many of those it can keep busy without being throttled."""
+    cores = allowed_cores()
+    for folder in _cgroups(root, "cpu"):
+        match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period]:
+                cores = min(cores, max(1, quota // period))
+    return cores
 
 
 def give_back_memory() -> None:
@@ -32,6 +42,20 @@ def give_back_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """Returns the folders of this process's cgroup and of those above it, whose limits all hold.
+
+    A container may have its own cgroup mounted at the top. The other folders are then missing.
+    """
+    listing, folders = root / "proc/self/cgroup", list[Path]()
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)  # Version 2 names no controllers.
+        if not controllers or controller in controllers.split(","):
+            top, own = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+            folders += [top / each for each in (own, *own.parents)]
+    return folders
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

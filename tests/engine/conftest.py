@@ -1,4 +1,5 @@
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -18,3 +19,10 @@ def rig(tiny):
 def terse(tiny):
     """A tiny Llama whose outputs often end by themselves."""
     return tiny("llama", **TERSE["llama"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tiny_work_goes_to_all_threads():
+    """Otherwise no test model would be large enough for a second one."""
+    with patch("hornbeam.engine.kernels.cpu.threads.LEAST_WORK", 1):
+        yield

@@ -12,6 +12,7 @@ from hornbeam.engine.errors import LoadError
         ({"speculate": "lookup", "draft_model": "small"}, ["--speculate", "--draft-model"]),
         ({"speculate": "lookup", "draft_tokens": 0}, ["--speculate", "--draft-tokens"]),
         ({"quantize": "int8", "enable_model_kernels": False}, ["--quantize", "model-kernels"]),
+        ({"threads": 0}, ["--threads"]),
         ({"cache_tokens": 0}, ["--cache-tokens"]),
         ({"draft_tokens": -1}, ["--draft-tokens"]),
     ],

@@ -10,15 +10,18 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numba
 import torch
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import callconv, cgutils, types
 from numba.extending import intrinsic
 
+from ...errors import LoadError
 from ...jit.compiler import translate
+from ..host import allowed_cores, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +35,31 @@ _own = threading.local()  # numba and OpenMP keep their settings for each callin
 _INTEGER, _POINTER = ir.IntType(64), cgutils.voidptr_t
 
 
+def choose_threads(wanted: int | None) -> int:
+    """Checks `--threads`, or finds its default. torch's number counts only physical cores."""
+    # Threads wait for each other by spinning, so two on one core would crawl.
+    most = min(allowed_cores(), numba.config.NUMBA_NUM_THREADS)
+    default: int = min(torch.get_num_threads(), usable_cores(), most)
+    if wanted and wanted > most:
+        cause = "this process's cores" if most == allowed_cores() else "NUMBA_NUM_THREADS"
+        raise LoadError(f"--threads must be at most {most}, the limit set by {cause}.")
+    return wanted or default
+
+
+def use_threads(count: int) -> None:
+    """Starts the calling thread's team."""
+    _own.count = count
+    numba.set_num_threads(count)
+    torch.set_num_threads(count)  # As it starts, numba changes OpenMP's default.
+    torch.get_num_threads()  # This fixes the number here, whatever another thread sets later.
+    if _SHARES_OPENMP and numba.threading_layer() != "omp":
+        log.warning("numba finds no OpenMP, which makes it slow. On Debian, install libgomp1.")
+
+
 def thread_count() -> int:
-    """Returns the size of the calling thread's team, and starts it if need be."""
+    """Returns the size of the calling thread's team, and starts one if need be."""
     if not hasattr(_own, "count"):
-        wanted = torch.get_num_threads()
-        numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(wanted)  # As it starts, numba changes OpenMP's default.
-        _own.count = numba.get_num_threads()
-        if _SHARES_OPENMP and numba.threading_layer() != "omp":
-            log.warning("numba finds no OpenMP, which makes it slow. On Debian, install libgomp1.")
+        use_threads(choose_threads(None))
     return int(_own.count)
 
 
@@ -77,7 +96,9 @@ def _on_threads(_: Any, function: Any, threads: Any, arguments: Any) -> Any:
                 entry = builder.bitcast(task, _POINTER)
                 _call(builder, "numba_parallel_for", ir.VoidType(), entry, *loop, *sizes)
         with builder.if_then(cgutils.is_not_null(builder, builder.load(failure)), likely=False):
-            context.call_conv.return_user_exc(builder, IndexError, ("A kernel left its array.",))
+            raised = builder.bitcast(builder.load(failure), callconv.excinfo_ptr_t)
+            status = SimpleNamespace(code=callconv.RETCODE_USEREXC, excinfoptr=raised)
+            context.call_conv.return_status_propagate(builder, status)
 
     return types.void(function, threads, arguments), emit
 
@@ -103,8 +124,9 @@ def _emit_task(context: Any, module: Any, helper: Any, arguments: Any, shared_ty
         given += [context.cast(builder, *pair) for pair in pairs]
         call = context.call_internal_no_propagate
         status, _ = call(builder, helper.fndesc, helper.signature, given)
-        with builder.if_then(status.is_error, likely=False):  # Only a bounds check raises.
-            builder.store(failure, builder.bitcast(failure, _POINTER.as_pointer()))
+        with builder.if_then(status.is_error, likely=False):
+            raised = status.excinfoptr
+            builder.store(raised, builder.bitcast(failure, raised.type.as_pointer()))
     builder.ret_void()
     return task
 
