@@ -20,7 +20,7 @@ from .batch_files import Answer, AnswerFile, Tally
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
-from .loading import load_engine
+from .loading import load_in_terminal
 from .request_files import Line, read_requests
 from .settings import EngineSettings
 from .terminal import counted, note, progress_bar
@@ -69,7 +69,7 @@ class BatchRun:
                 path.open("ab").close()
             if resume:
                 output.recover(self._read_back)
-            with load_engine(self._settings) as engine, output.writing():
+            with load_in_terminal(self._settings) as engine, output.writing():
                 asyncio.run(self._answer_all(engine, output, concurrency))
                 if self._writes_table:
                     self._write_table(output.path)

@@ -21,7 +21,7 @@ from .evaluation.cases import check_for_beams, read_cases
 from .evaluation.plot import check_plot, draw
 from .evaluation.searches import evaluate, read_widths
 from .flags import flag_of, flags_of, read_settings, request_fields
-from .loading import load_engine
+from .loading import load_in_terminal
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
 from .terminal import note, printable
 from .terminal_tables import evaluation_table, outputs_table, ranking_table
@@ -81,7 +81,7 @@ def generate(
     for name in ("logprobs", "prompt_logprobs", "trace"):
         if name in fields and not as_json:
             raise HornbeamError(f"{flag_of(name)} needs --json: the table lacks it.")
-    with load_engine(read_settings(EngineSettings, model=model, **flags)) as engine:
+    with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as engine:
         params, result = asyncio.run(generate_one(engine, request, params))
     if as_json:
         print(json.dumps(to_jsonable_python(response_json(model, params, result))))
@@ -109,7 +109,7 @@ def rank(
     if catalog is not None:
         fields["catalog"], flags["catalog"] = catalog.partition("=")[0], [catalog]
     request, params = RankRequest.read(fields | prompt_fields(prompt, chat)).translate()
-    with load_engine(read_settings(EngineSettings, model=model, **flags)) as engine:
+    with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as engine:
         result = asyncio.run(engine.rank(request, params))
     if as_json:
         print(json.dumps(to_jsonable_python(ranking_json(model, result))))
@@ -185,7 +185,7 @@ def evaluate_cases(
         check_for_beams(source, cases)
     if plot:
         check_plot(plot)
-    with load_engine(settings) as engine:
+    with load_in_terminal(settings) as engine:
         evaluation = asyncio.run(evaluate(engine, cases, beam_widths, k, concurrency))
     for problem in evaluation.problems:
         note(f"{source}, line {problem.line}: {problem.message}")

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 from jinja2 import TemplateSyntaxError
 
 from ..engine.errors import InvalidRequest, LoadError, quote
+from ..engine.jit import progress
 from ..engine.params import Chat
 from .catalog_files import CatalogFile
+from .imports import import_engine
 from .logs import adopt_library_logs
 from .settings import EngineSettings
+from .terminal import showing_log
 
 if TYPE_CHECKING:
     from ..engine.catalog.store import CatalogInfo, Catalogs
@@ -26,13 +29,12 @@ def load_engine(settings: EngineSettings) -> "Engine":
     pairs = (pair.split("=", 1) for pair in settings.catalog)
     files = {name: CatalogFile(Path(path).expanduser()) for name, path in pairs}
 
-    from ..engine.engine import Engine  # torch takes seconds to import
-
+    engine_type = import_engine()  # That takes seconds, so the checks above come first.
     adopt_library_logs()
     if settings.adapter and "model" not in settings.model_fields_set:
         _check_default_base(settings.model, settings.adapter)
     with ExitStack() as on_failure:
-        engine = on_failure.enter_context(Engine(settings.model, options))
+        engine = on_failure.enter_context(engine_type(settings.model, options))
         if settings.chat_template:
             _check_template(engine, settings.chat_template)
         for info in engine.catalogs.list():
@@ -42,6 +44,12 @@ def load_engine(settings: EngineSettings) -> "Engine":
             _load_catalog(engine.catalogs, name, file, settings.skip_unspellable)
         on_failure.pop_all()
     return engine
+
+
+def load_in_terminal(settings: EngineSettings) -> "Engine":
+    """Like `load_engine`, but shows the progress of a first start."""
+    with showing_log(progress.log):
+        return load_engine(settings)
 
 
 def _check_default_base(model: str, adapter: str) -> None:

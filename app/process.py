@@ -39,7 +39,6 @@ def serve(settings: Settings) -> None:
         server = _Server(Service(settings))
         threading.Thread(target=server.load, args=[url], daemon=True).start()
         server.run([listener])
-    gc.unfreeze()  # Otherwise Triton, if it is installed, reports leaks at exit.
     if server.load_error:
         raise server.load_error
     server.closing.join(_SHUTDOWN_GRACE_SECONDS)
@@ -86,7 +85,8 @@ class _Server(uvicorn.Server):
         except BaseException as error:
             self.load_error = error
         else:
-            gc.freeze()  # A full collection would walk all of torch and transformers, and stall.
+            gc.freeze()  # A full collection would walk the model and its tokenizer, and stall.
+            gc.set_threshold(20_000)  # Most of a request's objects are then gone before a sweep.
             self._tidy_bytes = _resident_bytes()
             log.info("Ready at %s", url)
 

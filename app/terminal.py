@@ -1,5 +1,9 @@
 """Notes and progress for a terminal. Users' text is never read as markup."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
@@ -20,6 +24,31 @@ def printable(text: str) -> str:
 
 def progress_bar() -> Progress:
     return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=STDERR)
+
+
+@contextmanager
+def showing_log(log: logging.Logger) -> Iterator[None]:
+    """Prints this logger's messages as notes. On a terminal, debug messages replace each other
+    beside a spinner.
+    """
+    status, level = STDERR.status(""), log.level
+
+    def show(record: logging.LogRecord) -> bool:
+        if record.levelno > logging.DEBUG:
+            note(record.getMessage())
+        else:
+            status.update(Text(record.getMessage()))
+            status.start()
+        return False  # No handler sees it.
+
+    log.addFilter(show)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        status.stop()
+        log.removeFilter(show)
+        log.setLevel(level)
 
 
 def counted(count: int, noun: str) -> str:

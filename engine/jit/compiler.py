@@ -15,6 +15,8 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from .progress import report_compiling
+
 
 class _Unoptimized(codegen.JITCodeLibrary):  # type: ignore[misc]
     def _optimize_functions(self, module: Any) -> None:
@@ -62,6 +64,7 @@ class WholeProgram(compiler.Compiler):  # type: ignore[misc]
     """numba's pipeline, for a function that Python calls."""
 
     def compile_extra(self, function: Any) -> Any:
+        report_compiling(function)
         self.state.library = _Program(self.state.targetctx.codegen(), function.__name__)
         self.state.library.enable_object_caching()
         return super().compile_extra(function)

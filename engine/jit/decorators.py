@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 
 from .compiler import WholeProgram, define_helper
+from .progress import expect
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ def _cached(function: F, nogil: bool) -> F:
     # would also load unchecked code when NUMBA_BOUNDSCHECK asks for checks.
     checksum = zlib.crc32(b"".join(map(_source, sorted(_imports(Path(inspect.getfile(function)))))))
     function.__qualname__ += f"_{checksum:08x}" + "_checked" * bool(numba.config.BOUNDSCHECK)
+    expect(function)
     dispatcher = numba.njit(
         function,
         nogil=nogil,

@@ -154,8 +154,7 @@ def _read_tokenizer(source: Source, config: Any) -> Any | None:
     Without files, transformers raises for some architectures, and for others makes a tokenizer of
     special tokens alone. If there are files, either outcome means that they are broken.
     """
-    for file in _TOKENIZER_OPTIONAL:
-        source.find(file)
+    source.fetch_all(*_TOKENIZER_OPTIONAL, "chat_template.jinja")
     if source.find("chat_template.jinja"):
         source.find("additional_chat_templates/tool_use.jinja")
     try:

@@ -3,7 +3,8 @@
 transformers treats an unreachable file as missing, and goes on without it.
 """
 
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
@@ -23,6 +24,8 @@ from ..errors import LoadError
 class Source:
     name: str
     revision: str | None = None  # of a Hub repository
+    # Each answer costs a round trip to the Hub.
+    _found: dict[str, Path | None] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.name
@@ -36,7 +39,17 @@ class Source:
 
     def find(self, *files: str) -> Path | None:
         """Returns the path of the first of `files` that exists, downloading it if necessary."""
-        return next(filter(None, map(self._fetch, files)), None)
+        for file in files:
+            if file not in self._found:
+                self._found[file] = self._fetch(file)
+            if path := self._found[file]:
+                return path
+        return None
+
+    def fetch_all(self, *files: str) -> None:
+        """Downloads those of `files` that exist, side by side."""
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.find, files))
 
     def _fetch(self, file: str) -> Path | None:
         if self.is_folder:

@@ -23,6 +23,7 @@ def hornbeam(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with (
         patch.object(sys, "argv", ["hornbeam", *map(str, arguments)]),
+        patch("hornbeam.engine.jit.compiler.report_compiling"),  # Any test may be the first.
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as exit,

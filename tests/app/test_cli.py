@@ -7,6 +7,8 @@ import pytest
 
 from hornbeam.app.flags import read_settings
 from hornbeam.app.settings import Settings
+from hornbeam.app.terminal import showing_log
+from hornbeam.engine.jit import progress
 from tests.app.commands import ENGINE, hornbeam
 from tests.server import HORNBEAM
 
@@ -34,6 +36,15 @@ def test_flag_wins_over_variable(monkeypatch):
 def test_help_does_not_import_torch():
     code = "import sys, hornbeam.app.cli, hornbeam.app.process; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_first_start_says_once_that_it_compiles(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_begun", set())
+    with showing_log(progress.log):
+        for function in min, max:
+            progress.report_compiling(function)
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("Compiling for this CPU")
 
 
 def test_generate_equals_the_route(model, generate):
@@ -67,6 +78,7 @@ def test_bad_chat_template_stops_the_start(model, tmp_path, text, words):
         (["--catalog", "mine=missing.txt"], "missing.txt"),
         (["--dtype", "float8"], "--dtype"),
         (["--speculate", "draft"], "--draft-model"),
+        (["--threads", "100000"], "--threads must be at most"),
         (["--top-p", "2"], "top_p"),
     ],
 )
