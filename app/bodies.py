@@ -1,6 +1,7 @@
 """What a large request body holds while it is served: memory, and a place in the queue."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ class Arrival:
     def __init__(self) -> None:
         self.time = time.monotonic()
         self.lease: Lease | None = None
+        self.on_end: Callable[[], None] | None = None  # is called however the request ends
         self._place: ExitStack | None = None
 
     @staticmethod
@@ -42,6 +44,8 @@ class Arrival:
         self.leave_queue()
         if self.lease:
             self.lease.release()
+        if self.on_end:
+            self.on_end()
 
 
 class BodyMemory:

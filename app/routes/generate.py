@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
 from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from ...engine.params import Params
 from ...engine.results import Result
@@ -17,16 +17,17 @@ from ..wire.generate import (
     response_json,
     response_size,
 )
-from .jobs import CurrentJobs, Jobs
+from .jobs import Jobs
 from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
 
 
 @router.post("/generate", response_model=GenerateResponse)
-async def generate(body: GenerateRequest, service: CurrentService, jobs: CurrentJobs) -> Response:
+async def generate(body: GenerateRequest, request: Request) -> Response:
     """Beam search, greedy search or sampling, under any logits processors."""
-    model = service.model_name(body.model)
+    jobs = Jobs(request)
+    model = jobs.service.model_name(body.model)
     prompt, params = body.translate()
     await jobs.submit([prompt], params)
     params = jobs.params

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from fastapi import Depends, Request
+from fastapi import Request
 
 from ...engine.errors import InvalidRequest, Unavailable
 from ...engine.params import Params, Prompt, RankParams
@@ -13,7 +13,6 @@ from ...engine.results import Progress, RankResult, Result
 from ..bodies import Arrival
 from ..middleware.keys import tenant_of
 from ..service import Service
-from .transport import CurrentService
 
 if TYPE_CHECKING:
     from ...engine.frontend.job import GenerationJob
@@ -24,14 +23,19 @@ Update = list[Progress] | Result
 class Jobs:
     """One job for each prompt. If one fails, the request does."""
 
-    def __init__(self, service: Service, arrived: float, tenant: str) -> None:
-        self.engine, self._arrived, self._tenant = service.engine, arrived, tenant
-        self._service, self._settings, self._metrics = service, service.settings, service.metrics
+    def __init__(self, request: Request) -> None:
+        """Routes make this themselves: FastAPI's dependencies would cost a fifth of a request."""
+        service: Service = request.app.state.service
+        arrival = Arrival.of(request.scope)
+        self.service, self.engine = service, service.engine
+        self._settings, self._metrics = service.settings, service.metrics
+        self._arrived, self._tenant = arrival.time, tenant_of(request.scope)
         self._jobs: list[GenerationJob] = []
         self._timed_out = False
         # A timer, not a scope: it frees the work even while a slow reader holds up the stream.
-        seconds, loop = service.time_left(arrived), asyncio.get_running_loop()
+        seconds, loop = service.time_left(arrival.time), asyncio.get_running_loop()
         self._timer = None if seconds is None else loop.call_later(seconds, self._time_out)
+        arrival.on_end = self.cancel
 
     @property
     def params(self) -> Params:
@@ -49,16 +53,16 @@ class Jobs:
     async def submit(self, prompts: Sequence[Prompt], params: Params) -> None:
         if len(prompts) > (room := self._settings.max_queue):
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
-        async with self._service.time_limit(self._arrived):
+        async with self.service.time_limit(self._arrived):
             self._jobs = await self.engine.submit_all(
                 prompts, params, self._arrived, lazy=True, tenant=self._tenant
             )
         if self._timed_out:  # The timer has found no jobs to cancel.
-            raise self._service.timed_out()
+            raise self.service.timed_out()
 
     async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
         """A ranking has no stream, so it ends with this call, however that ends."""
-        async with self._service.time_limit(self._arrived):
+        async with self.service.time_limit(self._arrived):
             [job] = await self.engine.submit_all(
                 [prompt], params, self._arrived, tenant=self._tenant
             )
@@ -68,7 +72,8 @@ class Jobs:
 
     async def results(self) -> list[Result]:
         with self._deadline():
-            results = await asyncio.gather(*(job.result() for job in self._jobs))
+            waits = [job.result() for job in self._jobs]
+            results = await asyncio.gather(*waits) if len(waits) > 1 else [await waits[0]]
         for result in results:
             self._metrics.observe(self.params, result.timing)
         return results
@@ -91,7 +96,7 @@ class Jobs:
     def _interval(self) -> float:
         """Updates take the GIL from the engine, so a busy server sends each stream fewer."""
         own = len(self._jobs) * (1 if self.params.uses_beams else self.params.output_count)
-        streams = own + self._service.open_requests - 1
+        streams = own + self.service.open_requests - 1
         return self._settings.stream_interval * min(max(1, streams / 2), 10)
 
     def _time_out(self) -> None:
@@ -105,7 +110,7 @@ class Jobs:
         except Unavailable as error:
             if not self._timed_out:
                 raise
-            raise self._service.timed_out() from error
+            raise self.service.timed_out() from error
 
 
 async def _merge(streams: list[AsyncIterator[Update]]) -> AsyncIterator[tuple[int, Update]]:
@@ -131,14 +136,3 @@ async def _merge(streams: list[AsyncIterator[Update]]) -> AsyncIterator[tuple[in
         for task in pending:
             task.cancel()
             task.add_done_callback(lambda task: task.cancelled() or task.exception())  # seen
-
-
-async def _jobs(service: CurrentService, request: Request) -> AsyncIterator[Jobs]:
-    jobs = Jobs(service, Arrival.of(request.scope).time, tenant_of(request.scope))
-    try:
-        yield jobs
-    finally:  # FastAPI gets here once the response has ended, however it ended.
-        jobs.cancel()
-
-
-CurrentJobs = Annotated[Jobs, Depends(_jobs)]

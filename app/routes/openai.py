@@ -17,7 +17,7 @@ from ..wire.generate import progress_size, response_size
 from ..wire.openai import ChatRequest, CompletionRequest, Translation
 from ..wire.response_writer import ResponseWriter
 from ..wire.responses import ResponsesRequest
-from .jobs import CurrentJobs, Jobs
+from .jobs import Jobs
 from .tokens import run_tokenizer
 from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
 
@@ -30,11 +30,10 @@ _BYTES_OF_A_VALUE = 16
 
 
 @router.post("/completions")
-async def completions(
-    body: CompletionRequest, service: CurrentService, jobs: CurrentJobs
-) -> Response:
+async def completions(body: CompletionRequest, request: Request) -> Response:
     """OpenAI's completions, with the fields of /generate as extras."""
-    model, asked = service.model_name(body.model), body.translate()
+    jobs = Jobs(request)
+    model, asked = jobs.service.model_name(body.model), body.translate()
     if body.echo:
         jobs.engine.vocabulary.require_tokenizer("echo")
     await _submit(jobs, asked)
@@ -49,21 +48,19 @@ async def completions(
 
 
 @router.post("/chat/completions")
-async def chat(
-    body: ChatRequest, service: CurrentService, jobs: CurrentJobs, request: Request
-) -> Response:
+async def chat(body: ChatRequest, request: Request) -> Response:
     """OpenAI's chat completions, with the fields of /generate as extras."""
-    model, asked = service.model_name(body.model), await _submit_turn(jobs, body, request)
+    jobs = Jobs(request)
+    model, asked = jobs.service.model_name(body.model), await _submit_turn(jobs, body, request)
     choices = ChatChoices(model, body, asked, body.logprobs)
     return await _answer(jobs, asked.prompts, choices)
 
 
 @router.post("/responses")
-async def responses(
-    body: ResponsesRequest, service: CurrentService, jobs: CurrentJobs, request: Request
-) -> Response:
+async def responses(body: ResponsesRequest, request: Request) -> Response:
     """OpenAI's responses, without stored state, and with the fields of /generate as extras."""
-    model = service.model_name(body.model)
+    jobs = Jobs(request)
+    model = jobs.service.model_name(body.model)
     with body.own_names():
         asked = await _submit_turn(jobs, body, request)
     writer = ResponseWriter(model, body, asked, jobs.engine.vocabulary)

@@ -1,17 +1,18 @@
 """The most probable entries of a catalog, exactly."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from ..wire.rank import RankRequest, RankResponse, ranking_json, ranking_size
-from .jobs import CurrentJobs
-from .transport import CurrentService, JsonRoute, json_response
+from .jobs import Jobs
+from .transport import JsonRoute, json_response
 
 router = APIRouter(route_class=JsonRoute, tags=["Rank"])
 
 
 @router.post("/rank", response_model=RankResponse)
-async def rank(body: RankRequest, service: CurrentService, jobs: CurrentJobs) -> Response:
+async def rank(body: RankRequest, request: Request) -> Response:
     """The true best entries of a catalog or a list, with probabilities and no width to choose."""
-    model = service.model_name(body.model)
+    jobs = Jobs(request)
+    model = jobs.service.model_name(body.model)
     result = await jobs.rank(*body.translate())
     return await json_response(lambda: ranking_json(model, result), ranking_size(result))
