@@ -13,7 +13,19 @@ from hornbeam.app.settings import DEFAULT_MODEL
 
 from .method import Run
 from .peers.process import PEERS, is_installed
-from .sections import constraints, drafts, host, live, rank, recommenders, serving, speed, widths
+from .sections import (
+    candidates,
+    constraints,
+    drafts,
+    exact,
+    host,
+    live,
+    recommenders,
+    serving,
+    speed,
+    start_up,
+    widths,
+)
 from .server import DTYPE
 
 SECTIONS = {
@@ -27,9 +39,11 @@ SECTIONS = {
     "t5": speed.t5,
     "drafts": drafts.drafts,
     "recommenders": recommenders.recommenders,
-    "rank": rank.rank,
+    "exact": exact.exact,
+    "candidates": candidates.candidates,
     "live": live.live,
     "host": host.host,
+    "start-up": start_up.start_up,
 }
 CASES = {
     "workloads": speed.WORKLOADS,
@@ -69,6 +83,14 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         help=f"the cases to run in the sections {', '.join(CASES)}; default all",
     )
+    add(
+        "--purchases",
+        nargs=2,
+        type=Path,
+        default=[],
+        metavar=("INDEX", "INTER"),
+        help="train the recommender of `exact` on an index.json and an inter.json of your own",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the tables here")
     add("--plot", type=Path, metavar="FILE", help="draw the workloads, as .svg or .png")
     arguments = parser.parse_args()
@@ -89,7 +111,15 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     given = parse_arguments()
     disable_progress_bar()
-    run = Run(given.model, given.rounds, given.peers, given.patience, given.shrink, given.only)
+    run = Run(
+        given.model,
+        given.rounds,
+        given.peers,
+        given.patience,
+        given.shrink,
+        given.only,
+        given.purchases,
+    )
     setup = (
         f"Hornbeam {version('hornbeam')}, torch {version('torch')}, {run.model} in {DTYPE}, "
         f"{len(os.sched_getaffinity(0))} cores. Rounds: {run.rounds}."

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, Qwen3Config
 
 from hornbeam.engine import Engine, HornbeamError, Options, Params, RankParams
 
-from .models import random_ids, save_random_model
+from .models import CODES, random_ids, save_random_model
 from .sections import recommenders
 from .sections.constraints import processor
 from .table import Row, Table
@@ -31,12 +31,21 @@ class Workload:
     prompt: int
     width: int
     tokens: int
-    # A ranking gets the rows that the width would spend. Random weights leave it nothing to prune.
-    is_ranking: bool = False
+    # "beams", or a ranking. Random weights leave that nothing to prune, so it gets either the
+    # "rows" that the width would spend, or ids of sharp codes, and then runs until it is "exact".
+    search: Literal["beams", "rows", "exact"] = "beams"
 
     def __str__(self) -> str:
+        if self.search == "exact":
+            return (
+                f"{self.requests} x {self.prompt}, exact top {self.width} of {self.tokens} tokens"
+            )
         sizes = f"{self.requests} x {self.prompt} x {self.width} x {self.tokens}"
-        return sizes + " as /rank" * self.is_ranking
+        return sizes + " as /rank" * (self.search == "rows")
+
+    @property
+    def catalog(self) -> str:
+        return f"{'sharp' if self.search == 'exact' else 'levels'}-{self.tokens}"
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,10 @@ class Suite:
     entries: int
     first_code: int
     workloads: Sequence[Workload]
+
+    def save(self, name: str) -> str:
+        is_sharp = any(workload.search == "exact" for workload in self.workloads)
+        return save_random_model(name, self.config, self.first_code if is_sharp else None)
 
 
 _QWEN3_1_7B = Qwen3Config(
@@ -62,13 +75,17 @@ _QWEN3_1_7B = Qwen3Config(
     dtype="bfloat16",
 )
 _HEADLINE, _CUSTOMER = Workload(1, 1000, 256, 3), Workload(1, 80, 20, 4)
-_LARGE = [_HEADLINE, replace(_HEADLINE, is_ranking=True), replace(_HEADLINE, prompt=5000)]
-_LARGE += [replace(_HEADLINE, requests=64), Workload(32, 2465, 50, 5)]
+_LARGE = [_HEADLINE, Workload(1, 100, 10, 3, "exact"), replace(_HEADLINE, search="rows")]
+_LARGE += [
+    replace(_HEADLINE, prompt=5000),
+    replace(_HEADLINE, requests=64),
+    Workload(32, 2465, 50, 5),
+]
 _SMALL = [_CUSTOMER, Workload(1024, 80, 20, 4), Workload(1024, 80, 100, 4)]
-_SMALL += [Workload(1024, 80, 20, 4, is_ranking=True)]
+_SMALL += [Workload(1024, 80, 20, 4, "rows")]
 SUITES = {"qwen3-1.7b": Suite(_QWEN3_1_7B, 1_000_000, 150_000, _LARGE)}
 SUITES |= {name: Suite(config, 12_000, 4, _SMALL) for name, config in recommenders.MODELS.items()}
-_TRIAL = [Workload(1, 20, 8, 3), Workload(3, 30, 4, 4, is_ranking=True)]
+_TRIAL = [Workload(1, 20, 8, 3), Workload(3, 30, 4, 4, "rows"), Workload(1, 20, 4, 2, "exact")]
 TRIAL = {"tiny": replace(SUITES["tiny"], entries=500, workloads=_TRIAL)}
 SWITCHES = ("enable_cuda_graphs", "enable_model_kernels", "enable_beam_search_kernel")
 
@@ -86,11 +103,12 @@ def median_ms(run: Callable[[], float], rounds: int) -> float:
 
 
 def time_engine(engine: Engine, loop: asyncio.Runner, workload: Workload) -> float:
-    catalog, given = f"levels-{workload.tokens}", prompts(workload, engine.info.vocab_size)
-    if workload.is_ranking:
-        rows = 1 + workload.width * (workload.tokens - 1)
+    catalog, given = workload.catalog, prompts(workload, engine.info.vocab_size)
+    if is_ranking := workload.search != "beams":
+        rows = 1 + workload.width * (workload.tokens - 1) if workload.search == "rows" else None
         count = min(10, workload.width)
-        ask = partial(engine.rank, params=RankParams(catalog=catalog, n=count, max_rows=rows))
+        params = RankParams(catalog=catalog, n=count, max_rows=rows, end="none")
+        ask = partial(engine.rank, params=params)
     else:
         count, fields = workload.width, processor("catalog", name=catalog, end="none")
         ask = partial(engine.generate, params=Params(beam_width=count, **fields))
@@ -99,9 +117,11 @@ def time_engine(engine: Engine, loop: asyncio.Runner, workload: Workload) -> flo
         start = time.perf_counter()
         results = await asyncio.gather(*map(ask, given))
         seconds = time.perf_counter() - start
-        found = {len(r.results if workload.is_ranking else r.outputs) for r in results}
+        found = {len(r.results if is_ranking else r.outputs) for r in results}
         if found != {count}:
             raise RuntimeError(f"{workload} asked for {count} results, and got {found}.")
+        if workload.search == "exact" and any(result.proven < count for result in results):
+            raise RuntimeError(f"{workload} did not prove its list.")
         return seconds
 
     return loop.run(ask_all())
@@ -111,13 +131,17 @@ def hornbeam_rows(name: str, folder: str, suite: Suite, args: argparse.Namespace
     switches = {switch: getattr(args, switch) for switch in SWITCHES}
     options, rows = Options(device=args.device, dtype="bfloat16", **switches), []
     with Engine(folder, options) as engine, asyncio.Runner() as loop:
-        for levels in {workload.tokens for workload in suite.workloads}:
-            ids = random_ids(suite.entries, levels, suite.first_code)
-            engine.catalogs.put(f"levels-{levels}", ids.tolist())
+        for catalog, workload in {each.catalog: each for each in suite.workloads}.items():
+            ids = random_ids(suite.entries, workload.tokens, suite.first_code)
+            if workload.search == "exact":  # Every level has the first one's codes.
+                ids = suite.first_code + (ids - suite.first_code) % CODES
+            engine.catalogs.put(catalog, ids.tolist())
         for workload in suite.workloads:
+            passes: list[int] = []  # the rows of each
+            engine.on_step, runs = passes.append, 1 + args.rounds
             ms = median_ms(partial(time_engine, engine, loop, workload), args.rounds)
             row = {"Workload": str(workload), "ms": ms, "Requests/s": 1000 * workload.requests / ms}
-            rows.append(row)
+            rows.append(row | {"Rows": sum(passes) / runs, "Passes": len(passes) / runs})
         if args.profile and name == args.models[0]:
             with torch.profiler.profile(with_stack=True) as profile:
                 time_engine(engine, loop, suite.workloads[0])
@@ -175,7 +199,7 @@ def transformers_ms(network: Any, workload: Workload, rounds: int) -> float:
 def peer_rows(folder: str, suite: Suite, args: argparse.Namespace) -> list[Row]:
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(args.device)
     rows = []
-    for workload in (each for each in suite.workloads if not each.is_ranking):
+    for workload in (each for each in suite.workloads if each.search == "beams"):
         rows.append(row := {"Workload": str(workload)})
         for column, measure in ("Floor, ms", floor_ms), ("transformers, ms", transformers_ms):
             try:
@@ -210,7 +234,7 @@ def main(argv: list[str] | None = None) -> None:
     suites = {name: (TRIAL if args.tiny else SUITES)[name] for name in args.models}
     card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     print(f"{card}, torch {torch.__version__}, bfloat16, median of {args.rounds}")
-    folders = {name: save_random_model(name, suite.config) for name, suite in suites.items()}
+    folders = {name: suite.save(name) for name, suite in suites.items()}
     # All of Hornbeam's figures are printed first, so that no failure of a peer can lose them.
     for name, suite in suites.items():
         method = f"Requests x prompt x width x new tokens, among {suite.entries:,} ids."

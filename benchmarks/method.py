@@ -3,11 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
 Input = TypeVar("Input")
+T = TypeVar("T")
 
 _PAUSE = 0.25  # OpenMP threads spin for up to 0.2 s after their work, on the next one's cores.
 
@@ -29,6 +32,7 @@ class Run:
     patience: float = math.inf
     shrink: int = 1
     only: Sequence[str] = ()
+    purchases: Sequence[Path] = ()
 
     def chosen(self, cases: Iterable[str]) -> list[str]:
         return [case for case in cases if case in self.only or not self.only]
@@ -69,6 +73,9 @@ class Load:
     tokens: int
     outputs: int | None = None  # beams to return for each request, if not all
     batch_size: int | None = None  # requests that a peer takes at a time, if not all
+    catalog: str | None = (
+        None  # a JSON file of the legal outputs' tokens, for a peer that can use it
+    )
 
     def batches(self) -> list[list[list[int]]]:
         size = self.batch_size or len(self.prompts)
@@ -79,3 +86,11 @@ class Load:
         lengths = [len(beam) for beam in beams]
         if lengths != [self.tokens] * (len(self.prompts) * (self.outputs or self.width)):
             raise RuntimeError(f"Asked for beams of {self.tokens} tokens, and got {lengths}.")
+
+
+def in_thread(work: Callable[[], T]) -> T:
+    """OpenMP's workers end with the thread that started them. Left alive, they would slow an
+    engine in this process.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()

@@ -1,7 +1,5 @@
 """Models with random weights, and catalogs of random ids for them."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -12,9 +10,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from .method import in_thread
 from .peers.process import ROOT
 
 CODES = 256  # in each level's codebook
+_SHARPNESS = 8  # the standard deviation of a sharp code's logit
 
 
 def make_tokenizer(size: int) -> PreTrainedTokenizerFast:
@@ -28,20 +28,26 @@ def make_tokenizer(size: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
 
 
-def save_random_model(name: str, config: PretrainedConfig) -> str:
-    """Writes a checkpoint under build/, the same one every time, and returns its folder."""
+def save_random_model(name: str, config: PretrainedConfig, first_sharp: int | None = None) -> str:
+    """Writes a checkpoint under build/, the same one every time, and returns its folder.
+
+    The codebook that begins at `first_sharp` gets nearly all the probability, and a few of its
+    codes most of that, as after training.
+    """
     folder = ROOT / "build/models" / name
 
+    @torch.no_grad()
     def save() -> None:
         torch.manual_seed(0)
         auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        auto.from_config(config).save_pretrained(folder)
+        model = auto.from_config(config)
+        if first_sharp is not None:
+            head = model.get_output_embeddings().weight
+            head[first_sharp:][:CODES].normal_(0, _SHARPNESS / head.shape[1] ** 0.5)
+        model.save_pretrained(folder)
         make_tokenizer(config.vocab_size).save_pretrained(folder)
 
-    # OpenMP's workers end with the thread that started them. Left alive, they would slow an
-    # engine in this process.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(save).result()
+    in_thread(save)
     return str(folder)
 
 

@@ -10,7 +10,7 @@ import torch
 from benchmarks.method import Load, Run, Timing
 from benchmarks.models import save_random_model
 from benchmarks.peers import floor
-from benchmarks.sections import host, recommenders
+from benchmarks.sections import exact, host, recommenders
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +82,17 @@ def test_the_host_section_hooks_all_of_the_devices_work(tmp_path, monkeypatch):
     [table] = host.host(Run("unused", rounds=1, shrink=64, only=["1x1000x256x3"]))
     assert [row["Workload"] for row in table.rows] == ["1 x 15 x 4 x 3"]
     assert len(set(hooked)) == 3  # the forward pass, the head and the selection kernel
+
+
+def test_the_exact_section_finds_every_ranking_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.purchases.ROOT", tmp_path)
+    monkeypatch.setattr("benchmarks.method._PAUSE", 0)
+    index = {item: [f"<a_{item % 30}>", f"<b_{item // 30}>"] for item in range(600)}
+    histories = {customer: list(range(customer, 600, 100)) for customer in range(100)}
+    files = [tmp_path / "index.json", tmp_path / "inter.json"]
+    for file, content in zip(files, [index, histories], strict=True):
+        file.write_text(json.dumps(content))
+    table, _ = exact.exact(Run("unused", rounds=1, peers=[], shrink=100, purchases=files))
+    ranking = table.rows[0]
+    assert ranking["Exact lists, %"] == ranking["Proven lists, %"] == 100
+    assert 1 < ranking["The least rows"] <= ranking["Rows"] <= 1 + 30

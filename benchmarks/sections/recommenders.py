@@ -41,7 +41,7 @@ MODELS = {
         **_TOKENS,
     ),
 }
-_MOST_OVER_FLOOR = {"tiger": 1.5, "tiny": 3}
+_MOST_OVER_FLOOR = {"tiger": 1.3, "tiny": 1.6}
 CASES = {f"{name}-{width}": (name, width) for name in MODELS for width in (20, 100)}
 
 _random = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from benchmarks import gpu
 
 pytestmark = pytest.mark.slow
 
-WORKLOADS = ["1 x 20 x 8 x 3", "3 x 30 x 4 x 4 as /rank"]
+WORKLOADS = ["1 x 20 x 8 x 3", "3 x 30 x 4 x 4 as /rank", "1 x 20, exact top 4 of 2 tokens"]
 
 
 @pytest.fixture
