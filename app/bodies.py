@@ -18,7 +18,7 @@ _WORST_GROWTH = 32  # the most bytes of Python objects per byte of JSON, as in [
 
 
 class Arrival:
-    """An HTTP request's arrival time, and the memory and queue place that a large body holds."""
+    """An HTTP request's arrival time, and what it must give up at its end."""
 
     def __init__(self) -> None:
         self.time = time.monotonic()
@@ -46,6 +46,7 @@ class Arrival:
             self.lease.release()
         if self.on_end:
             self.on_end()
+        self.on_end = None  # An idle connection keeps its last request's scope.
 
 
 class BodyMemory:

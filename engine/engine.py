@@ -22,7 +22,7 @@ from .frontend.cost import cost_of
 from .frontend.job import GenerationJob, Job, job_for
 from .inputs.builder import Resources
 from .inputs.intake import Intake
-from .kernels.cpu.threads import choose_threads, use_threads
+from .kernels.cpu.threads import choose_threads, restore_default_threads, use_threads
 from .options import Options
 from .outputs.report import report_on
 from .params import Params, Prompt, RankParams
@@ -57,7 +57,10 @@ class Engine:
         run = partial(self._run, model, choose_threads(self.options.threads), loaded)
         self._thread = threading.Thread(target=run, name="hornbeam-engine", daemon=True)
         self._thread.start()
-        core = self._core = loaded.result()
+        try:
+            core = self._core = loaded.result()
+        finally:
+            restore_default_threads()
         self.info = core.model.info
         self.vocabulary = core.model.vocabulary
         try:

@@ -1,5 +1,6 @@
 """A catalog at one version: its entries, and their trie for each prefix."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -24,6 +25,8 @@ from .index.aliases import find_aliases
 from .index.scans import Scans
 from .index.splice import splice
 from .index.trie import Trie
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Catalog:
@@ -145,6 +148,8 @@ class Catalog:
         if type(item) is int or (type(item) is str and item and self._vocabulary.tokenizer is None):
             return Parsed(item, TOKEN_IDS, [])
         parsed = read_entry(item, number, self._vocabulary)
+        if type(parsed.content) is str and _SURROGATE.search(parsed.content):
+            return parsed._replace(content=[])  # No entry has one, and no tokenizer takes it.
         if type(parsed.content) is not list:
             return parsed
         tokens = list(map(plain, parsed.content))
@@ -162,7 +167,7 @@ class Catalog:
             str(item).encode() if type(item) is int else self._name_of_item(item, number)
             for number, item in enumerate(items)
         ]
-        distinct = list(dict.fromkeys(filter(None, names)))
+        distinct = [name for name in dict.fromkeys(names) if name is not None]
         owners, entries = self.entries.locate(distinct)
         known = set(map(distinct.__getitem__, owners.tolist()))
         is_found = np.fromiter(map(known.__contains__, names), np.bool_, len(names))
@@ -210,7 +215,7 @@ class Catalog:
 
     def _name_of_item(self, item: Any, number: int) -> bytes | None:
         """Tokens get no name. They also stand for entries with ids, and are found in the trie."""
-        if type(item) is str:
+        if type(item) is str and item:
             return name_of(item)
         name, form, content = self.read_item(item, number)
         if name is not None:

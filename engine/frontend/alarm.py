@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,9 +22,10 @@ class Alarm:
     @staticmethod
     def of_running_loop() -> "Alarm":
         loop = asyncio.get_running_loop()
-        alarm: Alarm | None = getattr(_own, "alarm", None)
+        alarm: Alarm | None = _own.alarm() if hasattr(_own, "alarm") else None
         if alarm is None or alarm._loop is not loop:
-            alarm = _own.alarm = Alarm(loop)
+            # Only its jobs keep it. Calls that a closed loop never made would keep their engine.
+            _own.alarm = weakref.ref(alarm := Alarm(loop))
         return alarm
 
     def ring(self, call: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -47,5 +48,11 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """Returns the loop of all blocking calls. A forked process has lost its parent's thread."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="hornbeam-calls", daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # The call that raised it gets it too.
+                loop.run_forever()
+
+    threading.Thread(target=run, name="hornbeam-calls", daemon=True).start()
     return loop

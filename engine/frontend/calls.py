@@ -59,7 +59,8 @@ def call_for_each(
         message = f"There are {len(listed)} prompts and {len(each)} params. Give one, or one each."
         raise InvalidRequest(message, "params")
     each, results = list(_with_own_seeds(each)), dict[int, R]()
-    # Rankings with the same params share one intake. Generations would also share their limits.
+    # Rankings with the same params go in groups, which share one intake. Generations go alone,
+    # since the limits on a response's size would apply to a group's sum.
     concurrency = min(CONCURRENCY, max_queue or CONCURRENCY)
     size = min(_TOGETHER, concurrency) if isinstance(params, RankParams) else 1
 
@@ -73,8 +74,8 @@ def call_for_each(
         except HornbeamError as error:
             if jobs or len(indices) == 1:
                 raise _naming_prompt(error, at) from error.__cause__
-            for at in indices:  # One by one, they show which is to blame.
-                await answer(range(at, at + 1))
+            # Submitted apart, they show which of them is to blame.
+            await for_each((range(n, n + 1) for n in indices), answer, len(indices))
         finally:
             for job in jobs:
                 job.cancel()

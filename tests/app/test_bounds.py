@@ -1,5 +1,6 @@
 """What large requests may hold, and what they may not hold up."""
 
+import gc
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPResponse
@@ -102,6 +104,19 @@ def test_drain_ends_half_read_bodies_and_uploads_with_503(model):
             assert (status, error["code"]) == (503, "unavailable")
         assert uploading.result().json()["error"]["code"] == "unavailable"
         assert server.process.wait(180) == 0
+
+
+def test_an_idle_connection_keeps_nothing_of_its_last_request(start, monkeypatch):
+    made, prepare = weakref.WeakSet(), Intake.prepare
+
+    def noting(*args):
+        made.update(requests := prepare(*args))
+        return requests
+
+    monkeypatch.setattr(Intake, "prepare", noting)
+    _, http = start()
+    assert http.post("/v1/completions", json=SHORT | {"prompt": ["a"] * 20}).status_code == 200
+    wait_for(lambda: gc.collect() >= 0 and len(made) <= 1)  # The engine's thread may hold one.
 
 
 def test_large_answer_takes_less_memory_than_its_own_size(start):

@@ -53,7 +53,8 @@ def multiply(
     panel_bytes = depth * PANEL * (2 if op.is_narrow else weights_like.itemsize)
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
     prefetch_rate = -(-panel_bytes // (tiles * words * 4))
-    # The first tile of a narrow panel widens it for the rest. A lone tile's copy is one row.
+    # The first tile of a narrow panel leaves a float32 copy for the rest. A lone tile needs none:
+    # with a width of 0, all its stores land on the same row.
     wide = memory + _SUMS_BYTES + rows * (depth + 2 * LANES) * 4
     copy = array_at(wide, (words, PANEL * (tiles > 1)), np.float32)
     start = count * share // shares

@@ -56,6 +56,11 @@ def use_threads(count: int) -> None:
         log.warning("numba finds no OpenMP, which makes it slow. On Debian, install libgomp1.")
 
 
+def restore_default_threads() -> None:
+    """torch gives a new thread the number that was set last, anywhere. This sets the caller's."""
+    torch.set_num_threads(torch.get_num_threads())
+
+
 def thread_count() -> int:
     """Returns the size of the calling thread's team, and starts one if need be."""
     if not hasattr(_own, "count"):

@@ -116,7 +116,7 @@ class Ranking(Search):
 
 @compiled
 def conclude(rankings: Array, entries: Ints) -> tuple[Array, int, float, float]:
-    """Returns an `Outcome`'s leaders, proven and log_mass. `entries` gives each position's."""
+    """Returns an `Outcome`'s leaders, proven and log_mass. `entries` is the trie's `order`."""
     ranking = rankings[0]
     best_unfinished, unscored = ranking.pruned_bound, log_of(ranking.pruned_mass)
     for number, branch in enumerate(view(ranking.branches, BRANCH)):

@@ -99,7 +99,7 @@ class RankState(Record):
 
     rows: I32  # spent so far
     is_cut_short: Flag  # It has given up a branch that mattered, for lack of rows or slots.
-    pruned_bound: F64  # the greatest upper bound of the branches that were pruned for that reason
+    pruned_bound: F64  # the greatest upper bound among branches given up for lack of room
     pruned_mass: Mass  # of all pruned branches
     scored_mass: Mass  # of the scored entries
 

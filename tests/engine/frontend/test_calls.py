@@ -1,9 +1,11 @@
 """The engine as a script or a notebook calls it."""
 
 import asyncio
+import gc
 import io
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pandas
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 from hornbeam.engine import Chat, Engine, HornbeamError, Options, Params, RankParams, to_dataframe
+from hornbeam.engine.frontend import blocking
 from tests.engine.search.rank.brute_force import true_ranking
 from tests.server import wait_for
 
@@ -86,6 +89,24 @@ def test_rankings_that_share_their_params_equal_brute_force(tiny):
     for at in 0, 31, 32, 69:
         truth = true_ranking(tiny(), prompts[at], ENTRIES, "none")[0]
         assert entries(rankings[at]) == [each.entry for each in truth]
+
+
+def test_a_call_that_exits_leaves_later_ones_working(engine):
+    async def leave():
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        blocking.wait_for(leave())
+    assert len(engine.generate_sync(PROMPTS[0], BEAMS).outputs) == 3
+
+
+def test_a_job_that_outlives_its_loop_does_not_keep_a_closed_engine(tiny):
+    with Engine(tiny(), Options(dtype="float64", cache_tokens=1024)) as engine:
+        asyncio.run(engine.submit(PROMPTS[0], Params(max_tokens=500, ignore_eos=True)))
+    closed = weakref.ref(engine)
+    del engine
+    gc.collect()
+    assert closed() is None
 
 
 def test_an_error_names_its_prompt_and_cancels_the_others(engine):

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numba
 import numpy as np
 import pytest
@@ -35,7 +37,8 @@ def test_the_flag_sets_torch_and_the_kernels_but_not_the_caller(tiny):
     with Engine(tiny(), Options(threads=1, cache_tokens=64, plugins={"look": look})) as engine:
         engine.generate_sync([5, 6], Params(max_tokens=2, logits_processors=["look"]))
     assert (seen, torch.get_num_threads()) == ({(1, 1, 1)}, before)
-    torch.set_num_threads(before)  # New threads take the last number that was set.
+    with ThreadPoolExecutor() as new:
+        assert new.submit(torch.get_num_threads).result() == before
 
 
 def test_each_thread_gets_a_least_share_of_work(monkeypatch):

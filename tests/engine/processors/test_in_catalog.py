@@ -168,8 +168,14 @@ def test_include_and_exclude_take_an_id_or_an_entry(rig, item, entry):
     assert included + found(search(rig(), CITIES, exclude=[item])) == found(search(rig(), CITIES))
 
 
+def test_an_empty_id_names_its_entry(rig):
+    entries = [{"id": "", "token_ids": [10]}, {"id": "b", "token_ids": [11]}]
+    outputs = search(rig(), entries, exclude=[{"id": "", "token_ids": [12]}]).outputs
+    assert [output.entry for output in outputs] == ["b"]
+
+
 def test_excluding_what_is_no_entry_changes_nothing(rig):
-    strangers = ["New", "New York City Hall", 8, [50], [50, 51, 52], [10**9]]
+    strangers = ["New", "New York City Hall", 8, [50], [50, 51, 52], [10**9], "\ud800"]
     assert_same_answer(search(rig(), CITIES, exclude=strangers), search(rig(), CITIES))
 
 
