@@ -138,7 +138,7 @@ def _read_row(
             branch = branch_at(ranking, added)
             branch.status, branch.adds_mass = TIP, adds_mass and not is_whole
             view(ranking.tips, np.int32)[forest.nodes[descendant].row] = added
-        elif needs_row(catalog, child):
+        elif not is_whole or needs_row(catalog, child):  # Only open children are listed.
             offer_prefix(forest, request, row.node, child, start, total, adds_mass and not is_whole)
         if is_whole:
             _score_entries(request, child, depth + 1, total, NONE, adds_mass)
