@@ -16,6 +16,7 @@ from .method import Load, Timing
 
 Json = dict[str, Any]
 
+HORNBEAM = str(Path(sys.executable).with_name("hornbeam"))
 DTYPE = "float32"  # the default on a CPU; the peers run in it too
 
 # For a server that is sent the same prompt by several entrants.
@@ -71,7 +72,7 @@ class Server:
 
 @contextmanager
 def serve(model: str, *flags: str, dtype: str = DTYPE) -> Iterator[Server]:
-    command = [str(Path(sys.executable).with_name("hornbeam")), "serve", model, *flags]
+    command = [HORNBEAM, "serve", model, *flags]
     command += ["--device=cpu", f"--dtype={dtype}", "--port=0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:

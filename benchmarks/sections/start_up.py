@@ -7,14 +7,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from resource import RUSAGE_CHILDREN, getrusage
 
 from ..method import Run, Timing
+from ..server import HORNBEAM
 from ..table import Table
 
 _MODEL, _PROMPT, _WORDS = "distilbert/distilgpt2", "The sky is", ("blue", "cheese")
-_RANK = [str(Path(sys.executable).with_name("hornbeam")), "rank", _MODEL, _PROMPT, "--device=cpu"]
+_RANK = [HORNBEAM, "rank", _MODEL, _PROMPT, "--device=cpu"]
 _RANK += [f"--candidates={word}" for word in _WORDS]
 _SCRIPT = f"""
 import torch

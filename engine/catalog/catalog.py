@@ -163,21 +163,20 @@ class Catalog:
 
         An item is an id; failing that, an entry's text or tokens.
         """
-        names = [
-            str(item).encode() if type(item) is int else self._name_of_item(item, number)
-            for number, item in enumerate(items)
-        ]
+        # Most items are bare ids. Those need parsing only if no entry has that name.
+        parsed = [None if _is_bare(it) else self.read_item(it, at) for at, it in enumerate(items)]
+        names = [_name(p) if p else name_of(item) for item, p in zip(items, parsed, strict=True)]
         distinct = [name for name in dict.fromkeys(names) if name is not None]
         owners, entries = self.entries.locate(distinct)
         known = set(map(distinct.__getitem__, owners.tolist()))
         is_found = np.fromiter(map(known.__contains__, names), np.bool_, len(names))
-        if known.issuperset(names):
+        if is_found.all():
             return is_found, entries
 
         others, trie = np.flatnonzero(~is_found), self.trie(prefix)
         # Tokens are in the trie as they were given, with no prefix.
         spelt_as = prefix if self.has_text else Prefix("")
-        contents = [self.read_item(items[at], at).content for at in others.tolist()]
+        contents = [(parsed[at] or self.read_item(items[at], at)).content for at in others.tolist()]
         spelled = spell_contents(contents, spelt_as, self._vocabulary)
         nodes, places = np.unique(trie.find([t or [] for t in spelled]), return_inverse=True)
         owners, more = trie.entries(nodes)
@@ -213,18 +212,20 @@ class Catalog:
         catalog._aliases = {renumber(trie): aliases for trie, aliases in self._aliases.items()}
         return catalog
 
-    def _name_of_item(self, item: Any, number: int) -> bytes | None:
-        """Tokens get no name. They also stand for entries with ids, and are found in the trie."""
-        if type(item) is str and item:
-            return name_of(item)
-        name, form, content = self.read_item(item, number)
-        if name is not None:
-            return name_of(name)
-        return name_of(content) if form < TOKEN_IDS else None
-
     def _find_trie(self, prefix: Prefix) -> Trie | None:
         if not self.has_text:
             return next(iter(self.tries.values()))
         if prefix not in self.tries and not (self.has_words or prefix.before_all):
             prefix = Prefix("")
         return self.tries.get(prefix)
+
+
+def _is_bare(item: Any) -> bool:
+    return type(item) is int or (type(item) is str and item != "")
+
+
+def _name(item: Parsed) -> bytes | None:
+    """Tokens get no name. They also stand for entries with ids, and are found in the trie."""
+    if item.id is not None:
+        return name_of(item.id)
+    return name_of(item.content) if item.form < TOKEN_IDS else None

@@ -60,19 +60,12 @@ class Struct:
         self.record: Any = self.array[0]
         self._writers = kind.writers
         self._kept: list[object] = []
-        self._write(fields)
+        self.set(**fields)
 
     def set(self, **fields: object) -> None:
         """Writes fields. An array goes into a `Ref`, and a `Struct` is copied into a nested
         record. The arrays that the record then points at live as long as this handle.
         """
-        self._write(fields)
-
-    def keep_alive(self, owner: object) -> None:
-        """Holds on to memory that the record points at by way of another array."""
-        self._kept.append(owner)
-
-    def _write(self, fields: dict[str, object]) -> None:
         memory, writers = self._memory, self._writers
         for name, value in fields.items():
             offset, write = writers[name]
@@ -84,3 +77,7 @@ class Struct:
                 write(memory, offset, value._memory)
             else:
                 write(memory, offset, value)
+
+    def keep_alive(self, owner: object) -> None:
+        """Holds on to memory that the record points at by way of another array."""
+        self._kept.append(owner)

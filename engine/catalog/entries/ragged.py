@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -18,8 +17,8 @@ class Ragged:
 
     @classmethod
     def of_bytes(cls, runs: Sequence[bytes]) -> Self:
-        bounds = np.fromiter(accumulate(map(len, runs), initial=0), np.int64, len(runs) + 1)
-        return cls(bounds, np.frombuffer(bytearray().join(runs), np.uint8))
+        values = np.frombuffer(bytearray().join(runs), np.uint8)
+        return cls(offsets(np.fromiter(map(len, runs), np.int64, len(runs))), values)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

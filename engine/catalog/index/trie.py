@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import chain
 
 import numpy as np
 
@@ -95,10 +95,9 @@ class Trie:
 
     def find(self, sequences: Sequence[Sequence[int]]) -> Ints:
         """Returns each sequence's node, or NONE."""
-        count = len(sequences)
-        bounds = np.fromiter(accumulate(map(len, sequences), initial=0), np.int64, count + 1)
+        bounds = offsets(list(map(len, sequences)))
         tokens = np.fromiter(chain.from_iterable(sequences), np.int64, bounds[-1])
-        return _follow(self.nodes, np.zeros(count, np.int64), tokens, bounds[:-1], bounds[1:])
+        return self.follow(np.zeros(len(sequences), np.int64), tokens, bounds[:-1], bounds[1:])
 
     def ending_at(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Returns (index into `nodes`, position) for every entry that ends at one of `nodes`."""

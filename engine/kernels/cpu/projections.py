@@ -44,7 +44,7 @@ class PanelLinear:
         weight = in_panels(functional.pad(weight, (0, -self.depth % LANES)))
         per_word = 1 if weight.dtype == torch.float32 else 2
         words = weight.reshape(len(weight), PANEL, -1, per_word).transpose(1, 2)
-        if is_narrow := _fits_bfloat16(weights.weight) and not quantize:
+        if is_narrow := not quantize and _fits_bfloat16(weights.weight):
             words = words.bfloat16()
         self.instruction = Fields(
             opcode=MULTIPLY,
