@@ -19,6 +19,7 @@ _GAUGES = {
     "cache_tokens": "Size of the key/value cache.",
     "cache_tokens_used": "Cache slots held by live requests.",
     "cache_tokens_peak": "The most cache slots ever held by live requests.",
+    "baseline_bytes": "Memory of the baselines that are kept.",
 }
 _COUNTERS = {
     "forward_passes": "Forward passes of the model.",

@@ -15,6 +15,7 @@ from .core.request import Request
 from .core.step import Core
 from .errors import Unavailable
 from .frontend.admission import Admission
+from .frontend.baselines import Baselines
 from .frontend.blocking import wait_for
 from .frontend.budget import Lease
 from .frontend.calls import call_for_each, checked_params, plain_prompt
@@ -69,6 +70,7 @@ class Engine:
             self._inbox.put(None)
             raise
         self._intake = Intake(Resources.of(core, self.processors, self.catalogs, self.options))
+        self._baselines = Baselines(self._intake, self.admission, self._start)
 
     async def generate(self, prompt: Prompt, params: Params | None = None) -> Result:
         return await (await self.submit(prompt, params)).result()
@@ -149,8 +151,11 @@ class Engine:
         arrived = arrived or time.monotonic()
         prepare = partial(self._intake.prepare, prompts, params, tenant)
         cost = cost_of(prompts, params, self.vocabulary, self.catalogs)
-        requests, lease = await self.admission.prepare(prepare, cost, len(prompts))
-        jobs = [job_for(r, report_on(r, self.vocabulary, lazy), self._withdraw) for r in requests]
+        finish = None
+        if isinstance(params, RankParams) and params.baseline:
+            finish = partial(self._baselines.attach, params, tenant)
+        requests, lease = await self.admission.prepare(prepare, cost, len(prompts), finish)
+        jobs = [self._job(request, lazy) for request in requests]
         if lease:
             _release_after(jobs, lease)
         for request, job in zip(requests, jobs, strict=True):
@@ -158,7 +163,9 @@ class Engine:
         return jobs
 
     def stats(self) -> Stats:
-        return replace(self._core.scheduler.stats, requests_waiting=self.admission.waiting)
+        waiting, baselines = self.admission.waiting, self._baselines.nbytes
+        stats = self._core.scheduler.stats
+        return replace(stats, requests_waiting=waiting, baseline_bytes=baselines)
 
     def check_health(self, patience: float) -> str | None:
         """Returns why the engine cannot serve, or None if it can.
@@ -185,6 +192,13 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _job(self, request: Request, lazy: bool = False) -> Job[Any]:
+        return job_for(request, report_on(request, self.vocabulary, lazy), self._withdraw)
+
+    def _start(self, request: Request) -> Job[Any]:
+        self._enqueue(request, job := self._job(request), time.monotonic())
+        return job
 
     def _enqueue(self, request: Request, job: Job[Any], arrived: float) -> None:
         request.submitted = arrived

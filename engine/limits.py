@@ -42,8 +42,13 @@ FILTER_VALUES = 10_000
 FILTER_CHARACTERS = 256 * 1024
 BOOSTS = 32
 BOOST = 1_000_000  # the greatest `by`
+CAPS = 8  # attributes in `max_per`
+BASELINE_PROMPTS = 128
+BASELINE_ENTRIES = 10_000  # Every one is scored after each of those prompts.
 PAGE_ENTRIES = 10_000
 
 # These are shared by all requests. A request that finds no room waits its turn.
 GRAMMAR_COMPILERS = 2  # child processes
-TABLE_BYTES = 256 << 20  # memory for the large tables of `stop` and `require`
+TABLE_BYTES = 256 << 20  # memory for the large tables of `stop`, `require` and `baseline`
+
+BASELINE_BYTES = 64 << 20  # of the baselines that are kept for later requests

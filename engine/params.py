@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from . import limits
-from .errors import InvalidRequest
+from .errors import InvalidRequest, quote
 from .plain import convert_fields, is_table
+from .results import SoftmaxOver
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so seeds 1 and 2 derive no seed in common
 
@@ -223,6 +224,9 @@ class RankParams(PromptParams):
     end: Literal["auto", "eos", "boundary", "none"] = "auto"
     length_penalty: float = 0.0
     max_rows: int | None = None
+    softmax_over: SoftmaxOver = "vocabulary"
+    max_per: Mapping[str, int] | None = None
+    baseline: Sequence[Prompt] | None = None
 
     def __post_init__(self) -> None:
         convert_fields(self, skip=["candidates"] if is_table(self.candidates) else ())
@@ -244,6 +248,24 @@ class RankParams(PromptParams):
             )
         ends = '"auto", "eos", "boundary" or "none"'
         _require(self.end in ("auto", "eos", "boundary", "none"), "end", f"must be {ends}")
+        rules = '"vocabulary", "level" or "catalog"'
+        _require(self.softmax_over in get_args(SoftmaxOver), "softmax_over", f"must be {rules}")
+        if self.max_per:
+            self._check_caps(self.max_per)
+        if self.baseline is not None:
+            self._check_baseline(self.baseline)
+
+    def _check_caps(self, caps: Mapping[str, int]) -> None:
+        _require(len(caps) <= limits.CAPS, "max_per", f"takes at most {limits.CAPS} attributes")
+        for attribute, most in caps.items():
+            rule = f"gives {quote(attribute)} the cap {quote(most)}; a cap is at least 1"
+            _require(most >= 1, "max_per", rule)
+
+    def _check_baseline(self, prompts: Sequence[Prompt]) -> None:
+        most = limits.BASELINE_PROMPTS
+        _require(1 <= len(prompts) <= most, "baseline", f"takes 1 to {most} prompts")
+        rule = "cannot be used with length_penalty: it already takes out what length costs an entry"
+        _require(not self.length_penalty, "baseline", rule)
 
 
 def nth_seed(seed: int | None, number: int) -> int | None:

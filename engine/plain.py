@@ -166,6 +166,6 @@ def _words(kind: Any) -> str:
             return (
                 "a mapping" if item in _OPEN else f"a mapping from {_words(key)} to {_words(item)}"
             )
-        return _WORDS[member]
+        return _WORDS.get(member) or f"a {member.__name__}"
 
     return " or ".join(words(member) for member in _members(kind) if member is not NoneType)

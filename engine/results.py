@@ -6,6 +6,7 @@ from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 End = Literal["eos", "boundary", "none"]
+SoftmaxOver = Literal["vocabulary", "level", "catalog"]
 Entry = str | int | list[int] | list[str]
 Attributes = dict[str, str | int | float | bool | list[str]]
 
@@ -109,7 +110,8 @@ class Ranked:
     token_ids: list[int]
     logprob: float  # the model's logprob of all the id's entries together, including their ends
     score: float
-    probability: float  # among the legal entries; a lower bound unless all of them were scored
+    # Among the legal entries, and after any baseline. A lower bound unless all of them were scored.
+    probability: float
     attributes: Attributes | None = None  # of its likeliest entry, if the catalog has any
 
 
@@ -162,6 +164,7 @@ class Stats:
     cache_tokens: int = 0
     cache_tokens_used: int = 0  # held by live requests
     cache_tokens_peak: int = 0
+    baseline_bytes: int = 0
     forward_passes: int = 0
     preemptions: int = 0
     prompt_tokens: int = 0

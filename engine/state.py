@@ -13,13 +13,14 @@ from .jit.records import F32, F64, I8, I32, I64, Flag, Record, Ref, Struct
 # The treatments: what a request needs done with its rows of logits. A step sorts its requests by
 # treatment, so that each kind of work is one run of rows.
 (
+    SPARSE_ALL_LEGAL,  # Like ALL_LEGAL, but only its support needs logits.
     ALL_LEGAL,  # The search gets the value of every legal token, not just the best ones.
     PLAIN,  # The rows go straight to the selection kernel.
     LOGPROBS,  # The model's own log-probabilities are read as well.
     LOGPROBS_AND_EDITS,
     EDITS,  # Whole rows are changed first: by biases, penalties, plugins or noise.
-    SPARSE,  # Like PLAIN, but only the legal tokens need logits.
-) = range(6)
+    SPARSE,  # Like PLAIN, but only its support or its legal tokens need logits.
+) = range(7)
 
 
 class Node(Record):
@@ -36,7 +37,7 @@ class Node(Record):
     perturbed: F32
     drawn: F32
 
-    trie_node: I32  # where it stands in the request's catalog
+    trie_node: I32  # where it stands in the request's catalog; NONE before one that begins late
     slot: I32  # holds its keys and values, while it is computed and has users
     users: I32  # a reference count: what the search holds here, and the children that have users
     next: I32  # the node that the request made after this one

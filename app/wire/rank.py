@@ -5,18 +5,32 @@ from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, cast
 from uuid import uuid4
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from ...engine import limits
 from ...engine.outputs.columns import fields_of
 from ...engine.params import Prompt, RankParams
-from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUsage
-from .body import Json, Neutral, expects
+from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUsage, SoftmaxOver
+from .body import Items, Json, Neutral, expects
 from .generate import GenerateRequest
-from .messages import ChatFields
+from .messages import ChatFields, Message, Messages, count_items
 from .search import Integer, PromptFields, TokenIds
 
 _PARAMS = {field.name for field in fields(RankParams)}
+_BaselinePrompt = Annotated[
+    str | TokenIds | Messages, expects("text, a list of token ids or a list of messages")
+]
+
+
+def _count_prompts(baseline: object) -> object:
+    """Refuses too many prompts or messages before validation, which takes far longer."""
+    if isinstance(baseline, list):
+        if len(baseline) > limits.BASELINE_PROMPTS:
+            raise ValueError(f"takes 1 to {limits.BASELINE_PROMPTS} prompts")
+        chats = (item for item in baseline if item and type(item) is list and type(item[0]) is dict)
+        count_items([message for chat in chats for message in chat])
+    return baseline
 
 
 class RankRequest(ChatFields, PromptFields):
@@ -61,12 +75,24 @@ class RankRequest(ChatFields, PromptFields):
     """score = logprob / length ** length_penalty."""
     max_rows: Integer | None = None
     """The most logit rows to spend. Past it come the best results found, and a warning."""
+    softmax_over: SoftmaxOver = RankParams.softmax_over
+    """What a token's probability is a share of: all tokens, its level's, or its siblings."""
+    max_per: Annotated[dict[str, Integer], expects('an object such as {"brand": 2}')] | None = None
+    """The most results that may share a value of an attribute, such as {"brand": 2}."""
+    baseline: Annotated[Items[_BaselinePrompt], BeforeValidator(_count_prompts)] | None = None
+    """Typical prompts. Each entry's mean logprob after them is subtracted from its score."""
     cache_salt: str | None = None
     """Only requests with the same salt share cached prompts."""
 
     def translate(self) -> tuple[Prompt, RankParams]:
         given = {name: value for name, value in self if name in _PARAMS}
+        given["baseline"] = self.baseline and list(map(self._as_prompt, self.baseline))
         return self.prompt_or_chat(self.prompt), RankParams(**given)
+
+    def _as_prompt(self, item: Any) -> Prompt:
+        """A chat of the baseline is rendered as the request's own is."""
+        is_chat = item and isinstance(item[0], Message)
+        return self.chat_of(item) if is_chat else item
 
 
 class RankedEntry(TypedDict):

@@ -21,10 +21,12 @@ from ..search.beam.step import advance_beams, cut_short
 from ..search.boundary import find_boundaries
 from ..search.candidates import read_candidates
 from ..search.pieces import cut_into_pieces
+from ..search.rank.baseline import apply_baseline
 from ..search.rank.expand import begin_ranking, plan_ranking
 from ..search.rank.ranking import conclude, free_vectors
 from ..search.rank.state import RankState
 from ..search.rank.step import advance_rankings, read_rankings
+from ..search.support import find_support
 from ..search.table import build_table, find_ready, listed_indices
 from ..state import REQUEST, Forest
 from .pack import pack
@@ -52,6 +54,7 @@ def warm_up() -> None:
     judge(forest, table.rows, table.groups, candidates)
     advance_beams(forest, table.group_bounds, table.groups, candidates, 1, 0.0)
     find_boundaries(forest, table.rows, none)
+    find_support(forest, table.rows)
     cut_short(forest, 0, none, none)
     release_branches(forest, 0)
     join_arrays(np.empty((0, 2), np.int64))
@@ -62,6 +65,7 @@ def warm_up() -> None:
     read_rankings(thread_count(), forest, zero, table.rows, table.lists, values, values)
     advance_rankings(forest, table.request_indices, 0)
     listed_indices(table.rows, table.lists, none, 1)
-    conclude(rankings, request_indices)
+    conclude(rankings, 0)
+    apply_baseline(rankings, none, np.empty((0, 0), np.float32), np.empty(0))
     free_vectors(rankings)
     warm_up_catalogs()

@@ -1,7 +1,7 @@
 """Who may wait, and in which thread and within what memory a request is prepared."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
@@ -49,22 +49,31 @@ class Admission:
                 self._unprepared -= count
 
     async def prepare(
-        self, prepare: Callable[[Checkpoint], T], cost: Cost, count: int
+        self,
+        prepare: Callable[[Checkpoint], T],
+        cost: Cost,
+        count: int,
+        finish: Callable[[T], Awaitable[None]] | None = None,
     ) -> tuple[T, Lease | None]:
-        """Prepares `count` requests. The caller releases the lease when they have all ended."""
-        if not cost.work:
+        """Prepares `count` requests, which keep their places until `finish` is done with them too.
+        The caller releases the lease when they have all ended.
+        """
+        if not (cost.work or finish):
             self.check_room(count)
             return prepare(self._check_engine), None
         with self.places(count):
             lease = await self._tables.take(cost.memory) if cost.memory else None
             try:
-                return await self._in_lane(prepare, cost), lease
+                prepared = await self.in_lane(prepare, cost)
+                if finish:
+                    await finish(prepared)
+                return prepared, lease
             except BaseException:
                 if lease:
                     lease.release()
                 raise
 
-    async def _in_lane(self, prepare: Callable[[Checkpoint], T], cost: Cost) -> T:
+    async def in_lane(self, prepare: Callable[[Checkpoint], T], cost: Cost) -> T:
         is_wanted = True
 
         def checkpoint() -> None:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from typing import cast
 
+from .. import limits
 from ..catalog.store import Catalogs
 from ..inputs.ranking import catalog_spec
 from ..params import Chat, Params, Prompt, RankParams
 from ..plain import text_size
 from ..processors.registry import kind_of
 from ..processors.specs import Spec, arguments_of
+from ..search.rank.baseline import Baseline
 from ..tokenizer.vocabulary import Vocabulary
 from .lanes import MOST_LIGHT
 
@@ -38,9 +41,10 @@ class _Fields:
 
     specs: Sequence[Spec]
     others: Sequence[object]  # texts and objects
-    numbers: Sequence[Sized] = ()
+    numbers: Sequence[Sized] = ()  # flat, so their length is their size
     stops: Sequence[str] = ()
     scans_catalog: bool = False
+    memory: int = 0  # beyond that of its processors and stop strings
 
 
 def cost_of(
@@ -50,6 +54,8 @@ def cost_of(
     catalogs: Catalogs,
 ) -> Cost:
     fields = _fields(params, catalogs)
+    if fields.memory > _SMALL_TABLES:
+        return Cost(HEAVY, fields.memory)
     if fields.scans_catalog:
         return Cost(HEAVY)
     processors = [(kind_of(spec), arguments_of(spec)) for spec in fields.specs]
@@ -77,13 +83,17 @@ def _fields(params: Params | RankParams, catalogs: Catalogs) -> _Fields:
         lists = params.logit_bias, params.stop_token_ids, params.allowed_token_ids or ()
         texts = params.prediction, params.constrain_after
         return _Fields(params.logits_processors, texts, (*lists, params.widths), params.stops)
-    # A filter or a boost may have a whole column to scan, and a first ranking finds the aliases.
-    scans = params.catalog is not None and (
-        params.filter is not None
-        or bool(params.boost)
-        or not catalogs.get(params.catalog).is_ready_to_rank
-    )
-    return _Fields([catalog_spec(params)], [params.boost], scans_catalog=scans)
+    named = None if params.catalog is None else catalogs.get(params.catalog)
+    # These fields may have a whole column to scan, and a first ranking finds the aliases.
+    reads_column = params.filter is not None or bool(params.boost or params.max_per)
+    scans = named is not None and (reads_column or not named.is_ready_to_rank)
+    if not (prompts := params.baseline):
+        return _Fields([catalog_spec(params)], [params.boost], scans_catalog=scans)
+    entries = named.size if named else len(cast(Sized, params.candidates))
+    memory = Baseline.bytes_for(len(prompts), min(entries, limits.BASELINE_ENTRIES))
+    chats = [vars(prompt) for prompt in prompts if isinstance(prompt, Chat)]
+    flat = [prompt for prompt in prompts if not isinstance(prompt, Chat)]
+    return _Fields([catalog_spec(params)], [params.boost, chats], flat, (), scans, memory)
 
 
 def _is_small(prompt: Prompt, salt: str | None) -> bool:

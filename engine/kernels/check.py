@@ -18,6 +18,7 @@ from .interface import (
     Scoring,
     Select,
     SelectionTable,
+    Support,
     Weights,
     decode_keys,
 )
@@ -90,17 +91,19 @@ def check_select(select: Select, device: torch.device) -> None:
     for vocab in (5008, 5003):  # Triton compiles aligned rows and others separately.
         # On a coarse grid, candidates either tie exactly or are too far apart for rounding.
         (logits,) = upload([(random.normal(0, 8, (6, vocab)).round() / 4).astype("f4")], device)
+        tokens, starts = random.permutation(vocab)[:90].astype(np.int32), np.array([-1] * 8 + [0])
         table = SelectionTable(
-            rows=np.array([5, 0, 1, 2, 4, 3, 1, 0]),
-            sums=-random.random(8, np.float32),
-            normalize=np.array([1, 1, 2, 1, 0, 2, 1, 2]),
-            mask_rows=np.array([-1, 0, 1, -1, 1, 0, -1, -1]),
+            rows=np.array([5, 0, 1, 2, 4, 3, 1, 0, 2]),
+            sums=-random.random(9, np.float32),
+            normalize=np.array([1, 1, 2, 1, 0, 2, 1, 2, 1]),
+            mask_rows=np.array([-1, 0, 1, -1, 1, 0, -1, -1, -1]),
             masks=random.integers(0, 1 << 32, (2, -(-vocab // 32)), np.uint32),
-            list_starts=np.array([-1] * 6 + [0, 30]),
-            list_stops=np.array([-1] * 6 + [40, 50]),
-            lists=random.permutation(vocab)[:50].astype(np.int32),
-            group_bounds=np.array([0, 4, 5, 6, 8]),
-            counts=np.array([24, 2, 3, 9]),
+            list_starts=np.array([-1] * 6 + [0, 30, 45]),
+            list_stops=np.array([-1] * 6 + [40, 50, 50]),
+            lists=tokens[:50],
+            group_bounds=np.array([0, 4, 5, 6, 8, 9]),
+            counts=np.array([24, 2, 3, 9, 2]),
+            support=Support(starts, np.where(starts < 0, -1, 90), tokens),
         )
         keys = download([select(logits, table).keys, reference.select(logits, table).keys])
         (sums, indices), (right_sums, right_indices) = map(decode_keys, keys)

@@ -190,8 +190,23 @@ class Normalize(IntEnum):
     """How a row of logits is normalized before it is added to its beam's cumulative logprob."""
 
     NOTHING = 0
-    ALL = 1  # log-softmax, then the mask
+    ALL = 1  # log-softmax, over the row's support if it has one, then the mask
     LEGAL = 2  # the mask, then log-softmax; masked logits may hold anything, even NaN
+
+
+@dataclass(frozen=True)
+class Support:
+    """For some rows, the only tokens that have a probability. Their other logits may hold anything.
+
+    A row's legal tokens lie within its support. Rows may share a run of `tokens`.
+    """
+
+    starts: Ints  # [n] where the row's run of `tokens` starts, or -1 for the whole vocabulary
+    stops: Ints  # [n]
+    tokens: Ints  # int32, distinct within a run
+
+    def of(self, rows: slice) -> "Support":
+        return Support(self.starts[rows], self.stops[rows], self.tokens)
 
 
 @dataclass(frozen=True)
@@ -212,6 +227,21 @@ class SelectionTable:
     lists: Ints  # int32 tokens, distinct within a run
     group_bounds: Ints  # [groups + 1] each group is a non-empty run of the n rows
     counts: Ints  # [groups] how many candidates each wants
+    support: Support | None = None
+
+    def softmax_lists(self) -> Support:
+        """Returns the rows that are normalized over a list: their legal one, or their support.
+
+        Its tokens begin with `lists`.
+        """
+        is_own = self.normalize == Normalize.LEGAL
+        starts, stops = np.where(is_own, [self.list_starts, self.list_stops], -1)
+        if self.support is None:
+            return Support(starts, stops, self.lists)
+        support, first = self.support, len(self.lists)
+        uses = (self.normalize == Normalize.ALL) & (support.starts >= 0)
+        starts[uses], stops[uses] = first + support.starts[uses], first + support.stops[uses]
+        return Support(starts, stops, np.concatenate([self.lists, support.tokens]))
 
     def listed(self) -> tuple[Ints, Ints]:
         """Returns the rows and tokens of all list entries, as two parallel arrays."""

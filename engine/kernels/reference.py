@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..arrays import Array, Ints
+from ..arrays import Array, Ints, expand
 from .eager import run_eagerly
 from .interface import (
     NO_CANDIDATE,
@@ -27,6 +27,7 @@ from .interface import (
     Scoring,
     Selected,
     SelectionTable,
+    Support,
     Weights,
 )
 from .transfer import upload
@@ -187,16 +188,30 @@ def legal_tokens(table: SelectionTable, vocab: int, device: torch.device) -> Ten
     return legal.index_put_((rows, tokens.long()), legal.new_ones(()))
 
 
+def supported_tokens(support: Support, vocab: int, device: torch.device) -> Tensor:
+    """Returns a bool [rows, vocab] mask of each row's support."""
+    starts, firsts, owners = np.unique(support.starts, return_index=True, return_inverse=True)
+    runs, places = expand(starts, support.stops[firsts])
+    arrays: list[Array] = [starts < 0, runs, support.tokens[places], owners]
+    is_whole, runs_of_tokens, tokens, runs_of_rows = upload(arrays, device)
+    inside = is_whole[:, None].repeat(1, vocab)
+    return inside.index_put_((runs_of_tokens, tokens.long()), inside.new_ones(()))[runs_of_rows]
+
+
 def select(logits: Tensor, table: SelectionTable) -> Selected:
     vocab, device = logits.shape[1], logits.device
     rows, sums, normalize = upload([table.rows, table.sums, table.normalize], device)
     legal, stride = legal_tokens(table, vocab, device), max(1, _PIECE // vocab)
+    support = supported_tokens(table.support, vocab, device) if table.support else None
     groups, totals = [], []
     for (first, last), count in zip(pairwise(table.group_bounds), table.counts, strict=True):
         best = torch.full((int(count),), NO_CANDIDATE, device=device)
         for start in range(first, last, stride):
             piece = slice(start, min(start + stride, last))
-            scores, total = _normalized(logits[rows[piece]], legal[piece], normalize[piece, None])
+            values = logits[rows[piece]]
+            if support is not None:
+                values.masked_fill_(~support[piece], -math.inf)
+            scores, total = _normalized(values, legal[piece], normalize[piece, None])
             keys = _encode_keys((scores + sums[piece, None]).flatten(), int(start - first) * vocab)
             best = torch.cat([best, keys]).topk(len(best)).values
             totals.append(total[:, 0])

@@ -15,16 +15,16 @@ class Logits:
         self._model, self.piece_rows, self._count = model, model.piece_rows, hidden.shape[0]
         # The rows of drafts may be read after another pass has overwritten `hidden`.
         self._hidden = hidden.clone() if with_drafts else hidden
-        # Drafts are read a few rows at a time, and the head's weights should be read once.
-        fits = with_drafts and self._count <= model.piece_rows
-        self._all = model.project(hidden) if fits else None
+        # Drafts are read a few rows at a time, and the whole head should be read only once.
+        self._keeps_all = with_drafts and self._count <= model.piece_rows
+        self._all: Tensor | None = None
 
     def __len__(self) -> int:
         return self._count
 
     def evict(self) -> None:
         """Gives up the model's logits buffer to another pass. Rows are then computed on demand."""
-        self._all = None
+        self._keeps_all, self._all = False, None
 
     def take(
         self,
@@ -40,6 +40,8 @@ class Logits:
         With `distinct`, the logits are exactly `rows` in order, even if a row is asked for twice,
         and the caller may modify them.
         """
+        if self._keeps_all and self._all is None and columns is None:
+            self._all = self._model.project(self._hidden)
         if self._all is None and are_consecutive:  # the usual case, which needs no search or copy
             first, count = int(rows[0]), len(rows)
             hidden = self._hidden if count == self._count else self._hidden[first : first + count]

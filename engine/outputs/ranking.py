@@ -57,16 +57,15 @@ class RankReport(Report[RankResult]):
         if ranking.catalog.end == "eos":
             for tokens, end in zip(sequences, leaders["end_token"].tolist(), strict=True):
                 tokens.extend([end] * (end != NONE))
-        logprobs, total = leaders["logprob"].tolist(), outcome.log_mass[1]
         return from_columns(
             Ranked,
             len(leaders),
             catalog.labels(entries),
             texts,
             sequences,
-            logprobs,
+            leaders["logprob"].tolist(),
             leaders["score"].tolist(),
-            [math.exp(logprob - total) if logprob < total else 1.0 for logprob in logprobs],
+            outcome.probabilities,
             catalog.attributes(entries) or repeat(None),
         )
 

@@ -157,7 +157,7 @@ class Constraint(Restriction):
         return None
 
     def trie_nodes(self, states: Array) -> Ints:
-        """Returns where each beam stands in `trie`."""
+        """Returns where each beam stands in `trie`, or NONE if it has yet to enter."""
         return states
 
     def is_free(self, states: Array) -> Bools | None:

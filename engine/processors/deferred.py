@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import Array, Bools, Ints
+from ..arrays import NONE, Array, Bools, Ints
 from ..params import Params
 from .base import Constraint, Goal, Naming, Plan
 from .marker import PASSED, Marker
@@ -78,7 +78,7 @@ class Deferred(Constraint):
         return self._inner.entries_of(list(map(self._marker.rest, outputs)))
 
     def trie_nodes(self, states: Array) -> Ints:
-        return self._inner.trie_nodes(states["inner"])
+        return np.where(_inside(states), self._inner.trie_nodes(states["inner"]), NONE)
 
 
 class DeferredGoal(Deferred, Goal):

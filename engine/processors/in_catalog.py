@@ -1,5 +1,6 @@
 """The `catalog` constraint."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from ..catalog.query.scope import Item, Query, Scope
 from ..catalog.query.walk import TrieView
 from ..errors import InvalidRequest
 from ..params import Params
-from ..results import End, Entry
+from ..results import End, Entry, SoftmaxOver
 from .base import Constraint, Naming, Setting
 from .mask import Mask
 from .specs import Arguments
@@ -27,9 +28,17 @@ class InCatalog(Constraint):
 
     @classmethod
     def is_quick(cls, args: Arguments) -> bool:
-        """Inline entries have to be spelled, and a filter may have a whole column to scan."""
-        is_named = args.get("entries") is None and args.get("filter") is None
-        return is_named and _are_few_ids(args.get("include")) and _are_few_ids(args.get("exclude"))
+        """Inline entries have to be spelled. A filter or the levels may take a pass over all."""
+        scans = args.get("filter") is not None or args.get("softmax_over") == "level"
+        if scans or args.get("entries") is not None:
+            return False
+        return _are_few_ids(args.get("include")) and _are_few_ids(args.get("exclude"))
+
+    @classmethod
+    def check_together(cls, each: Sequence[Arguments]) -> None:
+        if any(args.get("softmax_over", "vocabulary") != "vocabulary" for args in each[1:]):
+            message = "catalog: only the first catalog of a request may set softmax_over."
+            raise InvalidRequest(message, "logits_processors")
 
     def __init__(
         self,
@@ -42,6 +51,7 @@ class InCatalog(Constraint):
         exclude: list[Item] | None = None,
         skip_unspellable: bool = False,
         filter: dict[str, Any] | None = None,
+        softmax_over: SoftmaxOver = "vocabulary",
     ) -> None:
         if (name is None) == (entries is None):
             raise InvalidRequest("give either name or entries.")
@@ -65,7 +75,7 @@ class InCatalog(Constraint):
         self._check_end(self.end, setting)
         if self.end == "boundary":
             self.closers = setting.vocabulary.closers(setting.output_start.closers)
-        self.trie = scope.view(self.end != "none")
+        self.trie = scope.view(self.end != "none", softmax_over)
         self.fits_start, self.warning = scope.fits_start, scope.warning
         self.beginnings = scope.beginnings(setting.output_start)
         self.longest = scope.trie.longest + self.trie.scores_end
@@ -79,6 +89,12 @@ class InCatalog(Constraint):
             setting.vocabulary.require_tokenizer('end "boundary"')
 
     def check(self, params: Params) -> None:
+        if self.trie.has_support and params.renormalize:
+            raise InvalidRequest(
+                "catalog: softmax_over and renormalize both say what a token's probability is a "
+                "share of. Leave one out.",
+                "renormalize",
+            )
         if self.scope.trie.is_nested and not self.trie.scores_end and params.stochastic_beams:
             raise InvalidRequest(
                 'catalog: some entries begin others, so under end "none" their probabilities '

@@ -56,9 +56,8 @@ def find_boundaries(forest: Forest, rows: Array, columns: Ints) -> tuple[Ints, B
     found, count = np.empty(len(rows), np.int64), 0
     for at in range(len(rows)):
         request = forest.requests[rows[at].request_index]
-        if request.output.sums_ends and is_entry(
-            request.catalog, forest.nodes[rows[at].node].trie_node
-        ):
+        node = forest.nodes[rows[at].node].trie_node
+        if request.output.sums_ends and node != NONE and is_entry(request.catalog, node):
             found[count] = at
             count += 1
     ends = np.empty((count, len(columns)), np.bool_)

@@ -3,6 +3,7 @@
 `launch` does not wait for the device. `collect` does, with one read-back for the whole table.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import NONE, Array, Bools, Floats, Ints
-from ..kernels.interface import Select, SelectionTable
+from ..kernels.interface import Normalize, Select, SelectionTable, Support
+from ..kernels.reference import supported_tokens
 from ..kernels.transfer import Download, upload
 from ..model.logits import Logits
 from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, PLAIN, SPARSE, Forest
@@ -20,6 +22,7 @@ from .candidates import read_candidates
 from .edits import Edits, RunPlugins
 from .offers import Offers
 from .pieces import cut_into_pieces
+from .support import find_support
 from .table import RowTable, listed_indices
 
 
@@ -102,6 +105,7 @@ class _Piece:
     group_bounds: Ints  # these two as in `SelectionTable`
     counts: Ints
     are_consecutive: bool  # Its rows are one run among the logits.
+    is_sparse: bool  # So is the treatment of all its rows.
 
 
 class Selection:
@@ -115,6 +119,7 @@ class Selection:
         self._all_legal = slice(0, starts[PLAIN])
         self._reported = slice(starts[LOGPROBS], starts[EDITS])
         self._edited = slice(starts[LOGPROBS_AND_EDITS], starts[SPARSE])
+        self._read_whole = slice(starts[LOGPROBS], starts[SPARSE])  # reported, edited or both
         self._has_stochastic_beams = self._edited.start < self._edited.stop and bool(
             forest.requests["sampling"]["is_stochastic"][table.request_indices].any()
         )
@@ -126,9 +131,9 @@ class Selection:
             self._forest.requests, table.row_bounds, table.rows, table.groups, logits.piece_rows
         )
         start = first_run = 0
-        for stop, stop_run, are_consecutive in pieces.tolist():
+        for stop, stop_run, *flags in pieces.tolist():
             bounds = self._run_rows[first_run : stop_run + 1] - start
-            piece = _Piece(slice(start, stop), bounds, counts[first_run:stop_run], are_consecutive)
+            piece = _Piece(slice(start, stop), bounds, counts[first_run:stop_run], *flags)
             self._launch_piece(piece, logits, select, run_plugins)
             start, first_run = stop, stop_run
         self._download = self._readings.download()
@@ -163,14 +168,20 @@ class Selection:
     ) -> None:
         rows, readings = self._table.rows[piece.rows], self._readings
         reported, edited = _within(self._reported, piece.rows), _within(self._edited, piece.rows)
-        is_sparse = piece.rows.start >= self._table.treatment_rows[SPARSE]
+        support, whole = None, _within(self._read_whole, piece.rows)
+        if rows["has_support"].any():
+            support = find_support(self._forest, rows)
+        confines = support is not None and whole.start < whole.stop
         values, places = logits.take(
             rows["logits"],
-            self._legal_columns(rows) if is_sparse else None,
-            # Edits and boundaries change logits in place, so no two rows may then share theirs.
-            distinct=edited.start < edited.stop or self._ending_tokens is not None,
+            self._needed_columns(rows, support, piece.is_sparse),
+            # These change logits in place, so no two rows may then share theirs.
+            distinct=confines or edited.start < edited.stop or self._ending_tokens is not None,
             are_consecutive=piece.are_consecutive,
         )
+        if support and confines:  # To whatever reads a whole row, other tokens are impossible.
+            inside = supported_tokens(support.of(whole), self._vocab, values.device)
+            values[whole].masked_fill_(~inside, -math.inf)
         table = SelectionTable(
             rows=places,
             sums=rows["sum"],
@@ -182,6 +193,7 @@ class Selection:
             lists=self._table.lists,
             group_bounds=piece.group_bounds,
             counts=piece.counts,
+            support=support,
         )
 
         own = drawn = None
@@ -258,14 +270,18 @@ class Selection:
         legal[:, edited] = NONE
         return with_legal(legal), drawn
 
-    def _legal_columns(self, rows: Array) -> Ints | None:
-        """Returns the only columns that sparse rows will read, or None if those are many."""
-        table, listed = self._table, rows[rows["list_start"] >= 0]
-        words = np.bitwise_or.reduce(table.masks[rows["mask"][rows["mask"] >= 0]], axis=0)
-        is_legal = np.unpackbits(words.view(np.uint8), count=self._vocab, bitorder="little")
-        if len(listed):
-            is_legal[table.lists[listed[0]["list_start"] : listed[-1]["list_stop"]]] = 1
-        columns = np.flatnonzero(is_legal)
+    def _needed_columns(self, rows: Array, support: Support | None, is_sparse: bool) -> Ints | None:
+        """Returns the only columns of logits that these rows read, or None if those are many."""
+        table, others = self._table, rows[~rows["has_support"]] if support else rows
+        if len(others) and not (is_sparse and (others["normalize"] == Normalize.LEGAL).all()):
+            return None
+        words = np.bitwise_or.reduce(table.masks[others["mask"][others["mask"] >= 0]], axis=0)
+        is_read = np.unpackbits(words.view(np.uint8), count=self._vocab, bitorder="little")
+        if len(listed := others[others["list_start"] >= 0]):
+            is_read[table.lists[listed[0]["list_start"] : listed[-1]["list_stop"]]] = 1
+        if support:
+            is_read[support.tokens] = 1
+        columns = np.flatnonzero(is_read.view(np.bool_))
         return columns if len(columns) <= self._vocab // 4 else None
 
     def _at_keys(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..arrays import NONE, Array, Ints
 from ..catalog.index.trie import TRIE_NODE
-from ..catalog.query.walk import has_catalog, is_entry, is_open
+from ..catalog.query.walk import OVER_VOCABULARY, has_catalog, is_entry, is_open
 from ..jit.decorators import compiled, jit_helper
 from ..jit.pointers import view
 from ..jit.records import F32, F64, I8, I32, Flag, Record
@@ -26,6 +26,7 @@ class Row(Record):
     sum: F32  # is added to its values
     normalize: I8
     is_forced: Flag  # The checkpoint demands this step's token, which costs a beam nothing.
+    has_support: Flag  # Its softmax is over some tokens only; see `support.py`.
     mask: I32  # these three as in `SelectionTable`
     list_start: I32
     list_stop: I32
@@ -180,7 +181,7 @@ def _repeats(request: RequestState) -> int:
 @jit_helper
 def _most_listed(forest: Forest, request: RequestState) -> int:
     trie, count = view(request.catalog.trie, TRIE_NODE), int(request.beam_count)
-    for beam in view(request.beams, BEAM)[: request.beam_count if len(trie) else 0]:
+    for beam in view(request.beams, BEAM)[: request.beam_count * has_catalog(request.catalog)]:
         node = forest.nodes[beam.node].trie_node
         count += trie[node + 1].first_child - trie[node].first_child
         count += len(view(request.output.end_tokens, np.int32))
@@ -191,6 +192,7 @@ def _most_listed(forest: Forest, request: RequestState) -> int:
 def _fill_rows(forest: Forest, request_index: int, first_logits: int, rows: Array) -> None:
     request = forest.requests[request_index]
     is_forced = forced_token(request) != NONE
+    has_support = request.catalog.softmax_over != OVER_VOCABULARY and not is_forced
     if request.sampling.treatment == EDITS or request.sampling.treatment == LOGPROBS_AND_EDITS:
         normalize = _NOTHING
     else:
@@ -209,6 +211,7 @@ def _fill_rows(forest: Forest, request_index: int, first_logits: int, rows: Arra
         if request.sampling.is_stochastic:
             row.sum = forest.nodes[beam.node].perturbed
         row.normalize, row.is_forced = normalize, is_forced
+        row.has_support = has_support and forest.nodes[beam.node].trie_node != NONE
 
 
 @jit_helper

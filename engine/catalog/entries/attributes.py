@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ... import limits
-from ...arrays import Bools, Floats, Ints
+from ...arrays import Bools, Floats, Ints, offsets
 from ...errors import InvalidEntry, quote
 from ...plain import is_null, plain
 from ...results import Attributes
 from ...tables import cells
 from ...tables.dates import is_time
+from .ragged import Ragged
 from .schema import (
     KINDS,
     Attribute,
@@ -101,6 +102,13 @@ class Columns:
         """Returns an attribute as floats. True becomes 1, and a missing value 0."""
         numbers: Floats = self.arrays[name].cast(pa.float64()).fill_null(0).to_numpy()
         return numbers
+
+    def codes(self, name: str) -> Ragged:
+        """Returns each row's values, or items of a list, as int32 numbers. Equal ones share one."""
+        array = self.arrays[name]
+        sizes = pc.list_value_length(array) if self.has(name, "list") else array.is_valid()
+        codes = pc.dictionary_encode(self._values(name).drop_null()).indices
+        return Ragged(offsets(sizes.cast(pa.int64()).fill_null(0).to_numpy()), np.array(codes))
 
     def present(self, name: str) -> Bools:
         return _as_flags(self.arrays[name].is_valid())

@@ -7,7 +7,8 @@ its number until the next merge.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -119,6 +120,30 @@ class EntryTable:
             for _, part in self._parts()
         ]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def codes(self, attribute: str) -> Ragged:
+        """Returns `Columns.codes` for the base's rows and then the overlay's."""
+        from .attributes import Columns
+
+        kind, parts = self.schema[attribute].kind, [part for _, part in self._parts()]
+        columns = [
+            Columns({attribute: part.attributes.arrays[attribute]})
+            if part.attributes and part.attributes.has(attribute, kind)
+            else None
+            for part in parts
+        ]
+        return Columns.join(columns, list(map(len, parts))).codes(attribute)
+
+    @cached_property
+    def content_digest(self) -> bytes:
+        """Is equal for tables with the same texts and tokens in the same order, whatever their ids
+        and attributes.
+        """
+        rows, parts = self.rows[self.rows != NONE], [part for _, part in self._parts()]
+        forms = np.concatenate([part.forms for part in parts])[rows]
+        contents = Ragged.join([part.contents for part in parts]).take(rows)
+        arrays = np.array([len(rows)]), forms, contents.bounds, contents.values
+        return sha256(b"".join(map(np.ndarray.tobytes, arrays))).digest()
 
     def rows_of(self, entries: Ints) -> Ints:
         return self.rows[entries] if self.overlay else entries

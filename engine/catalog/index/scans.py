@@ -7,14 +7,16 @@ from typing import Protocol
 
 import numpy as np
 
-from ...arrays import Array, Bools, Floats
+from ... import limits
+from ...arrays import NONE, Array, Bools, Floats, Ints
 from ...jit.pointers import reference_to
 from ..entries.table import EntryTable
 from .bitmap import NO_BITMAP, to_bitmap
 from .peaks import BLOCK, TERM, find_peaks
 from .trie import Trie
 
-# A bitmap and a set of peaks take a quarter of a byte for each entry, and an attribute eight.
+# For each entry, a bitmap or a set of peaks takes a quarter of a byte, an attribute's numbers
+# eight, and its codes four unless it holds lists.
 _CACHED_FILTERS, _CACHED_ATTRIBUTES = 64, 4
 
 
@@ -33,6 +35,16 @@ class Terms:
     columns: list[Array]  # which the records point at
 
 
+@dataclass(frozen=True)
+class Codes:
+    """An attribute's values, as in `Columns.codes`."""
+
+    bounds: Ints  # [positions + 1] into `values`; empty if no entry has several values
+    values: Ints  # Without `bounds`, each position has one here, or NONE.
+    longest: int  # the most values that an entry has
+    distinct: int  # at least as many as there are different ones
+
+
 class Scans:
     """One catalog version's cache. It does not refer back to that, so both are freed at once."""
 
@@ -40,6 +52,7 @@ class Scans:
         self._size = len(trie.order)
         self.passing = lru_cache(_CACHED_FILTERS)(partial(_passing, entries, trie))
         self._values = lru_cache(_CACHED_ATTRIBUTES)(partial(_values, entries, trie))
+        self.codes = lru_cache(limits.CAPS)(partial(_codes, entries, trie))
         self._peaks = lru_cache(_CACHED_FILTERS)(_place_for_peaks)
 
     def terms(self, rules: tuple[Rule, ...]) -> Terms:
@@ -73,3 +86,13 @@ def _passing(entries: EntryTable, trie: Trie, filter: Predicate) -> Array:
 def _values(entries: EntryTable, trie: Trie, attribute: str) -> Floats:
     by_row = entries.scan(attribute, lambda columns: columns.numbers(attribute), np.float64)
     return by_row.take(entries.rows_of(trie.order))
+
+
+def _codes(entries: EntryTable, trie: Trie, attribute: str) -> Codes:
+    codes = entries.codes(attribute).take(entries.rows_of(trie.order))
+    lengths, distinct = codes.lengths, int(codes.values.max(initial=0)) + 1
+    if (longest := int(lengths.max())) > 1:
+        return Codes(codes.bounds, codes.values, longest, distinct)
+    values = np.full(len(lengths), NONE, np.int32)
+    values[lengths > 0] = codes.values
+    return Codes(np.empty(0, np.int64), values, longest, distinct)

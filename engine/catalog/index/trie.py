@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -10,6 +11,7 @@ from ...arrays import NONE, Array, Bools, Ints, expand, offsets
 from ...jit.decorators import compiled, compiled_without_gil, jit_helper
 from ...jit.records import I16, I32, Record
 from ..entries.ragged import Ragged
+from .levels import Levels, find_levels
 
 
 class TrieNode(Record):
@@ -79,6 +81,10 @@ class Trie:
     @property
     def nbytes(self) -> int:
         return self.nodes.nbytes + self.order.nbytes + self.positions.nbytes
+
+    @cached_property
+    def levels(self) -> Levels:
+        return find_levels(self.nodes)
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Returns (index into `nodes`, child) for every child."""

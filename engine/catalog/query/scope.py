@@ -9,7 +9,7 @@ import numpy as np
 from ... import limits
 from ...arrays import NONE, Ints
 from ...errors import InvalidEntry, InvalidRequest, quote
-from ...results import End
+from ...results import End, SoftmaxOver
 from ...tokenizer.output_start import OutputStart
 from ...tokenizer.vocabulary import Prefix
 from ..catalog import Catalog
@@ -92,8 +92,9 @@ class Scope:
             return "none"
         return "eos" if start.ends_in_token else "boundary"
 
-    def view(self, scores_end: bool) -> TrieView:
-        return TrieView(self.trie, self._passing, self._listed, self._lists_open, scores_end)
+    def view(self, scores_end: bool, softmax_over: SoftmaxOver) -> TrieView:
+        open_entries = self._passing, self._listed, self._lists_open
+        return TrieView(self.trie, *open_entries, scores_end, softmax_over)
 
     def positions(self, items: Sequence[Item], path: str) -> Ints:
         """Returns the sorted positions of the entries of `items`. Errors call that list `path`."""

@@ -3,15 +3,20 @@
 An entry is *open* if the request may return it, and a node is if some entry below it is.
 """
 
+from typing import get_args
+
 import numpy as np
 
 from ...arrays import NONE, Array, Bools, Ints
 from ...jit.decorators import compiled, jit_helper
 from ...jit.pointers import view
-from ...jit.records import Flag, Record, Ref, Struct
+from ...jit.records import I8, Flag, Record, Ref, Struct
 from ...jit.sorting import count_below
+from ...results import SoftmaxOver
 from ..index.bitmap import WORD, members_before
-from ..index.trie import TRIE_NODE, Trie, own_stop
+from ..index.trie import TRIE_NODE, Trie, has_children, own_stop
+
+OVER_VOCABULARY, OVER_LEVEL, OVER_CATALOG = range(3)  # in the order of `SoftmaxOver`
 
 
 class CatalogState(Record):
@@ -21,20 +26,34 @@ class CatalogState(Record):
     lists_open: Flag  # The listed entries are the only open ones. Otherwise they are closed.
     scores_end: Flag  # An end follows each entry.
     begins_late: Flag  # It follows a marker: masks say what is legal, and Python walks the trie.
+    softmax_over: I8
+    levels: Ref  # the two arrays of `Levels`, under OVER_LEVEL
+    level_tokens: Ref
 
 
 class TrieView:
     """Holds a `CatalogState`, and lets Python ask about many nodes at once."""
 
     def __init__(
-        self, trie: Trie, passing: Array, listed: Ints, lists_open: bool, scores_end: bool
+        self,
+        trie: Trie,
+        passing: Array,
+        listed: Ints,
+        lists_open: bool,
+        scores_end: bool,
+        softmax_over: SoftmaxOver = "vocabulary",
     ) -> None:
         self.trie, self.scores_end = trie, scores_end
+        self.has_support = softmax_over != "vocabulary"  # as in `search/support.py`
         self.state = Struct(
             CatalogState, trie=trie.nodes, lists_open=lists_open, scores_end=scores_end
         )
         if len(passing) or len(listed):
             self.state.set(passing=passing, listed=listed)
+        if self.has_support:
+            self.state.set(softmax_over=get_args(SoftmaxOver).index(softmax_over))
+        if softmax_over == "level":
+            self.state.set(levels=trie.levels.records, level_tokens=trie.levels.tokens)
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Returns (index into `nodes`, child) for every open child."""
@@ -114,3 +133,17 @@ def is_entry(catalog: CatalogState, number: int) -> bool:
     """Returns whether an open entry ends at a node."""
     trie = view(catalog.trie, TRIE_NODE)
     return count_open(catalog, trie[number].first_entry, own_stop(trie, number)) > 0
+
+
+@jit_helper
+def certain_leaf(catalog: CatalogState, number: int) -> int:
+    """Under OVER_CATALOG an only child has the probability 1. Returns the leaf that a node leads
+    to by only children, with no end to score, or else the node itself.
+    """
+    trie, leaf = view(catalog.trie, TRIE_NODE), number
+    if catalog.softmax_over != OVER_CATALOG or catalog.scores_end:
+        return number
+    while trie[leaf + 1].first_child - trie[leaf].first_child == 1:
+        leaf = trie[leaf].first_child
+    is_alone = trie[leaf].first_entry == trie[number].first_entry  # No entry ends on the way.
+    return leaf if is_alone and not has_children(trie, leaf) else number

@@ -23,14 +23,17 @@ _ALL_LANES = (1 << LANES) - 1
 
 
 def select(logits: Tensor, table: SelectionTable) -> Selected:
+    over, vocab = table.softmax_lists(), logits.shape[1]
     columns = [table.rows, table.normalize, table.mask_rows, table.list_starts, table.list_stops]
-    legal = np.ascontiguousarray(table.masks).view(np.uint16), table.lists
+    rows = np.array([*columns, over.starts, over.stops], np.int64)
+    legal = np.ascontiguousarray(table.masks).view(np.uint16), over.tokens
     sums, totals = table.sums.astype(np.float32), np.empty(len(table.sums), np.float32)
     groups = table.group_bounds.astype(np.int64), offsets(table.counts)
-    threads = threads_for(_WORK * len(sums) * logits.shape[1], min(thread_count(), len(sums)))
+    work = _WORK * int(np.where(over.starts < 0, vocab, over.stops - over.starts).sum())
+    threads = threads_for(work, min(thread_count(), len(sums)))
     heaps = np.full((threads, groups[1][-1]), NO_CANDIDATE)
-    rows = np.array(columns, np.int64)
-    _select(heaps, groups[1], (logits.contiguous().numpy(), rows, sums, *legal, groups[0], totals))
+    values = logits.contiguous().numpy(), np.empty((threads, vocab), np.float32)
+    _select(heaps, groups[1], (*values, rows, sums, *legal, groups[0], totals))
     return Selected(torch.from_numpy(heaps[0]), torch.from_numpy(totals))
 
 
@@ -56,6 +59,7 @@ def _scan_rows(
     heaps: Array,
     places: Array,  # [groups + 1] the bounds of each group's keys
     logits: Array,
+    scratch: Array,  # [threads, vocab]: where a list's logits are gathered
     rows: Array,  # the table's integer columns
     sums: Array,
     masks: Array,
@@ -71,11 +75,13 @@ def _scan_rows(
         row, normalize, mask_row = logits[rows[0, entry]], rows[1, entry], rows[2, entry]
         mask = masks[mask_row] if mask_row >= 0 else no_mask
         is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
-        if is_listed and normalize != _ALL:
-            peak, shift = _measure_list(row, tokens, normalize)
-        else:
-            among = mask[: len(mask) if normalize == _LEGAL else 0]
-            peak, shift = _measure(row, among, normalize)
+        measured, among = row, mask[: len(mask) if normalize == _LEGAL else 0]
+        if rows[5, entry] >= 0 or (is_listed and normalize == _NOTHING):
+            over = tokens if normalize == _NOTHING else lists[rows[5, entry] : rows[6, entry]]
+            measured = scratch[thread, : len(over)]
+            for at, token in enumerate(over):
+                measured[at] = row[token]
+        peak, shift = _measure(measured, among, normalize)
         totals[entry] = shift
         heap = heaps[thread, places[group] : places[group + 1]]
         first = (entry - bounds[group]) * vocab
@@ -85,18 +91,6 @@ def _scan_rows(
             _scan_list(row, tokens, shift, sums[entry], first, heap)
         else:
             _scan(row, mask, shift, sums[entry], first, heap)
-
-
-@jit_inline
-def _measure_list(row: Array, tokens: Array, normalize: int) -> tuple[np.float32, np.float32]:
-    peak, mass = np.float32(-np.inf), 0.0
-    for token in tokens:
-        peak = max(peak, row[token])
-    if normalize == _NOTHING:
-        return peak, np.float32(0)
-    for token in tokens:
-        mass += math.exp(row[token] - peak)
-    return peak, np.float32(peak + math.log(mass))
 
 
 @jit_inline

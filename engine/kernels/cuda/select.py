@@ -50,7 +50,9 @@ def select(logits: Tensor, table: SelectionTable) -> Selected:
 
     ranks = expand(np.zeros_like(table.counts), np.diff(table.group_bounds))[1]
     columns = [table.rows, table.mask_rows, table.normalize, table.list_starts, sizes, ranks]
-    arrays: list[Array] = [table.sums, table.masks.view(np.int32), table.lists]
+    over = table.softmax_lists()
+    columns += [over.starts, over.stops - over.starts]
+    arrays: list[Array] = [table.sums, table.masks.view(np.int32), over.tokens]
     arrays += [np.stack([*columns, key_bounds[:-1]], axis=1, dtype=np.int64)]
     arrays += [tasks for each in rounds for tasks in (each.slices, each.places)]
     sums, masks, lists, rows, *tasks = upload(arrays, logits.device)
@@ -111,7 +113,8 @@ def _round(
 
 
 # The columns of `rows`.
-_LOGITS, _MASK, _NORMALIZE, _LIST, _SIZE, _RANK, _KEYS, _COLUMNS = map(tl.constexpr, range(8))
+_LOGITS, _MASK, _NORMALIZE, _LIST, _SIZE, _RANK = map(tl.constexpr, range(6))
+_OVER, _OVER_SIZE, _KEYS, _COLUMNS = map(tl.constexpr, range(6, 10))  # _OVER: as `softmax_lists`
 
 
 @triton.jit
@@ -126,10 +129,11 @@ def _score_rows(
     normalize, mask_row = tl.load(row + _NORMALIZE), tl.load(row + _MASK)
     list_start, size = tl.load(row + _LIST), tl.load(row + _SIZE)
     values, own = logits + tl.load(row + _LOGITS) * stride, keys + tl.load(row + _KEYS)
+    over, over_size = tl.load(row + _OVER), tl.load(row + _OVER_SIZE)
     is_listed = list_start >= 0
 
     # A listed row reads its other logits only to normalize over them.
-    scanned = tl.where(is_listed & (normalize != _ALL), 0, tl.cdiv(vocab, BLOCK))
+    scanned = tl.where(is_listed & ((normalize != _ALL) | (over >= 0)), 0, tl.cdiv(vocab, BLOCK))
     top, mass = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
     for first in range(0, scanned, BLOCKS):
         block = first + tl.arange(0, BLOCKS)
@@ -141,11 +145,12 @@ def _score_rows(
         if list_start < 0:  # The block's best logit is stored where its key will go.
             best = tl.max(tl.where(masked == masked, masked, float("-inf")), 1)
             tl.store(own + block, best.to(tl.int32, bitcast=True).to(tl.int64), block < size)
-        top, mass = _add_mass(top, mass, tl.where(normalize == _LEGAL, masked, x))
-    for first in range(0, tl.where(is_listed & (normalize == _LEGAL), size, 0), TILE):
+        if over < 0:
+            top, mass = _add_mass(top, mass, tl.where(normalize == _LEGAL, masked, x))
+    for first in range(0, over_size, TILE):
         at = first + tl.arange(0, TILE)
-        listed = tl.load(lists + list_start + at, at < size, 0)
-        top, mass = _add_mass(top, mass, tl.load(values + listed, at < size, float("-inf")))
+        listed = tl.load(lists + over + at, at < over_size, 0)
+        top, mass = _add_mass(top, mass, tl.load(values + listed, at < over_size, float("-inf")))
     total = tl.where(normalize == _NOTHING, 0.0, _finite(top) + tl.log(mass))
     tl.store(totals + number, total)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import limits
 from ...arrays import NONE, Array, Ints
+from ...cache.nodes import History
 from ...errors import InvalidRequest
 from ...jit.records import Struct
 from ...params import Params
@@ -80,6 +81,10 @@ class Generation(Search):
             self.state.set(catalog=chain.trie.state)
             self.state.record["catalog"]["begins_late"] = chain.trie_begins_late
 
+    def begin(self, forest: Forest, request_index: int, history: History) -> None:
+        super().begin(forest, request_index, history)
+        self._follow_late_trie(forest)
+
     def live(self) -> Array:
         return self._beams[: self.state.record["beam_count"]].copy()
 
@@ -138,8 +143,11 @@ class Generation(Search):
             if self._coverage and self.chain.forced is None:
                 self._coverage.advance(candidates)
             self.chain.advance(candidates["beam"][kept], candidates["token"][kept], self.generated)
-            if self.chain.trie_begins_late:
-                forest.nodes["trie_node"][self.live()["node"]] = self.chain.trie_nodes()
+            self._follow_late_trie(forest)
+
+    def _follow_late_trie(self, forest: Forest) -> None:
+        if self.chain.trie_begins_late:
+            forest.nodes["trie_node"][self.live()["node"]] = self.chain.trie_nodes()
 
     def cut_short(self, forest: Forest, request_index: int) -> None:
         texts = self.endings.texts(int(self.state.record["beam_count"]))

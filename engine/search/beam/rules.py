@@ -98,7 +98,8 @@ def sampling_rules(params: Params, chain: Chain, has_offers: bool, seed: int | N
         treatment = EDITS
     else:
         is_sparse = beams and params.renormalize and chain.closed and not chain.ends_at_boundary
-        treatment = SPARSE if is_sparse else PLAIN
+        has_support = chain.trie and chain.trie.has_support and not chain.trie_begins_late
+        treatment = SPARSE if is_sparse or has_support else PLAIN
 
     seed = secrets.randbits(63) if draws and seed is None else seed or 0
     return Struct(

@@ -1,6 +1,6 @@
 """Which branches of a ranking get a row of logits in the next pass.
 
-A narrow dive finds `count` ids. From then on there is a threshold, and each pass expands the best
+A narrow dive finds `count` ids. From then on there is a cutoff, and each pass expands the best
 branches that are above it, at any depth. The choice depends on the request alone, never on the
 rest of the batch.
 """
@@ -10,13 +10,14 @@ import numpy as np
 from ...arrays import NONE, Array
 from ...cache.tree import add_early_tip, let_go
 from ...catalog.index.trie import TRIE_NODE, own_stop
-from ...catalog.query.walk import CatalogState, count_open, is_open
+from ...catalog.query.walk import CatalogState, certain_leaf, count_open, is_open
 from ...jit.decorators import compiled, jit_helper
 from ...jit.pointers import view
 from ...jit.vector import append
 from ...state import BEAM, Forest, RequestState
+from .capping import is_branch_capped
 from .frontier import add_branch, best_of, priority, take
-from .state import TIP, RankState, branch_at, is_diving, rank_state, threshold
+from .state import CAPPED, TIP, RankState, branch_at, is_diving, rank_state
 
 
 @compiled
@@ -35,18 +36,21 @@ def begin_ranking(forest: Forest, request_index: int) -> None:
 def expand(forest: Forest, request: RequestState) -> None:
     """Turns the frontier's best branches into tips. The request is over if none is worth a row."""
     ranking, trie = rank_state(request), view(request.catalog.trie, TRIE_NODE)
-    least, most_tips = threshold(ranking), _most_tips(request, request.live)
-    dives = is_diving(ranking)
+    dives, most_tips = is_diving(ranking), _most_tips(request, request.live)
     heap = ranking.newest if dives and ranking.newest.size else ranking.best_first
     if dives or ranking.scores_all:
         left = ranking.count if dives else most_tips
-    else:  # Expanding more at once saves passes. Fewer saves rows, as the threshold rises between.
+    else:  # Expanding more at once saves passes. Fewer saves rows, as the cutoff rises between.
         left = max(ranking.least_expansions, ranking.count, ranking.rows // 2)
     room = _room(ranking, request.live)
     while heap.size:
         number = best_of(ranking, heap)
-        if priority(ranking, number) < least:
+        best = priority(ranking, number)
+        if best < ranking.cutoff:
             return
+        if is_branch_capped(request, number, best):
+            take(ranking, number, CAPPED)
+            continue
         branch = branch_at(ranking, number)
         if not most_tips:  # The branch is worth a row, but no row or slot is left.
             ranking.is_cut_short = True
@@ -66,6 +70,8 @@ def needs_row(catalog: CatalogState, trie_node: int) -> bool:
     """Returns whether some open entry's score depends on the logits after this node."""
     if catalog.scores_end:
         return is_open(catalog, trie_node)
+    if certain_leaf(catalog, trie_node) != trie_node:
+        return False
     trie = view(catalog.trie, TRIE_NODE)
     return count_open(catalog, own_stop(trie, trie_node), trie[trie_node].stop_entry) > 0
 

@@ -11,6 +11,7 @@ from ...cache.tree import let_go
 from ...catalog.index.bitmap import WORD
 from ...catalog.index.peaks import greatest_boost
 from ...catalog.index.trie import TRIE_NODE
+from ...catalog.query.caps import has_caps
 from ...jit.decorators import jit_helper
 from ...jit.heap import Heap, item_at, least_key, put, remove
 from ...jit.pointers import view
@@ -28,7 +29,6 @@ from .state import (
     branch_at,
     is_diving,
     rank_state,
-    threshold,
 )
 
 
@@ -189,9 +189,10 @@ def _may_prune(ranking: RankState, trie_node: int) -> bool:
 def _is_out_of_reach(ranking: RankState, bound: float, better: int) -> bool:
     """Returns whether a branch is below the threshold, or the `better` ones would take all the rows
     that are left. The second may cost the proof. During the dive, everything is within reach.
+    Under caps, the better ones may take no row.
     """
-    least, worst = threshold(ranking), ranking.worst_first
-    if least == -np.inf or bound < least:
+    least, worst = ranking.threshold, ranking.worst_first
+    if least == -np.inf or bound < least or has_caps(ranking.caps):
         return bound < least
     is_last = not worst.size or bound <= least_key(worst)
     return is_last and better >= ranking.row_budget - ranking.rows
@@ -208,7 +209,7 @@ def _give_up(forest: Forest, request: RequestState, number: int) -> None:
 
 @jit_helper
 def _note_pruned(ranking: RankState, bound: float, total: float, adds_mass: bool) -> None:
-    if bound >= threshold(ranking):
+    if bound >= ranking.threshold:
         ranking.is_cut_short, ranking.pruned_bound = True, max(ranking.pruned_bound, bound)
     if adds_mass:
         add_mass(ranking.pruned_mass, total)

@@ -6,26 +6,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...arrays import Array, Ints
+from ...arrays import NONE, Array
 from ...cache.nodes import History
+from ...catalog.query.caps import CapRules, add_to_list, start_list
 from ...jit.decorators import compiled
 from ...jit.pointers import view
 from ...jit.records import Struct
 from ...jit.sorting import sort_indices
 from ...jit.vector import LENGTH, free
 from ...processors.in_catalog import InCatalog
-from ...state import ALL_LEGAL, BEAM, Forest, SamplingState
+from ...state import ALL_LEGAL, BEAM, SPARSE_ALL_LEGAL, Forest, SamplingState
 from ..base import Search
+from .baseline import Baseline, apply_baseline
 from .expand import begin_ranking, plan_ranking
 from .frontier import best_possible
-from .state import BRANCH, IN_FRONTIER, STANDING, RankState, log_add, log_of
+from .state import BRANCH, CAPPED, IN_FRONTIER, STANDING, RankState, log_add, log_of
 
 _SMALL_TRIE = 128  # Tries of up to so many rows are scored whole: pruning costs more than it saves.
 _LEAST_EXPANSIONS = 32  # branches in a pass
 
 # A ranking reads the values of all legal tokens, so it has no use for the kernel's candidates.
-_SAMPLING = Struct(
-    SamplingState, treatment=ALL_LEGAL, group_count=1, contenders=np.zeros(1, np.int32)
+_DENSE, _SPARSE = (
+    Struct(SamplingState, treatment=treatment, group_count=1, contenders=np.zeros(1, np.int32))
+    for treatment in (ALL_LEGAL, SPARSE_ALL_LEGAL)
 )
 
 
@@ -37,8 +40,17 @@ class RankLimits:
 
 
 @dataclass(frozen=True)
+class RankRules:
+    output: Struct  # `OutputRules`
+    boosts: Struct | None  # `Boosts`
+    caps: CapRules | None
+    baseline_key: bytes | None  # is equal for rankings that can share their baseline
+
+
+@dataclass(frozen=True)
 class Outcome:
     leaders: Array  # the best standings, best first
+    probabilities: list[float]
     proven: int  # how many of the first are surely the best, with their whole probability
     log_mass: tuple[float, float]  # bounds on the log-probability of any legal entry
     rows: int
@@ -56,42 +68,47 @@ class _OwnedState(Struct):
 class RankPlan:
     """All of a ranking that does not depend on its prompt."""
 
-    def __init__(
-        self, catalog: InCatalog, output: Struct, boosts: Struct | None, limits: RankLimits
-    ) -> None:
-        """The structs hold `OutputRules` and `Boosts`."""
-        self.catalog, self.output, self.limits = catalog, output, limits
-        self.count, scores_all = plan_ranking(
-            catalog.trie.state.array, limits.results, limits.rows, _SMALL_TRIE
+    def __init__(self, catalog: InCatalog, rules: RankRules, limits: RankLimits) -> None:
+        self.catalog, self.rules, self.limits = catalog, rules, limits
+        # A baseline may lift any entry to the top, and its softmax is over all of them.
+        wanted = catalog.scope.catalog.size if rules.baseline_key else limits.results
+        self.sought, self.scores_all = plan_ranking(
+            catalog.trie.state.array, wanted, limits.rows, _SMALL_TRIE
         )
+        self.count = min(self.sought, limits.results)
         self.aliases = catalog.scope.catalog.aliases(catalog.trie.trie)
         self.fields: dict[str, object] = {  # of `RankState`
-            "count": self.count,
+            "count": self.sought,
             "row_budget": limits.rows,
             "least_expansions": _LEAST_EXPANSIONS,
-            "scores_all": scores_all,
-            "pruned_bound": -math.inf,
-        } | ({"boosts": boosts} if boosts else {})
+            "scores_all": self.scores_all,
+            "order": catalog.scope.trie.order,
+            **dict.fromkeys(["threshold", "cutoff", "pruned_bound"], -math.inf),
+        } | ({"boosts": rules.boosts} if rules.boosts else {})
 
 
 class Ranking(Search):
+    baseline: Baseline | None = None  # is set before the request runs, if its rules name one
+
     def __init__(self, plan: RankPlan, forced: list[int], lead: str, slots: int) -> None:
         """`forced` is the first token that the checkpoint demands, if any, and `lead` is as in
         `OutputStart`. The cache has so many `slots` beyond the prompt's.
         """
         self.catalog, self.count, self.limits = plan.catalog, plan.count, plan.limits
-        self.forced, self.lead = forced, lead
+        self.rules, self.forced, self.lead = plan.rules, forced, lead
         own = _OwnedState(RankState, slot_budget=slots, **plan.fields)
         if plan.aliases:
             _, ids = plan.aliases.record["bounds"]
             own.set(aliases=plan.aliases, has_standing=np.zeros(ids // 8 + 1, np.uint8))
+        if caps := plan.rules.caps:
+            own.set(caps=caps.start(plan.sought * caps.most_values))
         super().__init__(
             own,
             np.zeros(min(plan.limits.pass_rows, plan.limits.rows), BEAM),
             reserved_slots=1,
             catalog=plan.catalog.trie.state,
-            output=plan.output,
-            sampling=_SAMPLING,
+            output=plan.rules.output,
+            sampling=_SPARSE if plan.catalog.trie.has_support else _DENSE,
         )
 
     @property
@@ -109,37 +126,56 @@ class Ranking(Search):
 
     def outcome(self) -> Outcome:
         """Reads a ranking that is over. Ids with equal scores come in the catalog's order."""
-        own, entries = self._own.record, self.catalog.scope.trie.order
-        leaders, proven, least, most = conclude(self._own.array, entries)
-        return Outcome(leaders, proven, (least, most), int(own["rows"]), bool(own["is_cut_short"]))
+        own, total = self._own.record, self._apply_baseline()
+        leaders, proven, least, most = conclude(self._own.array, self.count)
+        rows, is_cut_short = int(own["rows"]), bool(own["is_cut_short"])
+        if total is None:
+            total = most
+        elif is_cut_short:  # The bounds know nothing of the baseline.
+            proven = 0
+        shares = (leaders["logprob"] - leaders["baseline"] - total).tolist()
+        probabilities = [math.exp(share) if share < 0 else 1.0 for share in shares]
+        return Outcome(leaders, probabilities, proven, (least, most), rows, is_cut_short)
+
+    def _apply_baseline(self) -> float | None:
+        if not (baseline := self.baseline):
+            return None
+        scope = self.catalog.scope
+        numbers = (scope.catalog.entries.rows != NONE).cumsum() - 1  # Deleted entries have none.
+        columns = numbers[scope.trie.order]
+        return apply_baseline(self._own.array, columns, baseline.logprobs, baseline.means)
 
 
 @compiled
-def conclude(rankings: Array, entries: Ints) -> tuple[Array, int, float, float]:
-    """Returns an `Outcome`'s leaders, proven and log_mass. `entries` is the trie's `order`."""
+def conclude(rankings: Array, count: int) -> tuple[Array, int, float, float]:
+    """Returns an `Outcome`'s leaders, proven and log_mass."""
     ranking = rankings[0]
     best_unfinished, unscored = ranking.pruned_bound, log_of(ranking.pruned_mass)
     for number, branch in enumerate(view(ranking.branches, BRANCH)):
         if branch.status == IN_FRONTIER:
             best_unfinished = max(best_unfinished, best_possible(ranking, number))
-            unscored = log_add(unscored, branch.sum) if branch.adds_mass else unscored
+        if branch.status in (IN_FRONTIER, CAPPED) and branch.adds_mass:
+            unscored = log_add(unscored, branch.sum)
 
-    standings = view(ranking.standings, STANDING)
+    standings, entries = view(ranking.standings, STANDING), view(ranking.order, np.int32)
     order, keys = np.empty((2, len(standings)), np.int64), np.empty((2, len(standings)), np.float64)
     for at, standing in enumerate(standings):
-        order[0, at], keys[0, at], keys[1, at] = at, entries[standing.position], -standing.score
-        if standing.lower_bound < standing.upper_bound:
-            best_unfinished = max(best_unfinished, standing.upper_bound)
+        order[0, at], keys[0, at] = at, entries[standing.position]
+        keys[1, at] = standing.baseline - standing.score
     for key in range(2):
         sort_indices(order[0], keys[key], order[1])
 
-    leaders, proven = np.empty(min(ranking.count, len(standings)), STANDING), 0
-    for at in range(len(leaders)):
-        leader = leaders[at] = standings[order[0, at]]
-        is_final = leader.lower_bound == leader.upper_bound
-        proven += proven == at and is_final and leader.score >= best_unfinished
+    leaders, found, proven = np.empty(min(count, len(standings)), STANDING), 0, 0
+    start_list(ranking.caps)
+    for number in order[0]:
+        if found < count and add_to_list(ranking.caps, standings[number].position, 0.0):
+            leaders[found] = standings[number]
+            leader = leaders[found]
+            is_final = leader.lower_bound == leader.upper_bound
+            proven += proven == found and is_final and leader.score >= best_unfinished
+            leader.score, found = -keys[1, number], found + 1
     least = log_of(ranking.scored_mass)
-    return leaders, proven, min(least, 0.0), min(log_add(least, unscored), 0.0)
+    return leaders[:found], proven, min(least, 0.0), min(log_add(least, unscored), 0.0)
 
 
 @compiled
@@ -151,5 +187,6 @@ def free_vectors(rankings: Array) -> None:
     free(ranking.branches)
     free(ranking.tips)
     free(ranking.standings)
+    free(ranking.walked)
     free(ranking.tracked)
     free(ranking.stale)

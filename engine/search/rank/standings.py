@@ -10,9 +10,10 @@ import numpy as np
 from ...arrays import NONE
 from ...catalog.index.peaks import boost_of
 from ...catalog.index.trie import TRIE_NODE
+from ...catalog.query.caps import has_caps
 from ...catalog.query.walk import count_open
 from ...jit.decorators import jit_helper
-from ...jit.heap import decrease_key, item_at, put, remove
+from ...jit.heap import decrease_key, item_at, least_key, put, remove
 from ...jit.pointers import view
 from ...jit.sorting import count_below
 from ...jit.vector import append, truncate
@@ -29,7 +30,6 @@ from .state import (
     branch_at,
     log_add,
     rank_state,
-    threshold,
 )
 
 
@@ -52,12 +52,12 @@ def add_single(
     """Gives a standing to an id with one entry, unless its score is below the threshold."""
     ranking = rank_state(request)
     score = score_range(request, total, depth, depth)[0] + boost_of(ranking.boosts, position)
-    if score >= threshold(ranking):
-        number = append(ranking.standings, STANDING)
+    if score >= ranking.threshold:
+        number = _add_standing(ranking)
         standing = view(ranking.standings, STANDING)[number]
         standing.position, standing.end_token, standing.logprob = position, end_token, total
         standing.score = standing.lower_bound = standing.upper_bound = score
-        _compete(ranking, number, score)
+        line_up(ranking, number)
 
 
 @jit_helper
@@ -91,7 +91,7 @@ def update_stale(request: RequestState) -> None:
     for number in view(ranking.stale, np.int32):
         standing = view(ranking.standings, STANDING)[number]
         _add_up(request, standing)
-        _compete(ranking, number, standing.lower_bound)
+        line_up(ranking, number)
         # A branch matters as much as any id that has an alias in it. See `frontier.priority`.
         for alias in view(ranking.tracked, ALIAS)[standing.first_alias : standing.stop_alias]:
             if alias.branch != NONE:
@@ -102,19 +102,35 @@ def update_stale(request: RequestState) -> None:
 
 
 @jit_helper
-def _compete(ranking: RankState, standing: int, lower_bound: float) -> None:
-    put(ranking.leaders, standing, lower_bound, 0)
-    if ranking.leaders.size > ranking.count:
-        remove(ranking.leaders, item_at(ranking.leaders, 0))
+def line_up(ranking: RankState, number: int) -> None:
+    """Puts a standing in its place among the leaders."""
+    leaders, standing = ranking.leaders, view(ranking.standings, STANDING)[number]
+    if has_caps(ranking.caps):
+        if standing.lower_bound == standing.upper_bound:
+            put(leaders, number, -standing.score, view(ranking.order, np.int32)[standing.position])
+        return
+    put(leaders, number, standing.lower_bound, 0)
+    if leaders.size > ranking.count:
+        remove(leaders, item_at(leaders, 0))
+    if leaders.size == ranking.count:
+        ranking.threshold = ranking.cutoff = least_key(leaders)
+
+
+@jit_helper
+def _add_standing(ranking: RankState) -> int:
+    number = append(ranking.standings, STANDING)
+    standing = view(ranking.standings, STANDING)[number]
+    standing.first_alias = standing.stop_alias = len(view(ranking.tracked, ALIAS))
+    standing.baseline, standing.is_stale = 0, False
+    return number
 
 
 @jit_helper
 def _track(request: RequestState, group: int) -> None:
     """Gives an id with several entries a standing, and an alias for each open entry."""
     ranking = rank_state(request)
-    number, bounds = append(ranking.standings, STANDING), view(ranking.aliases.bounds, np.int32)
+    number, bounds = _add_standing(ranking), view(ranking.aliases.bounds, np.int32)
     standing = view(ranking.standings, STANDING)[number]
-    standing.first_alias, standing.is_stale = len(view(ranking.tracked, ALIAS)), False
     for position in view(ranking.aliases.members, np.int32)[bounds[group] : bounds[group + 1]]:
         if count_open(request.catalog, position, position + 1):
             added = append(ranking.tracked, ALIAS)

@@ -6,8 +6,9 @@ import numpy as np
 
 from ...catalog.index.aliases import Aliases
 from ...catalog.index.peaks import Boosts
+from ...catalog.query.caps import Caps
 from ...jit.decorators import jit_helper
-from ...jit.heap import Heap, least_key
+from ...jit.heap import Heap
 from ...jit.pointers import view
 from ...jit.records import F64, I8, I32, Flag, Record, Ref
 from ...jit.vector import Vector
@@ -20,7 +21,8 @@ from ...state import RequestState
     EXPANDED,  # Its row has been read, and its children are known.
     SCORED,  # It stands for whole entries, whose sum is final.
     PRUNED,
-) = range(5)
+    CAPPED,  # It is set aside, for as long as caps rule out its entries.
+) = range(6)
 
 
 class Branch(Record):
@@ -51,6 +53,7 @@ class Standing(Record):
     # Its true score lies between these. They are equal once all its entries have been scored.
     lower_bound: F64
     upper_bound: F64
+    baseline: F64  # is subtracted from its score at the end
     first_alias: I32  # If the id has several entries, they are a run of aliases.
     stop_alias: I32
     is_stale: Flag  # This pass has changed what is known of an alias.
@@ -81,6 +84,8 @@ class RankState(Record):
     scores_all: Flag  # No branch is pruned, and they are expanded in the trie's order.
     aliases: Aliases
     boosts: Boosts
+    caps: Caps
+    order: Ref  # the trie's: of ids with equal scores, the catalog's first one leads
 
     branches: Vector
     tips: Vector  # int32: the branch of each of the request's beams, or NONE
@@ -92,7 +97,12 @@ class RankState(Record):
     first_unsorted: I32  # Branches from this one on are not in the first two heaps yet.
 
     standings: Vector
-    leaders: Heap  # the `count` standings with the greatest lower bounds
+    # The `count` standings with the greatest lower bounds, worst first. Under caps, all that are
+    # final, best first.
+    leaders: Heap
+    walked: Vector  # int32: those that a walk under caps has taken out of `leaders`
+    threshold: F64  # a score that all the results surely reach, or -inf
+    cutoff: F64  # Only a branch that may reach it gets a row. Without caps, it is the threshold.
     tracked: Vector  # of `Alias`
     stale: Vector  # int32: the standings that are stale
     has_standing: Ref  # uint8: a bit for each id that has several entries
@@ -122,15 +132,9 @@ def branch_at(ranking: RankState, number: int) -> Branch:
 
 
 @jit_helper
-def threshold(ranking: RankState) -> float:
-    """Returns a score that `count` ids surely reach, or -inf while fewer have been found."""
-    return least_key(ranking.leaders) if ranking.leaders.size == ranking.count else -np.inf
-
-
-@jit_helper
 def is_diving(ranking: RankState) -> bool:
-    """The dive is the narrow search for the first `count` ids, which gives a threshold."""
-    return ranking.leaders.size < ranking.count and not ranking.scores_all
+    """The dive is the narrow search for the first `count` ids, which gives a cutoff."""
+    return ranking.cutoff == -np.inf and not ranking.scores_all
 
 
 @jit_helper

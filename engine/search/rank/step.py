@@ -5,7 +5,8 @@ import numpy as np
 from ...arrays import NONE, Array, Floats, Ints
 from ...cache.tree import let_go
 from ...catalog.index.trie import TRIE_NODE, own_stop
-from ...catalog.query.walk import count_open, is_entry
+from ...catalog.query.caps import has_caps
+from ...catalog.query.walk import certain_leaf, count_open, is_entry
 from ...jit.decorators import compiled, compiled_without_gil, jit_helper
 from ...jit.heap import clear
 from ...jit.pointers import view
@@ -14,6 +15,7 @@ from ...jit.vector import truncate
 from ...kernels.cpu.threads import on_threads
 from ...state import BEAM, Forest, RequestState
 from ..table import Row
+from .capping import reopen_capped, walk_standings
 from .expand import expand, needs_row
 from .frontier import add_branch, has_aliases, most_gain, offer_prefix, prune
 from .standings import add_single, follow_aliases, update_stale
@@ -26,7 +28,6 @@ from .state import (
     branch_at,
     log_add,
     rank_state,
-    threshold,
 )
 
 
@@ -69,6 +70,8 @@ def _read_share(
             listed = slice(rows[at].list_start, rows[at].list_stop)
             _read_row(forest, request, rows[at], lists[listed], logits[listed], log_totals[at])
         update_stale(request)
+        if has_caps(ranking.caps) and not ranking.scores_all:
+            walk_standings(ranking)
 
 
 @compiled
@@ -91,6 +94,10 @@ def advance_rankings(forest: Forest, request_indices: Ints, start: int) -> tuple
             request.length += 1
             prune(forest, request)
             expand(forest, request)
+            if not request.beam_count and has_caps(rank_state(request).caps):
+                reopen_capped(rank_state(request))
+                prune(forest, request)
+                expand(forest, request)
     return len(request_indices), 0
 
 
@@ -125,10 +132,11 @@ def _read_row(
         while descendant != NONE and forest.nodes[descendant].token > token:
             descendant = forest.nodes[descendant].sibling
         # Without an end to score, the entries at the child are whole, and the longer ones go on.
+        leaf = certain_leaf(catalog, child)
         may_end = not catalog.scores_end and trie[child].shortest == depth + 1
-        is_whole = may_end and is_entry(catalog, child)
+        is_whole = leaf != child or (may_end and is_entry(catalog, child))
         is_tip = descendant != NONE and forest.nodes[descendant].token == token
-        if total + gain < threshold(ranking) and not is_tip:  # Most children end here.
+        if total + gain < ranking.threshold and not is_tip:  # Most children end here.
             if adds_mass:
                 add_mass(ranking.scored_mass if is_whole else ranking.pruned_mass, total)
             continue
@@ -141,7 +149,7 @@ def _read_row(
         elif not is_whole or needs_row(catalog, child):  # Only open children are listed.
             offer_prefix(forest, request, row.node, child, start, total, adds_mass and not is_whole)
         if is_whole:
-            _score_entries(request, child, depth + 1, total, NONE, adds_mass)
+            _score_entries(request, leaf, trie[leaf].shortest, total, NONE, adds_mass)
     if end_token != NONE:
         _score_entries(request, trie_node, depth, ending, end_token, True)
     branch = branch_at(ranking, number)

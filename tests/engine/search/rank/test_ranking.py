@@ -14,55 +14,21 @@ from hornbeam.engine.cache import nodes
 from hornbeam.engine.errors import InvalidRequest, NoLegalOutput, UnknownCatalog
 from hornbeam.engine.frontend import job
 from hornbeam.engine.outputs.report import report_on
-from hornbeam.engine.search.rank import ranking
 from tests.engine.oracles import assert_ranked_as, assert_same_answer
 from tests.engine.processors.brute_force import PENALTIES, PROMPT
 from tests.engine.rig import Rig, processor
 from tests.engine.search.rank.brute_force import score_entries, true_ranking
+from tests.engine.search.rank.cases import (
+    CLOSE,
+    ENDS,
+    SEQUENCES,
+    STOP,
+    assert_honest,
+    catalogs,
+    random_catalog,
+    with_ids,
+)
 from tests.tiny import EOS, make_tokenizer, save_model
-
-COMMA, STOP = make_tokenizer().convert_tokens_to_ids([",", "."])
-# Few tokens and few ids, so that entries begin one another, share an id, and share their tokens.
-SEQUENCES = st.lists(st.sampled_from([40, 41, 42, COMMA]), min_size=1, max_size=4)
-ENDS = ["eos", "boundary", "none"]
-CLOSE = {"abs": 1e-4, "rel": 1e-4}
-
-
-@st.composite
-def catalogs(draw):
-    sequences = draw(st.lists(SEQUENCES, min_size=3, max_size=30))
-    ids = [
-        draw(st.integers(0, 9)) if draw(st.booleans()) else 10 + n for n in range(len(sequences))
-    ]
-    return with_ids(sequences, draw(st.sampled_from([ids, None])))
-
-
-def with_ids(sequences, ids=None):
-    pairs = zip(ids or range(len(sequences)), sequences, strict=True)
-    return [{"id": id, "token_ids": list(tokens)} for id, tokens in pairs]
-
-
-@pytest.fixture
-def searching(monkeypatch):
-    """Small catalogs then get the search that large ones do, in many passes."""
-    monkeypatch.setattr(ranking, "_SMALL_TRIE", 0)
-    monkeypatch.setattr(ranking, "_LEAST_EXPANSIONS", 1)
-
-
-def assert_honest(result, truth, mass):
-    """What is called proven is the true best, and the true mass lies between the bounds."""
-    proven, by_id = result.results[: result.proven], {t.entry: t for t in truth}
-    assert [r.score for r in proven] == pytest.approx(
-        [t.score for t in truth[: result.proven]], **CLOSE
-    )
-    for found in proven:
-        assert found.token_ids == by_id[found.entry].token_ids
-        assert found.logprob == pytest.approx(by_id[found.entry].logprob, **CLOSE)
-    assert len({found.entry for found in result.results}) == len(result.results)
-    assert all(found.logprob <= by_id[found.entry].logprob + 1e-4 for found in result.results)
-    assert result.mass[0] <= mass * 1.0001 and mass <= result.mass[1] * 1.0001
-    for found in result.results:
-        assert found.probability == pytest.approx(min(1, math.exp(found.logprob) / result.mass[1]))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "t5", "bart"])
@@ -96,11 +62,6 @@ def test_proven_results_are_the_true_best_and_the_mass_is_bounded(
 
     check()
     assert all(seen.values()), seen
-
-
-def random_catalog(chance, size, aliases=False):
-    sequences = [chance.choices(range(40, 46), k=chance.randint(2, 4)) for _ in range(size)]
-    return with_ids(sequences, [chance.randrange(size // 3) for _ in sequences] * aliases)
 
 
 @pytest.mark.parametrize("end", ENDS)
