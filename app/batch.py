@@ -13,10 +13,11 @@ from pydantic_core import to_json
 
 from ..engine.errors import HornbeamError, InvalidRequest, LoadError
 from ..engine.frontend.blocking import for_each
-from ..engine.params import Params, Prompt, nth_seed
+from ..engine.params import Params, Prompt, RankParams, nth_seed
 from ..engine.results import RankResult, Result
 from ..engine.tables.files import TABLE_SUFFIXES
 from .batch_files import Answer, AnswerFile, Tally
+from .calibration import calibrated, sample_baseline
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
@@ -40,8 +41,14 @@ class BatchRun:
     """All that can fail early does so before the model loads, and before OUT is emptied."""
 
     def __init__(
-        self, settings: EngineSettings, source: Path, target: Path, defaults: Defaults
+        self,
+        settings: EngineSettings,
+        source: Path,
+        target: Path,
+        defaults: Defaults,
+        calibrate: bool,
     ) -> None:
+        self._calibrate, self._baseline = calibrate, list[Prompt]()
         self._settings, self._source, self._target = settings, source, target
         lines, defaults = read_requests(source, defaults, own="id")
         if target.exists() and target.samefile(source):
@@ -90,6 +97,8 @@ class BatchRun:
         defaults, fields = self._defaults, self._defaults.fields
         if fields:
             defaults.check_used(set(self._kinds()))
+        if self._calibrate and RankRequest not in self._kinds():
+            raise LoadError("--calibrate is for rankings, and no line asks for one.")
         for name, harmless in ("n", 1), ("logprobs", None), ("prompt_logprobs", None), ("trace", 0):
             if self._writes_text and fields.get(name, harmless) != harmless:
                 raise LoadError(
@@ -125,6 +134,8 @@ class BatchRun:
     def _digests(self) -> list[str]:
         settings = self._settings
         shared = to_json([settings.model, settings.adapter, settings.catalog, self._defaults])
+        if self._calibrate:  # Every answer then depends on the whole file.
+            shared += to_json([text for _, text in self._lines])
         prefix = blake2b(shared).digest()
         return [
             blake2b(prefix + text.encode(), digest_size=8).hexdigest() for _, text in self._lines
@@ -137,6 +148,11 @@ class BatchRun:
 
         missing, total = output.missing(), len(self._lines)
         try:
+            if self._calibrate:
+                lines = [line for line in self._lines if line.text]
+                self._baseline = await sample_baseline(
+                    engine, lines, lambda line: self._ranking_of(self._fields(line))
+                )
             with progress_bar() as bar:
                 task = bar.add_task("Answering", total=total, completed=total - len(missing))
                 await for_each(missing, answer, concurrency)
@@ -151,8 +167,8 @@ class BatchRun:
         try:
             fields = self._fields(line)
             named = {"id": fields.pop("id")} if "id" in fields else {}
-            if self._defaults.kind_of(fields) is RankRequest:
-                ranking = await self._rank(engine, fields)
+            if request := self._ranking_of(fields):
+                ranking = await self._rank(engine, *request)
                 if self._writes_text:
                     return self._as_text(line, _best_entry(ranking), ranking.warning)
                 return Answer(to_json({**ranking_json(model, ranking), **named}).decode())
@@ -166,9 +182,14 @@ class BatchRun:
         response = {**response_json(model, params, result), **named}
         return Answer(to_json(response).decode(), cut_off=sum(is_cut))
 
-    async def _rank(self, engine: "Engine", fields: Json) -> RankResult:
-        request = self._defaults.request(RankRequest, fields, self._settings.model)
-        prompt, params = request.translate()
+    def _ranking_of(self, fields: Json) -> tuple[Prompt, RankParams] | None:
+        fields.pop("id", None)
+        if self._defaults.kind_of(fields) is not RankRequest:
+            return None
+        return self._defaults.request(RankRequest, fields, self._settings.model).translate()
+
+    async def _rank(self, engine: "Engine", prompt: Prompt, params: RankParams) -> RankResult:
+        params = calibrated(params, self._baseline)
         return await engine.rank(prompt, replace(params, n=1) if self._writes_text else params)
 
     async def _generate(self, engine: "Engine", fields: Json, index: int) -> tuple[Params, Result]:

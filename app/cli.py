@@ -16,15 +16,16 @@ from ..engine import limits
 from ..engine.errors import HornbeamError
 from ..engine.frontend.blocking import CONCURRENCY
 from .batch import BatchRun, generate_one
-from .defaults import Defaults, prompt_fields
-from .evaluation.cases import check_for_beams, read_cases
+from .defaults import Defaults, prompt_fields, with_baseline_texts
+from .evaluation.cases import calibrate_cases, check_for_beams, read_cases
 from .evaluation.plot import check_plot, draw
+from .evaluation.rules import other_rules, read_softmax_rules
 from .evaluation.searches import evaluate, read_widths
 from .flags import flag_of, flags_of, read_settings, request_fields
 from .loading import load_in_terminal
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
 from .terminal import note, printable
-from .terminal_tables import evaluation_table, outputs_table, ranking_table
+from .terminal_tables import comparison_table, evaluation_table, outputs_table, ranking_table
 from .wire.generate import GenerateRequest, response_json
 from .wire.messages import ChatFields
 from .wire.rank import RankRequest, ranking_json
@@ -45,6 +46,9 @@ Template = Annotated[
 ]
 Rank = Annotated[
     str | None, typer.Option(help="The catalog of each line that names none.", metavar="NAME")
+]
+Calibrate = Annotated[
+    bool, typer.Option("--calibrate", help="Use a sample of the file's prompts as the baseline.")
 ]
 Concurrency = Annotated[int, typer.Option(min=1, max=1 << 16, help="Requests open at once.")]
 _NOT_FLAGS = ["prompt", "stream", *ChatFields.model_fields]
@@ -108,7 +112,8 @@ def rank(
         raise HornbeamError("Give either --catalog NAME=FILE, or --candidates for each entry.")
     if catalog is not None:
         fields["catalog"], flags["catalog"] = catalog.partition("=")[0], [catalog]
-    request, params = RankRequest.read(fields | prompt_fields(prompt, chat)).translate()
+    fields = with_baseline_texts(fields, None, chat) | prompt_fields(prompt, chat)
+    request, params = RankRequest.read(fields).translate()
     with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as engine:
         result = asyncio.run(engine.rank(request, params))
     if as_json:
@@ -132,6 +137,7 @@ def batch(
     template: Template = None,
     chat: AsChat = False,
     rank: Rank = None,
+    calibrate: Calibrate = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on after an interruption.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if any line fails.")] = False,
     concurrency: Concurrency = CONCURRENCY,
@@ -140,8 +146,9 @@ def batch(
     """Answer a file line for line. The flags of a request are defaults for every line."""
     fields = request_fields(GenerateRequest, flags) | request_fields(RankRequest, flags)
     defaults = Defaults(fields | _ranking(rank), template, chat)
+    _check_calibration(calibrate, fields)
     settings = read_settings(EngineSettings, model=model, **flags)
-    tally = BatchRun(settings, source, target, defaults).run(concurrency, resume)
+    tally = BatchRun(settings, source, target, defaults, calibrate).run(concurrency, resume)
     if tally.failed and (strict or not tally.answered):
         raise typer.Exit(1)
 
@@ -166,6 +173,14 @@ def evaluate_cases(
     template: Template = None,
     chat: AsChat = False,
     rank: Rank = None,
+    softmax_over: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="vocabulary, level or catalog. Several are compared with the first.",
+            metavar="LIST",
+        ),
+    ] = None,
+    calibrate: Calibrate = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     plot: Annotated[
         Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.", metavar="FILE")
@@ -178,21 +193,29 @@ def evaluate_cases(
 ) -> None:
     """Measure recall, NDCG and MRR at k, for the exact search and for each beam width."""
     settings = read_settings(EngineSettings, model=model, **flags)
-    defaults = Defaults(request_fields(RankRequest, flags) | _ranking(rank), template, chat)
+    softmax_rules = read_softmax_rules(softmax_over or [])
+    fields = request_fields(RankRequest, flags | {"softmax_over": next(iter(softmax_rules), None)})
+    defaults = Defaults(fields | _ranking(rank), template, chat)
     beam_widths = read_widths(widths or [], settings.max_beam_width)
+    _check_calibration(calibrate, fields | {"widths": beam_widths})
     cases = read_cases(source, defaults.ranking_only_catalog(settings), settings.model, k)
     if beam_widths:
         check_for_beams(source, cases)
     if plot:
         check_plot(plot)
     with load_in_terminal(settings) as engine:
-        evaluation = asyncio.run(evaluate(engine, cases, beam_widths, k, concurrency))
+        if calibrate:
+            asyncio.run(calibrate_cases(engine, cases))
+        rules = other_rules(cases, softmax_rules)
+        evaluation = asyncio.run(evaluate(engine, cases, beam_widths, rules, k, concurrency))
     for problem in evaluation.problems:
         note(f"{source}, line {problem.line}: {problem.message}")
     if as_json:
         print(json.dumps(to_jsonable_python(evaluation)))
     else:
         Console().print(evaluation_table(evaluation))
+        if evaluation.comparisons:
+            Console().print("", comparison_table(evaluation))
     if plot:
         draw(evaluation, plot)
     if not any(case.is_scored for case in cases) or (strict and evaluation.problems):
@@ -208,6 +231,12 @@ def main() -> None:
         cli()
     except HornbeamError as error:
         sys.exit(f"hornbeam: {printable(error.message)}")
+
+
+def _check_calibration(calibrate: bool, fields: dict[str, Any]) -> None:
+    for name in "baseline", "length_penalty", "widths":
+        if calibrate and fields.get(name):
+            raise HornbeamError(f"--calibrate cannot be used with {flag_of(name)}.")
 
 
 def _ranking(catalog: str | None) -> dict[str, str]:

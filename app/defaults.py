@@ -29,11 +29,24 @@ def prompt_fields(text: str, as_chat: bool) -> Json:
     return {"messages": [{"role": "user", "content": text}]} if as_chat else {"prompt": text}
 
 
+def with_baseline_texts(fields: Json, template: str | None, as_chat: bool) -> Json:
+    """Makes a prompt of each text in a `baseline`, just as the command does of the request's."""
+
+    def as_prompt(text: str) -> object:
+        [prompt] = prompt_fields((template or "{}").replace("{}", text), as_chat).values()
+        return prompt
+
+    if not isinstance(items := fields.get("baseline"), list):
+        return fields
+    return fields | {"baseline": [as_prompt(it) if isinstance(it, str) else it for it in items]}
+
+
 @dataclass(frozen=True)
 class Defaults:
     fields: Json
     template: str | None
     as_chat: bool
+    is_filled: bool = False  # The lines' prompts have been through the template already.
 
     def __post_init__(self) -> None:
         if all(name in self.fields for name in _RANKED):
@@ -65,7 +78,8 @@ class Defaults:
         fields = self._fields_of(kind)
         if any(name in line for name in _RANKED):
             fields = {name: value for name, value in fields.items() if name not in _RANKED}
-        request = kind.read(fields | self._with_prompt(line))
+        fields |= self._with_prompt(line)
+        request = kind.read(with_baseline_texts(fields, self.template, self.as_chat))
         if request.model not in (None, model):
             raise UnknownModel(f"This command runs {model}, not {quote(request.model)}.", "model")
         return request
@@ -74,10 +88,11 @@ class Defaults:
         return {name: value for name, value in self.fields.items() if name in kind.model_fields}
 
     def _with_prompt(self, line: Json) -> Json:
-        if self.template is None and not (self.as_chat and "messages" not in line):
+        template = None if self.is_filled else self.template
+        if template is None and not (self.as_chat and "messages" not in line):
             return line
         if not isinstance(text := line.get("prompt"), str) or "messages" in line:
-            flag = "--chat" if self.template is None else "--template"
+            flag = "--chat" if template is None else "--template"
             raise InvalidRequest(f"{flag} needs a prompt of text, and no messages.", "prompt")
         others = {name: value for name, value in line.items() if name != "prompt"}
-        return others | prompt_fields((self.template or "{}").replace("{}", text), self.as_chat)
+        return others | prompt_fields((template or "{}").replace("{}", text), self.as_chat)

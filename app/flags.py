@@ -17,6 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 S = TypeVar("S", bound=BaseSettings)
 
 ENTRY_LISTS = ("candidates", "include", "exclude")
+_TEXT_LISTS = (*ENTRY_LISTS, "baseline")
 
 
 def flags_of(model: type[BaseModel], without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -69,10 +70,9 @@ def read_value(name: str, field: FieldInfo, text: bool | str | list[str]) -> obj
         is_word = text[:1].isalpha() and text not in ("true", "false")
         return text if is_word else parse_json(text, flag_of(name))
     # The flag is repeatable, and a single value may be the whole list. Entries like 007 stay text.
-    lists_entries = name in ENTRY_LISTS
-    if len(text) == 1 and text[0].startswith(("[", "{") if lists_entries else "["):
+    if len(text) == 1 and text[0].startswith(("[", "{") if name in ENTRY_LISTS else "["):
         return parse_json(text[0], flag_of(name))
-    return text if lists_entries else [read_value(name, field, item) for item in text]
+    return text if name in _TEXT_LISTS else [read_value(name, field, item) for item in text]
 
 
 def is_free_text(field: FieldInfo) -> bool:
@@ -83,10 +83,10 @@ def is_free_text(field: FieldInfo) -> bool:
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Builds a field's option. Values stay text for pydantic to convert; an absent flag is None."""
-    repeats = field.default == [] or name in ENTRY_LISTS
+    repeats = field.default == [] or name in _TEXT_LISTS
     kind: Any = bool if field.annotation is bool else list[str] if repeats else str
     notes = [str(field.description), *["Repeatable."] * repeats]
-    notes += ["One JSON list may give them all."] * (name in ENTRY_LISTS)
+    notes += ["One JSON list may give them all."] * (name in _TEXT_LISTS)
     if field.default not in (None, [], {}):
         notes.append(f"[default: {str(field.default).lower()}]")
     option = typer.Option(help=" ".join(notes), metavar=_metavar(field), show_default=False)
@@ -101,7 +101,9 @@ def _metavar(field: FieldInfo) -> str:
     choices = [value for t in types if get_origin(t) is Literal for value in get_args(t)]
     if choices and bool not in types:
         return "|".join(choices)
-    return "JSON" if field.default == {} else "N" if int in types or float in types else "TEXT"
+    if field.default == {} or dict in map(get_origin, types[:3]):
+        return "JSON"
+    return "N" if int in types or float in types else "TEXT"
 
 
 def _types(annotation: object) -> Iterator[object]:

@@ -17,15 +17,16 @@ class Line(NamedTuple):
 def read_requests(path: Path, defaults: Defaults, own: str) -> tuple[list[Line], Defaults]:
     """Returns the file's lines, and the defaults that still apply to them.
 
-    A table's rows become JSON with the template already applied, so the returned defaults have no
-    template. `own` is the command's own field: "id" for batch, "expected" for eval.
+    A table's rows become JSON with the template already applied. `own` is the command's own field:
+    "id" for batch, "expected" for eval.
     """
     if path.suffix.lower() not in TABLE_SUFFIXES:
         if defaults.template is not None and "{}" not in defaults.template:
             raise LoadError("--template needs {} where each line's text goes.")
         lines = [Line(number, text.strip()) for number, text in enumerate(read_lines(path), 1)]
         return lines, defaults
-    from .request_tables import read_rows  # Commands start faster without pyarrow.
+    from .request_tables import PLACEHOLDER, read_rows  # Commands start faster without pyarrow.
 
     rows = read_rows(path, defaults.template, own)
-    return list(map(Line._make, rows)), replace(defaults, template=None)
+    template = defaults.template and PLACEHOLDER.sub("{}", defaults.template)
+    return list(map(Line._make, rows)), replace(defaults, template=template, is_filled=True)

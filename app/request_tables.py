@@ -21,12 +21,12 @@ from .wire.rank import RankRequest
 
 _FIELDS = GenerateRequest.model_fields | RankRequest.model_fields
 _PROMPTS = ("prompt", "text")
-_PLACEHOLDER = re.compile(r"\{((?:[^\W\d][\w -]*)?)\}")  # Other braces, such as JSON's, are text.
+PLACEHOLDER = re.compile(r"\{((?:[^\W\d][\w -]*)?)\}")  # Other braces, such as JSON's, are text.
 
 
 def read_rows(path: Path, template: str | None, own: str) -> list[tuple[int, str]]:
     """Returns (line number, JSON) for each row. `own` is the command's field: id or expected."""
-    parts = _PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
+    parts = PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
     if len(parts) == 1:
         raise LoadError("--template needs {} or {column} where each row's text goes.")
     named = {normalized(name) for name in parts[1::2] if name}

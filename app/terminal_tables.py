@@ -6,7 +6,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..engine.results import RankResult, Result
-from .evaluation.metrics import Evaluation
+from .evaluation.metrics import Evaluation, Quality
 from .terminal import counted
 
 
@@ -36,15 +36,36 @@ def ranking_table(result: RankResult) -> Table:
 
 def evaluation_table(evaluation: Evaluation) -> Table:
     at_k = (f"{name}@{evaluation.k}" for name in ("recall", "ndcg", "mrr"))
-    columns = _numbers("width", *at_k, "agreement", "proven", "rows", "seconds")
+    columns = _numbers(
+        "search" if evaluation.comparisons else "width",
+        *at_k,
+        "agreement",
+        "proven",
+        "rows",
+        "seconds",
+    )
     caption = f"{counted(evaluation.cases, 'case')}."
     if faulty := len({problem.line for problem in evaluation.problems}):
         caption += f" Problems in {faulty:,}: what could not be found counts as missed."
     table = Table(*columns, caption=Text(caption), caption_justify="left", box=None)
-    for search in evaluation.searches:
+    named = [(str(search.width or "exact"), search) for search in evaluation.searches]
+    for name, search in named + [(other.rule, other.search) for other in evaluation.comparisons]:
         shares = search.recall, search.ndcg, search.mrr, search.agreement, search.proven
-        cells = [str(search.width or "exact"), *(f"{share:.4f}" for share in shares)]
+        cells = [name, *(f"{share:.4f}" for share in shares)]
         table.add_row(*cells, f"{search.rows:.1f}", f"{search.seconds:.2f}")
+    return table
+
+
+def comparison_table(evaluation: Evaluation) -> Table:
+    columns = _numbers("rule", "measure", "minus exact", "95% interval")
+    caption = "Paired by case. An interval that holds 0 shows no difference."
+    table = Table(*columns, caption=caption, caption_justify="left", box=None, padding=(0, 2))
+    for comparison in evaluation.comparisons:
+        for measure in Quality._fields:
+            difference = getattr(comparison, measure)
+            interval = " to ".join(f"{bound:+.4f}" for bound in difference.interval or ())
+            cells = f"{measure}@{evaluation.k}", f"{difference.mean:+.4f}", interval
+            table.add_row(comparison.rule, *cells)
     return table
 
 

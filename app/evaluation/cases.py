@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...engine.errors import HornbeamError, InvalidRequest, LoadError, quote
 from ...engine.params import Prompt, RankParams
 from ...engine.plain import whole
 from ...engine.results import Entry
 from ...engine.tables.files import error_at
+from ..calibration import calibrated, sample_baseline
 from ..defaults import Defaults, read_object
 from ..request_files import read_requests
 from ..wire.rank import RankRequest
+
+if TYPE_CHECKING:
+    from ...engine.engine import Engine
 
 Key = str | tuple[int | str, ...]
 
@@ -42,9 +47,20 @@ def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]
 
 def check_for_beams(path: Path, cases: list[Case]) -> None:
     for case in cases:
-        if case.request and case.request[1].boost:
-            problem = "beam search takes no boost. Leave out the boost, or --widths"
-            raise error_at(path, f"line {case.line}", problem)
+        for name in "boost", "max_per", "baseline":
+            if case.request and getattr(case.request[1], name):
+                problem = f"beam search takes no {name}. Leave out the {name}, or --widths"
+                raise error_at(path, f"line {case.line}", problem)
+
+
+async def calibrate_cases(engine: "Engine", cases: list[Case]) -> None:
+    prompts = await sample_baseline(engine, cases, lambda case: case.request)
+    for case in cases:
+        try:
+            case.request = case.request and (case.request[0], calibrated(case.request[1], prompts))
+        except InvalidRequest as error:
+            case.request = None
+            case.problems.append(error.message)
 
 
 def _read_case(number: int, row: str, defaults: Defaults, model: str, k: int) -> Case:

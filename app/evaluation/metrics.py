@@ -3,7 +3,10 @@
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 class Quality(NamedTuple):
@@ -43,6 +46,33 @@ class SearchMetrics:
 
 
 @dataclass(frozen=True)
+class Difference:
+    mean: float
+    interval: tuple[float, float] | None  # 95%; one case gives none
+
+
+def paired_difference(values: Sequence[float], reference: Sequence[float]) -> Difference:
+    """Both have a value for each case. The interval is the normal approximation."""
+    differences = [value - other for value, other in zip(values, reference, strict=True)]
+    mean, count = fmean(differences), len(differences)
+    if count < 2:
+        return Difference(mean, None)
+    margin = _Z * stdev(differences) / math.sqrt(count)
+    return Difference(mean, (mean - margin, mean + margin))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The exact search under another rule, and what that gains over the first."""
+
+    rule: str
+    search: SearchMetrics
+    recall: Difference
+    ndcg: Difference
+    mrr: Difference
+
+
+@dataclass(frozen=True)
 class Problem:
     line: int
     message: str
@@ -53,6 +83,7 @@ class Evaluation:
     """What --json prints."""
 
     searches: list[SearchMetrics]
+    comparisons: list[Comparison]
     k: int
     cases: int
     problems: list[Problem]

@@ -1,8 +1,8 @@
-"""Runs every case through the exact search, and then through beams of each width."""
+"""Runs every case through the exact search, then through beams of each width and other rules."""
 
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -18,7 +18,8 @@ from ...engine.params import Params, Prompt, RankParams
 from ...engine.results import End, Entry, Output
 from ..terminal import progress_bar
 from .cases import Case, Key, key_of
-from .metrics import Evaluation, Problem, SearchMetrics, quality
+from .metrics import Comparison, Evaluation, Problem, SearchMetrics, paired_difference, quality
+from .rules import Rules
 
 if TYPE_CHECKING:
     from ...engine.engine import Engine
@@ -40,6 +41,16 @@ class Found:
 
 Lists = dict[int, Found]  # by line; a case that failed has none
 Find = Callable[[int, Prompt, RankParams], Awaitable[Found]]
+_EXACT, _NOTHING = "exact", Found([], 0, "none")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One search over all the cases."""
+
+    lists: Lists
+    rows: int
+    seconds: float
 
 
 def read_widths(values: Sequence[str], most: int) -> list[int]:
@@ -54,14 +65,22 @@ def read_widths(values: Sequence[str], most: int) -> list[int]:
 
 
 async def evaluate(
-    engine: "Engine", cases: list[Case], widths: Sequence[int], k: int, concurrency: int
+    engine: "Engine",
+    cases: list[Case],
+    widths: Sequence[int],
+    rules: Rules,
+    k: int,
+    concurrency: int,
 ) -> Evaluation:
-    """Measures the exact search and each beam width. Failures are added to the cases' problems."""
+    """Measures the exact search, each beam width and each other rule. Failures are added to the
+    cases' problems.
+    """
     with progress_bar() as bar:
         evaluator = _Evaluator(engine, cases, k, concurrency, bar)
-        searches = [await evaluator.measure(width) for width in (None, *widths)]
+        searches = [await evaluator.exact(), *[await evaluator.beams(width) for width in widths]]
+        comparisons = [await evaluator.compare(*rule) for rule in rules.items()]
     problems = [Problem(case.line, message) for case in cases for message in case.problems]
-    return Evaluation(searches, k, len(cases), problems)
+    return Evaluation(searches, comparisons, k, len(cases), problems)
 
 
 class _Evaluator:
@@ -73,13 +92,24 @@ class _Evaluator:
         self._ranked = [case for case in cases if case.request]  # less any that fail to rank
         self._exact: Lists = {}
 
-    async def measure(self, width: int | None) -> SearchMetrics:
-        """Runs every case at one beam width, or through the exact search if `width` is None.
+    async def exact(self) -> SearchMetrics:
+        """This must run first: the others are compared with it, and beams use its `end`."""
+        run = await self._run(_EXACT, partial(self._rank, {}))
+        self._exact = run.lists
+        self._ranked = [case for case in self._ranked if case.line in run.lists]
+        await self._check_expected()
+        return self._means(None, run)
 
-        The exact search must run first: beam searches are compared with it, and use its `end`.
-        """
-        name = "exact" if width is None else f"width {width}"
-        find: Find = self._rank if width is None else partial(self._beam_search, width)
+    async def beams(self, width: int) -> SearchMetrics:
+        run = await self._run(f"width {width}", partial(self._beam_search, width))
+        return self._means(width, run)
+
+    async def compare(self, rule: str, changes: Mapping[str, Any]) -> Comparison:
+        run = await self._run(rule, partial(self._rank, changes))
+        gains = map(paired_difference, self._qualities(run.lists), self._qualities(self._exact))
+        return Comparison(rule, self._means(None, run), *gains)
+
+    async def _run(self, name: str, find: Find) -> _Run:
         lists: Lists = {}
         rows: list[int] = []
 
@@ -89,24 +119,22 @@ class _Evaluator:
             except Unavailable:
                 raise
             except HornbeamError as error:
-                case.problems.append(f"At {name}: " * (width is not None) + error.message)
+                case.problems.append(f"At {name}: " * (name != _EXACT) + error.message)
             self._bar.advance(task)
 
         task = self._bar.add_task(name, total=len(self._ranked))
-        for case in self._ranked[:1]:  # untimed, since a search's first request may compile it
+        for case in self._ranked[:1]:  # untimed, since it may compute a baseline
             with suppress(HornbeamError):
-                await _find_alone(find, case, f"before {name}")
+                await _find_alone(find, case, name)
         self._engine.on_step, began = rows.append, time.perf_counter()
         await for_each(self._ranked, run, self._concurrency)
         self._engine.on_step, seconds = None, time.perf_counter() - began
-        if width is None:
-            self._exact = lists
-            self._ranked = [case for case in self._ranked if case.line in lists]
-            await self._check_expected()
-        return self._means(width, lists, sum(rows), seconds)
+        return _Run(lists, sum(rows), seconds)
 
-    async def _rank(self, line: int, prompt: Prompt, params: RankParams) -> Found:
-        ranking = await self._engine.rank(prompt, params)
+    async def _rank(
+        self, changes: Mapping[str, Any], line: int, prompt: Prompt, params: RankParams
+    ) -> Found:
+        ranking = await self._engine.rank(prompt, replace(params, **changes) if changes else params)
         keys = [key_of(result.entry) for result in ranking.results]
         return Found(list(dict.fromkeys(keys)), ranking.proven, ranking.end)
 
@@ -158,22 +186,32 @@ class _Evaluator:
             return None
         return f"expected {quote(entry)} is no id; it spells the entry {quote(result.entry)}."
 
-    def _means(self, width: int | None, lists: Lists, rows: int, seconds: float) -> SearchMetrics:
-        """Averages quality over all cases, and the rest over the cases that have an exact list."""
-        nothing = Found([], 0, "none")
-        qualities = (
-            quality(lists.get(case.line, nothing).keys, case.expected, self._k)
-            for case in self._cases
+    def _qualities(self, lists: Lists) -> list[Sequence[float]]:
+        """Returns every case's recall, then every one's NDCG, and then MRR."""
+        found = (lists.get(case.line, _NOTHING).keys for case in self._cases)
+        each = (
+            quality(keys, c.expected, self._k) for keys, c in zip(found, self._cases, strict=True)
         )
-        recall, ndcg, mrr = map(fmean, zip(*qualities, strict=True))
+        return list(zip(*each, strict=True))
+
+    def _means(self, width: int | None, run: _Run) -> SearchMetrics:
+        """Averages quality over all cases, and the rest over the cases that have an exact list."""
+        recall, ndcg, mrr = map(fmean, self._qualities(run.lists))
         agreement = proven = 0.0
         for line, exact in self._exact.items():
-            found, size = lists.get(line, nothing), max(1, len(exact.keys))
+            found, size = run.lists.get(line, _NOTHING), max(1, len(exact.keys))
             agreement += len(set(found.keys).intersection(exact.keys)) / size
             proven += min(1, found.proven / size)
         count = max(1, len(self._exact))
         return SearchMetrics(
-            width, recall, ndcg, mrr, agreement / count, proven / count, rows / count, seconds
+            width,
+            recall,
+            ndcg,
+            mrr,
+            agreement / count,
+            proven / count,
+            run.rows / count,
+            run.seconds,
         )
 
 
@@ -211,6 +249,6 @@ def _as_beam_search(params: RankParams, width: int, end: End) -> Params:
     values: dict[str, Any] = {name: getattr(params, name) for name in _RANK_FIELDS}
     own = {name: values.pop(name) for name in _SEARCH_FIELDS}
     args = {_ARGUMENT_NAMES.get(name, name): value for name, value in values.items()}
-    args = {name: value for name, value in args.items() if value not in (None, [], ())}
+    args = {name: value for name, value in args.items() if value not in (None, [], (), {})}
     catalog = {"name": "catalog", "args": args | {"end": end}}
     return Params(beam_width=width, logits_processors=[catalog], **own)
