@@ -21,6 +21,7 @@ from .sections import (
     host,
     live,
     recommenders,
+    rules,
     serving,
     speed,
     start_up,
@@ -40,6 +41,7 @@ SECTIONS = {
     "drafts": drafts.drafts,
     "recommenders": recommenders.recommenders,
     "exact": exact.exact,
+    "rules": rules.rules,
     "candidates": candidates.candidates,
     "live": live.live,
     "host": host.host,
@@ -89,7 +91,7 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         default=[],
         metavar=("INDEX", "INTER"),
-        help="train the recommender of `exact` on an index.json and an inter.json of your own",
+        help="train the recommenders of `exact` and `rules` on your own index.json and inter.json",
     )
     add("--json", type=Path, metavar="FILE", help="also write the tables here")
     add("--plot", type=Path, metavar="FILE", help="draw the workloads, as .svg or .png")

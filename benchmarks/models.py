@@ -14,6 +14,12 @@ from .method import in_thread
 from .peers.process import ROOT
 
 CODES = 256  # in each level's codebook
+TINY = {  # the body of a Llama
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 384,
+}
 _SHARPNESS = 8  # the standard deviation of a sharp code's logit
 
 

@@ -1,23 +1,36 @@
-"""A shop's purchases, and a small T5 recommender that is trained on them."""
+"""A shop's purchases, and small recommenders that are trained on them."""
 
 import json
+import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, T5Config, T5ForConditionalGeneration
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
-from .models import CODES, make_tokenizer, random_ids
+from .models import CODES, TINY, make_tokenizer, random_ids
 from .peers.process import ROOT
 
 HISTORY = 5  # the items in a prompt
 _END, _FIRST_CODE = 1, 4
 _ITEMS, _LEVELS, _CUSTOMERS, _PURCHASES = 10_000, 4, 25_000, 8
 _BATCH = 128
+QWEN_VOCABULARY = 151_936
+
+_random = np.random.default_rng(0)
 
 
 @dataclass(frozen=True)
@@ -59,40 +72,76 @@ class Purchases:
     def prompt(self, items: list[int]) -> list[int]:
         return [token for item in items[-HISTORY:] for token in self.ids[item]] + [_END]
 
+    def draw_prompts(self, count: int) -> list[list[int]]:
+        """Returns the prompts of other customers each time, before their last item."""
+        customers = _random.choice(len(self.histories), count, replace=False)
+        return [self.prompt(self.histories[at][:-1]) for at in customers]
+
     def recommender(self, steps: int) -> Path:
-        """Returns the folder of a model that has seen all but each customer's last item. It is
-        trained once, and kept under build/.
-        """
+        """Returns the folder of a T5 that has seen all but each customer's last item."""
+        return self._kept("t5", steps, self._train_t5)
+
+    def language_model(self, steps: int) -> Path:
+        """Like `recommender`, but a `tiny` decoder whose codes are part of Qwen's vocabulary."""
+        return self._kept("llama", steps, self._train_llama)
+
+    def _kept(self, name: str, steps: int, train: Callable[[int, int], PreTrainedModel]) -> Path:
+        """A model is trained once, and kept under build/."""
         checksum = zlib.crc32(json.dumps([self.ids, self.histories]).encode())
-        folder = ROOT / f"build/models/t5-{checksum:08x}-{steps}"
+        folder = ROOT / f"build/models/{name}-{checksum:08x}-{steps}"
         if not (folder / "ids.json").exists():
-            model = self._train(steps)
+            torch.manual_seed(0)
+            model = train(max(map(max, self.ids)) + 1, steps)
             model.save_pretrained(folder)
             make_tokenizer(model.config.vocab_size).save_pretrained(folder)
             (folder / "ids.json").write_text(json.dumps(self.ids))
         return folder
 
-    def _train(self, steps: int) -> PreTrainedModel:
-        torch.manual_seed(0)
+    def _train_t5(self, vocab: int, steps: int) -> PreTrainedModel:
         sizes = {"d_model": 64, "d_kv": 16, "num_heads": 4, "d_ff": 256, "dropout_rate": 0.0}
         config = T5Config(
-            vocab_size=max(map(max, self.ids)) + 1,
-            num_layers=1,
-            num_decoder_layers=2,
-            decoder_start_token_id=0,
-            **sizes,
+            vocab_size=vocab, num_layers=1, num_decoder_layers=2, decoder_start_token_id=0, **sizes
         )
         model = T5ForConditionalGeneration(config)
+
+        def loss(prompts: list[Tensor], labels: Tensor) -> Tensor:
+            padded = pad_sequence(prompts, batch_first=True)
+            return model(padded, attention_mask=padded > 0, labels=labels).loss
+
+        self._fit(model, loss, steps, rate=1e-2)
+        return model
+
+    def _train_llama(self, vocab: int, steps: int) -> PreTrainedModel:
+        """All the words have token 0's weights. So in training, its logit stands for them all."""
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab, eos_token_id=0, **TINY))
+        copies = torch.zeros(vocab)
+        copies[0] = math.log(QWEN_VOCABULARY - vocab + 1)
+
+        def loss(prompts: list[Tensor], labels: Tensor) -> Tensor:
+            texts = [torch.cat(pair) for pair in zip(prompts, labels[:, :-1], strict=True)]
+            padded = pad_sequence(texts, batch_first=True, padding_side="left")
+            logits = model(padded, attention_mask=padded > 0, logits_to_keep=labels.shape[1]).logits
+            return cross_entropy((logits + copies).flatten(0, 1), labels.flatten())
+
+        self._fit(model, loss, steps, rate=3e-3)
+        model.resize_token_embeddings(QWEN_VOCABULARY, mean_resizing=False)
+        model.lm_head.weight.data[vocab:] = model.lm_head.weight.data[0]
+        return model
+
+    def _fit(
+        self,
+        model: PreTrainedModel,
+        loss: Callable[[list[Tensor], Tensor], Tensor],
+        steps: int,
+        rate: float,
+    ) -> None:
         examples = [(items, at) for items in self.histories for at in range(1, len(items) - 1)]
         optimizer = torch.optim.AdamW(model.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps)
         for numbers in torch.randint(len(examples), (steps, _BATCH)).tolist():
             batch = [examples[number] for number in numbers]
             prompts = [torch.tensor(self.prompt(items[:at])) for items, at in batch]
-            labels = torch.tensor([self.ids[items[at]] for items, at in batch])
-            padded = pad_sequence(prompts, batch_first=True)
-            model(padded, attention_mask=padded > 0, labels=labels).loss.backward()
+            loss(prompts, torch.tensor([self.ids[items[at]] for items, at in batch])).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        return model.eval()

@@ -10,7 +10,7 @@ import torch
 from benchmarks.method import Load, Run, Timing
 from benchmarks.models import save_random_model
 from benchmarks.peers import floor
-from benchmarks.sections import exact, host, recommenders
+from benchmarks.sections import exact, host, recommenders, rules
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,8 @@ def test_the_host_section_hooks_all_of_the_devices_work(tmp_path, monkeypatch):
     assert len(set(hooked)) == 3  # the forward pass, the head and the selection kernel
 
 
-def test_the_exact_section_finds_every_ranking_exact(tmp_path, monkeypatch):
+@pytest.fixture
+def purchases(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.purchases.ROOT", tmp_path)
     monkeypatch.setattr("benchmarks.method._PAUSE", 0)
     index = {item: [f"<a_{item % 30}>", f"<b_{item // 30}>"] for item in range(600)}
@@ -92,7 +93,20 @@ def test_the_exact_section_finds_every_ranking_exact(tmp_path, monkeypatch):
     files = [tmp_path / "index.json", tmp_path / "inter.json"]
     for file, content in zip(files, [index, histories], strict=True):
         file.write_text(json.dumps(content))
-    table, _ = exact.exact(Run("unused", rounds=1, peers=[], shrink=100, purchases=files))
+    return files
+
+
+def test_the_exact_section_finds_every_ranking_exact(purchases):
+    table, _ = exact.exact(Run("unused", rounds=1, peers=[], shrink=100, purchases=purchases))
     ranking = table.rows[0]
     assert ranking["Exact lists, %"] == ranking["Proven lists, %"] == 100
     assert 1 < ranking["The least rows"] <= ranking["Rows"] <= 1 + 30
+
+
+def test_the_rules_section_finds_every_capped_list_exact(tiny, purchases, monkeypatch):
+    monkeypatch.setattr("benchmarks.purchases.QWEN_VOCABULARY", 1000)
+    softmax, caps, baseline = rules.rules(Run(tiny(), rounds=1, shrink=25, purchases=purchases))
+    assert [row["Proven, %"] for row in softmax.rows] == [100] * 3
+    assert [row["Exact lists, %"] for row in caps.rows] == [100] * len(caps.rows)
+    assert all(1 < row["The least rows"] <= row["Rows"] for row in caps.rows)
+    assert len(baseline.rows) == 1

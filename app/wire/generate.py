@@ -1,7 +1,7 @@
 """The request, response and events of `/generate`."""
 
-from collections.abc import Iterable
-from typing import Annotated, NotRequired
+from collections.abc import Iterable, Mapping
+from typing import Annotated, ClassVar, NotRequired
 from uuid import uuid4
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -24,6 +24,11 @@ from .search import Integer, SearchFields, TokenIds
 
 
 class GenerateRequest(ChatFields, SearchFields):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(["boost", "max_per", "baseline"], "Leave it out, or use /rank."),
+        "softmax_over": "Send it among the arguments of the catalog processor.",
+    }
+
     prompt: Annotated[str | TokenIds, expects("text or a list of token ids")] | None = None
     """Text, or token ids used exactly as given."""
     logprobs: Integer | None = None

@@ -1,7 +1,7 @@
 """Exact lists from a trained recommender, beside beams: Hornbeam's own, and those of its peers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +9,7 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-import torch
-from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
+from transformers import AutoModelForSeq2SeqLM
 
 from hornbeam.engine import Engine, Options, Params, RankParams
 
@@ -18,16 +17,16 @@ from ..method import Load, Run, Timing, in_thread
 from ..peers.process import Peer, start
 from ..purchases import HISTORY, Purchases
 from ..table import Row, Table
+from ..truth import true_list
 from .constraints import processor
 
-_STEPS, _CUSTOMERS, _TOP = 2500, 300, 10
+STEPS, _CUSTOMERS, _TOP = 2500, 300, 10
 _WIDTH, _PEER_BATCH = 20, 32
 _EXACT, _BEAM = "`rank`", f"Width {_WIDTH}"
 _SEARCHES = {_EXACT: RankParams(catalog="items", n=_TOP)} | {
     f"Width {width}": Params(beam_width=width, n=_TOP, **processor("catalog", name="items"))
     for width in (_WIDTH, 100)
 }
-_TOLERANCE = 1e-4  # of a log-probability in float32
 
 Prompts = list[list[int]]
 
@@ -40,16 +39,12 @@ class _Answer:
 
 def exact(run: Run) -> Iterator[Table]:
     purchases = Purchases.read(*run.purchases) if run.purchases else Purchases.invent()
-    folder = in_thread(partial(purchases.recommender, run.sized(_STEPS)))
-    count, random = run.sized(_CUSTOMERS), np.random.default_rng(0)
-
-    def draw() -> Prompts:
-        customers = random.choice(len(purchases.histories), count, replace=False)
-        return [purchases.prompt(purchases.histories[at][:-1]) for at in customers]
-
+    folder = in_thread(partial(purchases.recommender, run.sized(STEPS)))
+    count = run.sized(_CUSTOMERS)
+    draw = partial(purchases.draw_prompts, count)
     with Engine(str(folder), Options(device="cpu")) as engine, ExitStack() as stack:
         engine.catalogs.put("items", dict(enumerate(purchases.ids)))
-        entrants = {name: partial(_time_together, engine, p) for name, p in _SEARCHES.items()}
+        entrants = {name: partial(time_together, engine, p) for name, p in _SEARCHES.items()}
         for name in sorted({"transformers", "ctranslate2"}.intersection(run.peers), reverse=True):
             peer = stack.enter_context(start(name, str(folder), "float32"))
             entrants[peer.label] = partial(_time_peer, peer, folder, len(purchases.ids[0]))
@@ -64,7 +59,7 @@ def exact(run: Run) -> Iterator[Table]:
         if name in alone:
             row |= {"One at a time, ms": 1000 * alone[name].seconds / count} | quality[name]
     method = (
-        f"A T5 with 64 dimensions and 1 + 2 layers, trained for {run.sized(_STEPS):,} steps. "
+        f"A T5 with 64 dimensions and 1 + 2 layers, trained for {run.sized(STEPS):,} steps. "
         f"{count} customers each ask for the best {_TOP} of {len(purchases.ids):,} items, after "
         f"their last {HISTORY}. Times, rows and passes are for one customer. The peers search at "
         f"width {_WIDTH}, {_PEER_BATCH} customers at a time: transformers with a trie, and "
@@ -78,7 +73,7 @@ def exact(run: Run) -> Iterator[Table]:
     yield Table("The price of the exact list", "The targets are 1.2 and 1.5.", [ratios])
 
 
-def _time_together(engine: Engine, params: Params | RankParams, prompts: Prompts) -> Timing:
+def time_together(engine: Engine, params: Params | RankParams, prompts: Prompts) -> Timing:
     ask = engine.rank_many if isinstance(params, RankParams) else engine.generate_many
     start = time.perf_counter()
     ask(prompts, params)
@@ -109,8 +104,9 @@ def _quality(
 ) -> dict[str, Row]:
     """Each customer asks alone, so that the engine's passes are that request's."""
     model, ids = AutoModelForSeq2SeqLM.from_pretrained(folder), np.array(purchases.ids)
-    guesses = [_ask(engine, _SEARCHES[_EXACT], prompt).ids for prompt in prompts]
-    truths = in_thread(partial(list, map(partial(_true_list, model, ids), prompts, guesses)))
+    rankings = engine.rank_many(prompts, _SEARCHES[_EXACT])
+    guesses = [[result.entry for result in ranking.results] for ranking in rankings]
+    truths = in_thread(partial(list, map(partial(true_list, model, ids), prompts, guesses)))
     rows: dict[str, Row] = {}
     for name, params in _SEARCHES.items():
         passes: list[int] = []  # the rows of each
@@ -121,36 +117,12 @@ def _quality(
         rows[name] = {
             "Rows": sum(passes) / len(prompts),
             "Passes": len(passes) / len(prompts),
-            "Exact lists, %": 100 * mean(all(i in a.ids for i in best) for (best, _), a in pairs),
+            "Exact lists, %": 100
+            * mean(
+                all(purchases.ids[at] in answer.ids for at in truth.items)
+                for truth, answer in pairs
+            ),
             "Proven lists, %": 100 * mean(answer.proven == _TOP for answer in answers),
         }
-    rows[_EXACT]["The least rows"] = mean(least for _, least in truths)
+    rows[_EXACT]["The least rows"] = mean(truth.least_rows for truth in truths)
     return rows
-
-
-@torch.inference_mode()
-def _true_list(
-    model: PreTrainedModel, ids: np.ndarray, prompt: list[int], guess: Sequence[list[int]]
-) -> tuple[list[list[int]], int]:
-    """Returns the best ids by transformers, and the fewest rows that can prove them: one for the
-    prompt, and one for each prefix that scores above the last. Any `guess` gives the same result,
-    but a good one rules out most prefixes early.
-    """
-    encoded = model.encoder(torch.tensor([prompt])).last_hidden_state
-
-    def sums(sequences: np.ndarray) -> np.ndarray:
-        labels = torch.tensor(sequences)
-        # Siblings share a row of logits, so only the first of them is run.
-        _, firsts, parents = np.unique(sequences[:, :-1], True, True, axis=0)
-        source = [encoded.expand(len(firsts), -1, -1)]
-        logits = model(encoder_outputs=source, labels=labels[firsts], use_cache=False).logits
-        steps = range(labels.shape[1])
-        return logits.log_softmax(-1)[parents[:, None], steps, labels].sum(1).numpy()
-
-    least, inner = sums(np.array(guess)).min() - _TOLERANCE, []
-    for depth in range(1, ids.shape[1] + 1):
-        prefixes, owners = np.unique(ids[:, :depth], axis=0, return_inverse=True)
-        inner.append(scores := sums(prefixes))
-        ids, scores = ids[scores[owners] > least], scores[owners][scores[owners] > least]
-    best = np.argsort(-scores)[:_TOP]
-    return ids[best].tolist(), 1 + int((np.concatenate(inner[:-1]) > scores[best[-1]]).sum())

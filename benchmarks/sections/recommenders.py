@@ -12,7 +12,7 @@ from transformers import LlamaConfig, T5Config
 
 from ..library import Library, load_library
 from ..method import Load, Run, Timing
-from ..models import CODES, random_ids, save_random_model
+from ..models import CODES, TINY, random_ids, save_random_model
 from ..peers.process import Peer, start
 from ..server import Json, Server, serve
 from ..table import Row, Table
@@ -33,13 +33,7 @@ MODELS = {
         decoder_start_token_id=0,
         **_TOKENS,
     ),
-    "tiny": LlamaConfig(
-        hidden_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=384,
-        **_TOKENS,
-    ),
+    "tiny": LlamaConfig(**TINY, **_TOKENS),
 }
 _MOST_OVER_FLOOR = {"tiger": 1.3, "tiny": 1.6}
 CASES = {f"{name}-{width}": (name, width) for name in MODELS for width in (20, 100)}

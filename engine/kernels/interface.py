@@ -229,20 +229,6 @@ class SelectionTable:
     counts: Ints  # [groups] how many candidates each wants
     support: Support | None = None
 
-    def softmax_lists(self) -> Support:
-        """Returns the rows that are normalized over a list: their legal one, or their support.
-
-        Its tokens begin with `lists`.
-        """
-        is_own = self.normalize == Normalize.LEGAL
-        starts, stops = np.where(is_own, [self.list_starts, self.list_stops], -1)
-        if self.support is None:
-            return Support(starts, stops, self.lists)
-        support, first = self.support, len(self.lists)
-        uses = (self.normalize == Normalize.ALL) & (support.starts >= 0)
-        starts[uses], stops[uses] = first + support.starts[uses], first + support.stops[uses]
-        return Support(starts, stops, np.concatenate([self.lists, support.tokens]))
-
     def listed(self) -> tuple[Ints, Ints]:
         """Returns the rows and tokens of all list entries, as two parallel arrays."""
         rows, places = expand(self.list_starts, self.list_stops)

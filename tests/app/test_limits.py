@@ -118,6 +118,11 @@ def results_of(tokens):
     return rank(candidates=[[4] * (path - 1), *short], end="eos", max_rows=1)
 
 
+def capping(count):
+    ones = dict.fromkeys(map(str, range(count)), 1)
+    return rank(candidates=[{"text": "a", "attributes": ones}], max_per=ones)
+
+
 def candidates(count):
     """1,875 groups of one beam, with 256 stop tokens and the model's own, stay 2,500 below the
     limit. No nearer product can be had.
@@ -179,6 +184,11 @@ CASES = {
     ],
     "Entries that all boosts list together": [
         lambda n: rank(boost=[{"by": 1, "entries": ["a"] * part} for part in parts(n, 60_000)])
+    ],
+    "Attributes in `max_per`": [capping],
+    "Prompts in `baseline`": [lambda n: rank(baseline=["a"] * n)],
+    "Entries under a `baseline`, those that are filtered out included": [
+        lambda n: rank(candidates=dict.fromkeys(map(str, range(n)), "a"), baseline=["a"])
     ],
     "`no_repeat_ngram` size": [lambda n: processor("no_repeat_ngram", size=n)],
     "Words in `bad_words`": [lambda n: processor("bad_words", words=["z"] * n)],

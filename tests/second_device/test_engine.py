@@ -106,21 +106,27 @@ def test_drafts_change_no_answer(start, tiny, monkeypatch, drafter):
     assert rig.stats.drafted_tokens
 
 
-@pytest.mark.parametrize("end", ["none", "eos", "boundary"])
-def test_rankings_equal_scoring_every_entry(start, tiny, end):
+@pytest.mark.parametrize(
+    ("end", "rule"),
+    [("none", "vocabulary"), ("eos", "catalog"), ("boundary", "vocabulary"), ("boundary", "level")],
+)
+def test_rankings_equal_scoring_every_entry(start, tiny, end, rule):
     chance, rig = random.Random(0), start()
     sequences = {tuple(chance.choices(range(40, 48), k=4)) for _ in range(150)}
     entries = [{"id": at, "token_ids": list(tokens)} for at, tokens in enumerate(sorted(sequences))]
     beside = rig.add(BEAMS[0], **BEAMS[1])
     rig.step()
-    ranking = rig.rank(STEM, candidates=entries, n=3, end=end)
-    truth, _ = true_ranking(tiny(), STEM, entries, end, 0.0)
+    ranking = rig.rank(STEM, candidates=entries, n=3, end=end, softmax_over=rule)
+    truth, _ = true_ranking(tiny(), STEM, entries, end, softmax_over=rule)
     assert [result.entry for result in ranking.results] == [best.entry for best in truth[:3]]
     assert [r.score for r in ranking.results] == pytest.approx(
         [t.score for t in truth[:3]], abs=1e-4
     )
     assert (ranking.proven, ranking.usage.passes > 1) == (3, True)
     assert_same_answer(rig.result(beside), Rig(tiny()).generate(BEAMS[0], **BEAMS[1]))
+    catalog = processor("catalog", entries=entries, end=end, softmax_over=rule)
+    params = {"beam_width": 3, "logprobs": 1, "logits_processors": [catalog]}
+    assert_same_answer(rig.generate(STEM, **params), Rig(tiny()).generate(STEM, **params))
 
 
 def test_streamed_equals_unstreamed(start):

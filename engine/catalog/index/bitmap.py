@@ -25,6 +25,11 @@ def to_bitmap(is_member: Bools) -> Array:
     return words
 
 
+def to_flags(bitmap: Array, size: int) -> Bools:
+    packed = bitmap["bits"].astype("<i4").view(np.uint8)
+    return np.unpackbits(packed, count=size, bitorder="little").view(np.bool_)
+
+
 @jit_helper
 def is_member(bitmap: Array, position: int) -> bool:
     return bool(bitmap[position >> 5].bits >> (position & 31) & 1)

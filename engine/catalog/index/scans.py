@@ -1,6 +1,6 @@
 """Columns in the order of a trie's entries. Each takes a pass over the catalog, so it is cached."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Protocol
@@ -11,7 +11,7 @@ from ... import limits
 from ...arrays import NONE, Array, Bools, Floats, Ints
 from ...jit.pointers import reference_to
 from ..entries.table import EntryTable
-from .bitmap import NO_BITMAP, to_bitmap
+from .bitmap import NO_BITMAP, to_bitmap, to_flags
 from .peaks import BLOCK, TERM, find_peaks
 from .trie import Trie
 
@@ -41,8 +41,15 @@ class Codes:
 
     bounds: Ints  # [positions + 1] into `values`; empty if no entry has several values
     values: Ints  # Without `bounds`, each position has one here, or NONE.
-    longest: int  # the most values that an entry has
-    distinct: int  # at least as many as there are different ones
+
+
+@dataclass(frozen=True)
+class Census:
+    """Counts of an attribute's values, among the entries that pass a filter."""
+
+    distinct: int
+    longest: int  # the most that one entry has
+    missing: int  # entries that have none
 
 
 class Scans:
@@ -53,6 +60,7 @@ class Scans:
         self.passing = lru_cache(_CACHED_FILTERS)(partial(_passing, entries, trie))
         self._values = lru_cache(_CACHED_ATTRIBUTES)(partial(_values, entries, trie))
         self.codes = lru_cache(limits.CAPS)(partial(_codes, entries, trie))
+        self.census = lru_cache(_CACHED_FILTERS)(partial(_census, self.codes, self.passing))
         self._peaks = lru_cache(_CACHED_FILTERS)(_place_for_peaks)
 
     def terms(self, rules: tuple[Rule, ...]) -> Terms:
@@ -90,9 +98,24 @@ def _values(entries: EntryTable, trie: Trie, attribute: str) -> Floats:
 
 def _codes(entries: EntryTable, trie: Trie, attribute: str) -> Codes:
     codes = entries.codes(attribute).take(entries.rows_of(trie.order))
-    lengths, distinct = codes.lengths, int(codes.values.max(initial=0)) + 1
-    if (longest := int(lengths.max())) > 1:
-        return Codes(codes.bounds, codes.values, longest, distinct)
+    if (lengths := codes.lengths).max() > 1:
+        return Codes(codes.bounds, codes.values)
     values = np.full(len(lengths), NONE, np.int32)
     values[lengths > 0] = codes.values
-    return Codes(np.empty(0, np.int64), values, longest, distinct)
+    return Codes(np.empty(0, np.int64), values)
+
+
+def _census(
+    codes_of: Callable[[str], Codes],
+    passing: Callable[[Predicate], Array],
+    attribute: str,
+    filter: Predicate | None,
+) -> Census:
+    codes = codes_of(attribute)
+    lengths = np.diff(codes.bounds) if len(codes.bounds) else codes.values != NONE
+    values = codes.values[codes.values != NONE]
+    if filter:
+        passes = to_flags(passing(filter), len(lengths))
+        lengths, values = lengths[passes], values[passes.repeat(lengths)]
+    distinct = np.count_nonzero(np.bincount(values))
+    return Census(int(distinct), int(lengths.max(initial=0)), int((lengths == 0).sum()))

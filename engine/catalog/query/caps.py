@@ -43,17 +43,23 @@ class CapRules:
     def __init__(self, max_per: Mapping[str, int], scope: Scope) -> None:
         for attribute in max_per:
             scope.filters.kind_of(attribute, "max_per")
-        self._columns = list(map(scope.catalog.scans(scope.trie).codes, max_per))
+        scans = scope.catalog.scans(scope.trie)
+        self._columns = list(map(scans.codes, max_per))
         self._each = np.zeros(len(max_per), CAP)
         for cap, most, column in zip(self._each, max_per.values(), self._columns, strict=True):
             cap["most"] = min(most, scope.catalog.size)
             cap["bounds"] = reference_to(column.bounds)
             cap["codes"] = reference_to(column.values)
-        self.most_values = max(1, sum(column.longest for column in self._columns))
+        counts = {name: scans.census(name, scope.filter) for name in max_per}
+        self.longest_list = min(
+            max_per[name] * c.distinct + c.missing for name, c in counts.items()
+        )
+        self.most_values = max(1, sum(census.longest for census in counts.values()))
+        self._distinct = sum(census.distinct for census in counts.values())
 
     def start(self, entries: int) -> Struct:
         """Returns a `Caps` record for one list of at most so many entries."""
-        values = min(entries * self.most_values, sum(column.distinct for column in self._columns))
+        values = min(entries * self.most_values, self._distinct)
         tallies = np.empty(2 << values.bit_length(), TALLY)
         caps = Struct(Caps, each=self._each, tallies=tallies, most_values=self.most_values)
         caps.keep_alive(self._columns)
@@ -72,15 +78,28 @@ def start_list(caps: Caps) -> None:
 
 
 @jit_helper
-def is_capped(caps: Caps, position: int, score: float) -> bool:
-    """Returns whether the list's entries above `score` have filled one of an entry's caps."""
+def skip_capped(caps: Caps, position: int, stop: int, score: float) -> int:
+    """Returns `position` if the list's entries above `score` have filled none of its caps.
+
+    Otherwise returns a later one, up to `stop`, before which all are capped.
+    """
     tallies = view(caps.tallies, TALLY)
     for number, cap in enumerate(view(caps.each, CAP)):
-        for code in view(cap.codes, np.int32)[_codes_of(cap, position)]:
+        codes = view(cap.codes, np.int32)
+        for code in codes[_codes_of(cap, position)]:
             tally = tallies[_slot(tallies, _key(number, code))]
             if tally.key and tally.filled_at > score:
-                return True
-    return False
+                if len(view(cap.bounds, np.int64)):
+                    return position + 1
+                while position < stop and codes[position] == code:  # Ids often sort by category.
+                    position += 1
+                return position
+    return position
+
+
+@jit_helper
+def is_capped(caps: Caps, position: int, score: float) -> bool:
+    return skip_capped(caps, position, position + 1, score) > position
 
 
 @jit_helper

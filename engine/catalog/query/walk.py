@@ -119,6 +119,20 @@ def count_open(catalog: CatalogState, start: int, stop: int) -> int:
 
 
 @jit_helper
+def next_open(catalog: CatalogState, start: int, stop: int) -> int:
+    """Returns the first open position in a range, or `stop`."""
+    size = 1
+    while start < stop:  # The stride grows over closed entries, and shrinks near an open one.
+        if not count_open(catalog, start, min(start + size, stop)):
+            start, size = start + size, 2 * size
+        elif size == 1:
+            return start
+        else:
+            size = max(1, size // 4)
+    return stop
+
+
+@jit_helper
 def is_open(catalog: CatalogState, number: int) -> bool:
     node = view(catalog.trie, TRIE_NODE)[number]
     size = node.stop_entry - node.first_entry

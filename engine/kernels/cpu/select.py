@@ -23,14 +23,18 @@ _ALL_LANES = (1 << LANES) - 1
 
 
 def select(logits: Tensor, table: SelectionTable) -> Selected:
-    over, vocab = table.softmax_lists(), logits.shape[1]
+    vocab, support = logits.shape[1], table.support
     columns = [table.rows, table.normalize, table.mask_rows, table.list_starts, table.list_stops]
-    rows = np.array([*columns, over.starts, over.stops], np.int64)
-    legal = np.ascontiguousarray(table.masks).view(np.uint16), over.tokens
+    rows, width = np.full((7, len(table.rows)), -1), vocab
+    rows[:5] = columns
+    if support:
+        rows[5:] = support.starts, support.stops
+        width = int(np.where(support.starts < 0, vocab, support.stops - support.starts).mean())
+    masks = np.ascontiguousarray(table.masks).view(np.uint16)
+    legal = masks, table.lists, support.tokens if support else table.lists[:0]
     sums, totals = table.sums.astype(np.float32), np.empty(len(table.sums), np.float32)
     groups = table.group_bounds.astype(np.int64), offsets(table.counts)
-    work = _WORK * int(np.where(over.starts < 0, vocab, over.stops - over.starts).sum())
-    threads = threads_for(work, min(thread_count(), len(sums)))
+    threads = threads_for(_WORK * len(sums) * width, min(thread_count(), len(sums)))
     heaps = np.full((threads, groups[1][-1]), NO_CANDIDATE)
     values = logits.contiguous().numpy(), np.empty((threads, vocab), np.float32)
     _select(heaps, groups[1], (*values, rows, sums, *legal, groups[0], totals))
@@ -60,10 +64,11 @@ def _scan_rows(
     places: Array,  # [groups + 1] the bounds of each group's keys
     logits: Array,
     scratch: Array,  # [threads, vocab]: where a list's logits are gathered
-    rows: Array,  # the table's integer columns
+    rows: Array,  # the table's integer columns, and then its support's
     sums: Array,
     masks: Array,
     lists: Array,
+    support: Array,
     bounds: Array,  # [groups + 1] the bounds of each group's rows
     totals: Array,
 ) -> None:
@@ -76,8 +81,8 @@ def _scan_rows(
         mask = masks[mask_row] if mask_row >= 0 else no_mask
         is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
         measured, among = row, mask[: len(mask) if normalize == _LEGAL else 0]
-        if rows[5, entry] >= 0 or (is_listed and normalize == _NOTHING):
-            over = tokens if normalize == _NOTHING else lists[rows[5, entry] : rows[6, entry]]
+        if (rows[5, entry] >= 0) if normalize == _ALL else is_listed:
+            over = support[rows[5, entry] : rows[6, entry]] if normalize == _ALL else tokens
             measured = scratch[thread, : len(over)]
             for at, token in enumerate(over):
                 measured[at] = row[token]

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...arrays import Array, Ints, expand, offsets
-from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable
+from ..interface import NO_CANDIDATE, Normalize, Selected, SelectionTable, Support
 from ..transfer import upload
 
 _BLOCK = 128  # tokens
@@ -50,7 +50,7 @@ def select(logits: Tensor, table: SelectionTable) -> Selected:
 
     ranks = expand(np.zeros_like(table.counts), np.diff(table.group_bounds))[1]
     columns = [table.rows, table.mask_rows, table.normalize, table.list_starts, sizes, ranks]
-    over = table.softmax_lists()
+    over = _softmax_lists(table)
     columns += [over.starts, over.stops - over.starts]
     arrays: list[Array] = [table.sums, table.masks.view(np.int32), over.tokens]
     arrays += [np.stack([*columns, key_bounds[:-1]], axis=1, dtype=np.int64)]
@@ -66,6 +66,21 @@ def select(logits: Tensor, table: SelectionTable) -> Selected:
         _keep_best[(len(slices),)](keys, slices, 4 * _TILE, num_warps=8)
         _place[(len(places),)](*source, keys, places, results, _BLOCK, _PLACED, _TILE // 4)
     return Selected(results, totals)
+
+
+def _softmax_lists(table: SelectionTable) -> Support:
+    """Returns the rows that are normalized over a list: their legal one, or their support.
+
+    Its tokens begin with the table's `lists`.
+    """
+    is_own = table.normalize == Normalize.LEGAL
+    starts, stops = np.where(is_own, [table.list_starts, table.list_stops], -1)
+    if table.support is None:
+        return Support(starts, stops, table.lists)
+    support, first = table.support, len(table.lists)
+    uses = (table.normalize == Normalize.ALL) & (support.starts >= 0)
+    starts[uses], stops[uses] = first + support.starts[uses], first + support.stops[uses]
+    return Support(starts, stops, np.concatenate([table.lists, support.tokens]))
 
 
 def _plan(table: SelectionTable, bounds: Ints, result_starts: Ints) -> list[_Round]:
@@ -114,7 +129,7 @@ def _round(
 
 # The columns of `rows`.
 _LOGITS, _MASK, _NORMALIZE, _LIST, _SIZE, _RANK = map(tl.constexpr, range(6))
-_OVER, _OVER_SIZE, _KEYS, _COLUMNS = map(tl.constexpr, range(6, 10))  # _OVER: as `softmax_lists`
+_OVER, _OVER_SIZE, _KEYS, _COLUMNS = map(tl.constexpr, range(6, 10))  # _OVER: see `_softmax_lists`
 
 
 @triton.jit

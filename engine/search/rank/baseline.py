@@ -7,10 +7,9 @@ import numpy as np
 from ...arrays import NONE, Array, Floats, Ints
 from ...jit.decorators import compiled
 from ...jit.pointers import view
-from .state import ALIAS, STANDING, Mass, add_mass, log_add, log_of
+from .state import ALIAS, MASS, STANDING, add_mass, log_add, log_of
 
 _LEAST_LOGPROB = -9999.0  # stands for -inf, which would leave no finite score
-_MASS = Mass.dtype
 
 
 class Baseline:
@@ -43,7 +42,7 @@ def apply_baseline(rankings: Array, columns: Ints, logprobs: Floats, means: Floa
 
     `columns` has the baseline's number for the entry at each position.
     """
-    ranking, mass = rankings[0], np.zeros(1, _MASS)[0]
+    ranking, mass = rankings[0], np.zeros(1, MASS)[0]
     for standing in view(ranking.standings, STANDING):
         standing.baseline = means[columns[standing.position]]
         aliases = view(ranking.tracked, ALIAS)[standing.first_alias : standing.stop_alias]

@@ -13,8 +13,8 @@ the true list has `count` that are as good.
 import numpy as np
 
 from ...arrays import NONE
-from ...catalog.query.caps import add_to_list, has_caps, is_capped, start_list
-from ...catalog.query.walk import count_open
+from ...catalog.query.caps import add_to_list, has_caps, is_capped, skip_capped, start_list
+from ...catalog.query.walk import next_open
 from ...jit.decorators import jit_helper
 from ...jit.heap import clear, item_at, remove
 from ...jit.pointers import view
@@ -22,8 +22,6 @@ from ...jit.vector import append, truncate
 from ...state import RequestState
 from .standings import line_up
 from .state import ALIAS, BRANCH, CAPPED, IN_FRONTIER, STANDING, RankState, branch_at, rank_state
-
-_STRIDE = 256  # positions that are skipped at once if none of them is open
 
 
 @jit_helper
@@ -55,12 +53,12 @@ def is_branch_capped(request: RequestState, number: int, best: float) -> bool:
     if not has_caps(ranking.caps) or ranking.scores_all:
         return False
     branch, aliases = branch_at(ranking, number), view(ranking.tracked, ALIAS)
-    for start in range(branch.first_entry, branch.stop_entry, _STRIDE):
-        stop = min(start + _STRIDE, branch.stop_entry)
-        for position in range(start, stop if count_open(request.catalog, start, stop) else start):
-            is_free = not is_capped(ranking.caps, position, best)
-            if is_free and count_open(request.catalog, position, position + 1):
-                return False
+    position, stop = int(branch.first_entry), int(branch.stop_entry)
+    while position < stop:
+        first = next_open(request.catalog, position, stop)
+        position = skip_capped(ranking.caps, first, stop, best) if first < stop else stop
+        if position == first < stop:
+            return False
     # An id has the attributes of its likeliest entry, which may lie in another branch.
     own = int(branch.first_alias)
     while own != NONE:

@@ -1,9 +1,11 @@
 """Which branches of a ranking get a row of logits in the next pass.
 
-A narrow dive finds `count` ids. From then on there is a cutoff, and each pass expands the best
-branches that are above it, at any depth. The choice depends on the request alone, never on the
+A narrow dive finds `count` ids. From then on each pass expands the best branches that are above
+the cutoff, at any depth. The choice depends on the request alone, never on the
 rest of the batch.
 """
+
+import math
 
 import numpy as np
 
@@ -39,10 +41,10 @@ def expand(forest: Forest, request: RequestState) -> None:
     dives, most_tips = is_diving(ranking), _most_tips(request, request.live)
     heap = ranking.newest if dives and ranking.newest.size else ranking.best_first
     if dives or ranking.scores_all:
-        left = ranking.count if dives else most_tips
+        left = ranking.dive_width if dives else most_tips
     else:  # Expanding more at once saves passes. Fewer saves rows, as the cutoff rises between.
-        left = max(ranking.least_expansions, ranking.count, ranking.rows // 2)
-    room = _room(ranking, request.live)
+        left = max(ranking.least_expansions, ranking.dive_width, int(ranking.rows * ranking.growth))
+    room, unlikely = _room(ranking, request.live), -np.inf
     while heap.size:
         number = best_of(ranking, heap)
         best = priority(ranking, number)
@@ -55,6 +57,10 @@ def expand(forest: Forest, request: RequestState) -> None:
         if not most_tips:  # The branch is worth a row, but no row or slot is left.
             ranking.is_cut_short = True
         if dives:  # The dive is no wider than what can be followed to its end.
+            # A wide one also stops where a branch is less likely than its best, over its width.
+            unlikely = max(unlikely, best - math.log(ranking.dive_width))
+            if best < unlikely and ranking.dive_width - left >= ranking.least_expansions:
+                return
             room -= trie[branch.trie_node].longest - branch.depth + request.catalog.scores_end
         if not left or request.beam_count >= most_tips or (request.beam_count and room < 0):
             return

@@ -101,11 +101,11 @@ def offer_prefix(
 
 @jit_helper
 def _is_among_best(ranking: RankState, bound: float) -> bool:
-    """Returns whether a new bound is one of this pass's `count` best so far, and notes it if so."""
+    """Returns whether a new bound is one of this pass's best so far, and notes it if so."""
     best = ranking.dive_bounds
-    if best.size == ranking.count and bound < least_key(best):
+    if best.size == ranking.dive_width and bound < least_key(best):
         return False
-    put(best, item_at(best, 0) if best.size == ranking.count else best.size, bound, 0)
+    put(best, item_at(best, 0) if best.size == ranking.dive_width else best.size, bound, 0)
     return True
 
 
@@ -127,7 +127,8 @@ def prune(forest: Forest, request: RequestState) -> None:
             if _is_out_of_reach(ranking, branch.upper_bound, worst.size):
                 _give_up(forest, request, number)
                 continue
-            put(worst, number, branch.upper_bound, -_tie(ranking, number))
+            if not has_caps(ranking.caps):  # Their threshold comes too late to repay the sorting.
+                put(worst, number, branch.upper_bound, -_tie(ranking, number))
         put(ranking.best_first, number, -priority(ranking, number), _tie(ranking, number))
     while worst.size and _is_out_of_reach(ranking, least_key(worst), worst.size - 1):
         _give_up(forest, request, item_at(worst, 0))

@@ -14,16 +14,20 @@ from ...jit.pointers import view
 from ...jit.records import Struct
 from ...jit.sorting import sort_indices
 from ...jit.vector import LENGTH, free
+from ...limits import RANK_RESULTS
 from ...processors.in_catalog import InCatalog
 from ...state import ALL_LEGAL, BEAM, SPARSE_ALL_LEGAL, Forest, SamplingState
 from ..base import Search
 from .baseline import Baseline, apply_baseline
 from .expand import begin_ranking, plan_ranking
 from .frontier import best_possible
-from .state import BRANCH, CAPPED, IN_FRONTIER, STANDING, RankState, log_add, log_of
+from .state import BRANCH, CAPPED, IN_FRONTIER, MASS, STANDING, RankState, add_mass, log_add, log_of
 
 _SMALL_TRIE = 128  # Tries of up to so many rows are scored whole: pruning costs more than it saves.
-_LEAST_EXPANSIONS = 32  # branches in a pass
+# How much a pass expands, as in `RankState`. Under caps it takes less, since any pass may fill a
+# cap and so spare many branches.
+_PASS_SIZE = {"dive_width": RANK_RESULTS, "least_expansions": 32, "growth": 1 / 2}
+_CAPPED_PASS_SIZE = {"dive_width": 8, "least_expansions": 12, "growth": 1 / 8}
 
 # A ranking reads the values of all legal tokens, so it has no use for the kernel's candidates.
 _DENSE, _SPARSE = (
@@ -70,17 +74,20 @@ class RankPlan:
 
     def __init__(self, catalog: InCatalog, rules: RankRules, limits: RankLimits) -> None:
         self.catalog, self.rules, self.limits = catalog, rules, limits
+        results = min(limits.results, rules.caps.longest_list) if rules.caps else limits.results
         # A baseline may lift any entry to the top, and its softmax is over all of them.
-        wanted = catalog.scope.catalog.size if rules.baseline_key else limits.results
+        wanted = catalog.scope.catalog.size if rules.baseline_key else results
         self.sought, self.scores_all = plan_ranking(
             catalog.trie.state.array, wanted, limits.rows, _SMALL_TRIE
         )
-        self.count = min(self.sought, limits.results)
+        self.count = min(self.sought, results)
         self.aliases = catalog.scope.catalog.aliases(catalog.trie.trie)
+        pass_size = _CAPPED_PASS_SIZE if rules.caps else _PASS_SIZE
         self.fields: dict[str, object] = {  # of `RankState`
             "count": self.sought,
             "row_budget": limits.rows,
-            "least_expansions": _LEAST_EXPANSIONS,
+            **pass_size,
+            "dive_width": min(self.sought, pass_size["dive_width"]),
             "scores_all": self.scores_all,
             "order": catalog.scope.trie.order,
             **dict.fromkeys(["threshold", "cutoff", "pruned_bound"], -math.inf),
@@ -150,12 +157,12 @@ class Ranking(Search):
 def conclude(rankings: Array, count: int) -> tuple[Array, int, float, float]:
     """Returns an `Outcome`'s leaders, proven and log_mass."""
     ranking = rankings[0]
-    best_unfinished, unscored = ranking.pruned_bound, log_of(ranking.pruned_mass)
+    best_unfinished, unscored = ranking.pruned_bound, np.zeros(1, MASS)[0]
     for number, branch in enumerate(view(ranking.branches, BRANCH)):
         if branch.status == IN_FRONTIER:
             best_unfinished = max(best_unfinished, best_possible(ranking, number))
         if branch.status in (IN_FRONTIER, CAPPED) and branch.adds_mass:
-            unscored = log_add(unscored, branch.sum)
+            add_mass(unscored, branch.sum)
 
     standings, entries = view(ranking.standings, STANDING), view(ranking.order, np.int32)
     order, keys = np.empty((2, len(standings)), np.int64), np.empty((2, len(standings)), np.float64)
@@ -175,7 +182,8 @@ def conclude(rankings: Array, count: int) -> tuple[Array, int, float, float]:
             proven += proven == found and is_final and leader.score >= best_unfinished
             leader.score, found = -keys[1, number], found + 1
     least = log_of(ranking.scored_mass)
-    return leaders[:found], proven, min(least, 0.0), min(log_add(least, unscored), 0.0)
+    most = log_add(least, log_add(log_of(ranking.pruned_mass), log_of(unscored)))
+    return leaders[:found], proven, min(least, 0.0), min(most, 0.0)
 
 
 @compiled

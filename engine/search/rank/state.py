@@ -80,7 +80,9 @@ class RankState(Record):
     count: I32  # ids to find
     row_budget: I32  # logit rows to spend in all
     slot_budget: I32  # cache slots beyond the prompt's
+    dive_width: I32  # branches in each pass of the dive, which ends with so many ids
     least_expansions: I32  # A pass expands at least so many branches, if there are that many.
+    growth: F64  # It may also expand this share of the rows that have been spent.
     scores_all: Flag  # No branch is pruned, and they are expanded in the trie's order.
     aliases: Aliases
     boosts: Boosts
@@ -93,7 +95,7 @@ class RankState(Record):
     best_first: Heap
     worst_first: Heap  # holds only those that may be pruned
     newest: Heap  # holds only those of the last pass that the dive may take
-    dive_bounds: Heap  # the `count` greatest upper bounds among those
+    dive_bounds: Heap  # the `dive_width` greatest upper bounds among those
     first_unsorted: I32  # Branches from this one on are not in the first two heaps yet.
 
     standings: Vector
@@ -114,7 +116,7 @@ class RankState(Record):
     scored_mass: Mass  # of the scored entries
 
 
-BRANCH, STANDING, ALIAS = Branch.dtype, Standing.dtype, Alias.dtype
+BRANCH, STANDING, ALIAS, MASS = Branch.dtype, Standing.dtype, Alias.dtype, Mass.dtype
 _RANK_STATE = RankState.dtype
 
 
@@ -133,8 +135,8 @@ def branch_at(ranking: RankState, number: int) -> Branch:
 
 @jit_helper
 def is_diving(ranking: RankState) -> bool:
-    """The dive is the narrow search for the first `count` ids, which gives a cutoff."""
-    return ranking.cutoff == -np.inf and not ranking.scores_all
+    """The dive is the narrow search for the first ids, which gives a threshold."""
+    return ranking.leaders.size < ranking.dive_width and not ranking.scores_all
 
 
 @jit_helper

@@ -183,7 +183,7 @@ class LiveCatalog(RuleBasedStateMachine):
 
 def test_a_live_catalog_equals_a_dictionary_and_brute_force(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(ranking, "_SMALL_TRIE", 0)  # Small catalogs then get the real search.
-    monkeypatch.setattr(ranking, "_LEAST_EXPANSIONS", 1)
+    monkeypatch.setitem(ranking._PASS_SIZE, "least_expansions", 1)
     monkeypatch.setattr("hornbeam.engine.catalog.storage.version._LEAST_PATCHES", 3)
     seen = Counter()
     # Shrinking a failure would take many minutes.

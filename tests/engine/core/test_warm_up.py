@@ -35,6 +35,8 @@ QUERIES = [
     {"filter": {"price": {"$lt": 50}}, "exclude": [1]},
     {"boost": [{"attribute": "price", "by": 0.1}, {"filter": {"price": 1}, "by": 1}]},
     {"boost": [{"entries": [5], "by": 1}]},
+    {"softmax_over": "level", "max_per": {"price": 1}, "filter": {"price": {"$lt": 50}}},
+    {"softmax_over": "catalog", "baseline": [[7], "It is"]},
 ]
 
 

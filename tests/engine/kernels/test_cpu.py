@@ -26,6 +26,7 @@ from hornbeam.engine.kernels.interface import (
     Rotary,
     Scoring,
     SelectionTable,
+    Support,
     Weights,
     decode_keys,
 )
@@ -285,6 +286,13 @@ def test_select_equals_reference(seed, vocab, groups, density, threads):
     is_listed = (is_masked & (random.random(rows) < 0.5))[order]
     owners, tokens = np.nonzero(legal[order, :vocab])
     lists = owners.searchsorted(np.arange(rows + 1))
+    # Some rows are normalized over their legal tokens and a few more. The rest are then not read.
+    inside = (legal[:, :vocab] | (random.random(logits.shape) < 0.3))[order]
+    has_support = (is_masked & (normalize == Normalize.ALL) & (random.random(rows) < 0.5))[order]
+    logits[order] = np.where(has_support[:, None] & ~inside, np.nan, logits[order])
+    runs = np.where(
+        has_support, np.stack([offsets(inside.sum(1))[at:][:rows] for at in (0, 1)]), -1
+    )
     table = SelectionTable(
         rows=order,
         sums=-random.random(rows, np.float32) * (normalize[order] != Normalize.NOTHING),
@@ -296,6 +304,9 @@ def test_select_equals_reference(seed, vocab, groups, density, threads):
         lists=tokens.astype(np.int32),
         group_bounds=offsets(sizes),
         counts=counts,
+        support=Support(*runs, np.nonzero(inside)[1].astype(np.int32))
+        if has_support.any()
+        else None,
     )
     with patch("hornbeam.engine.kernels.cpu.select.thread_count", lambda: threads):
         fast = select(torch.from_numpy(logits), table)

@@ -19,6 +19,7 @@ from hornbeam.engine.kernels.interface import (
     Rotary,
     Scoring,
     SelectionTable,
+    Support,
     Weights,
     decode_keys,
 )
@@ -247,6 +248,26 @@ def test_lists_of_legal_tokens_mix_with_masks():
         lists=np.array([299, 31, 0, 63, 32], np.int32),
     )
     assert assert_selects(logits, table) == legal.sum() + 9
+
+
+def test_a_row_with_a_support_reads_no_other_logits():
+    logits, legal = draw(5, 3000) * 4, np.zeros((2, 3000), bool)
+    legal[:, 100:140] = True
+    tokens = np.random.default_rng(2).permutation(np.arange(100, 2200, dtype=np.int32))
+    table = replace(
+        table_of(logits, [(2, 50), (3, 9)], legal),
+        list_starts=np.array([-1, -1, 0, 0, 3]),
+        list_stops=np.array([-1, -1, 3, 3, 5]),
+        lists=tokens[:5],
+        support=Support(np.array([0, -1, 0, -1, 2]), np.array([2100, -1, 2100, -1, 7]), tokens),
+    )
+    expected = logits[table.rows.tolist()].logsumexp(1)
+    for row, run in (0, tokens), (2, tokens), (4, tokens[2:7]):
+        own = logits[table.rows[row]]
+        expected[row] = own[run.tolist()].logsumexp(0)
+        own[np.setdiff1d(np.arange(3000), run).tolist()] = torch.nan
+    assert_close(select(logits, table).totals, expected)
+    assert assert_selects(logits, table) == 50 + 8
 
 
 @pytest.mark.parametrize("listed", [False, True])

@@ -17,8 +17,9 @@ from hornbeam.engine.kernels import devices
 from hornbeam.engine.kernels.cuda import attention, layers, select
 from hornbeam.engine.model import graphs
 from hornbeam.engine.model.loading import load_model
-from tests.engine.oracles import transformers_beams
+from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig
+from tests.engine.search.rank.brute_force import capped, true_ranking
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -80,6 +81,22 @@ def test_a_whole_beam_search_equals_transformers(tiny, folder, architecture):
     expected = transformers_beams(folder, PROMPT, 4, 4)
     assert [output.token_ids for output in outputs] == [beam.token_ids for beam in expected]
     assert [o.score for o in outputs] == pytest.approx([e.score for e in expected], abs=1e-4)
+
+
+def test_rankings_under_each_rule_share_a_batch_and_equal_brute_force(folder):
+    engine = Rig(folder, **OPTIONS, enable_beam_search_kernel=True)
+    sequences = [[40, 50], [40, 51], [41, 50], [42, 52], [42, 53]]
+    entries = [
+        {"id": at, "token_ids": tokens, "attributes": {"kind": at % 2}}
+        for at, tokens in enumerate(sequences)
+    ]
+    params = {"candidates": entries, "exclude": [0], "max_per": {"kind": 1}}
+    rules = "vocabulary", "level", "catalog"
+    results = [engine.add_rank(PROMPT, softmax_over=rule, **params) for rule in rules]
+    engine.run()
+    for rule, result in zip(rules, results, strict=True):
+        truth, _ = true_ranking(folder, PROMPT, entries, "none", 0, entries[1:], rule)
+        assert_ranked_as(result().results, capped(truth, params["max_per"]))
 
 
 def test_a_wrong_model_kernel_stops_the_load_and_names_its_flag(folder, monkeypatch):
