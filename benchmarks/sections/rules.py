@@ -137,7 +137,7 @@ def _baseline(run: Run) -> Table:
 
         first = ask(calibrated, prompts.cut(_PROMPT))
         searches = {"All, plain": plain, "All, with a baseline": calibrated}
-        searches |= {"Top 1, plain": replace(plain, n=1)}
+        searches |= {f"Top {n}, plain": replace(plain, n=n) for n in (_TOP, 1)}
         entrants = {name: partial(ask, params) for name, params in searches.items()}
         timings = run.race(partial(prompts.cut, _PROMPT), entrants)
     row: Row = {"First use, s": first.seconds}
