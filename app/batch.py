@@ -17,7 +17,7 @@ from ..engine.params import Params, Prompt, RankParams, nth_seed
 from ..engine.results import RankResult, Result
 from ..engine.tables.files import TABLE_SUFFIXES
 from .batch_files import Answer, AnswerFile, Tally
-from .calibration import calibrated, sample_baseline
+from .calibration import Calibration
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
@@ -48,7 +48,8 @@ class BatchRun:
         defaults: Defaults,
         calibrate: bool,
     ) -> None:
-        self._calibrate, self._baseline = calibrate, list[Prompt]()
+        self._calibrate = calibrate
+        self._calibration: Calibration | None = None
         self._settings, self._source, self._target = settings, source, target
         lines, defaults = read_requests(source, defaults, own="id")
         if target.exists() and target.samefile(source):
@@ -146,13 +147,11 @@ class BatchRun:
             output.add(index, await self._answer(engine, index))
             bar.advance(task)
 
+        if self._calibrate:
+            lines = [line for line in self._lines if line.text]
+            self._calibration = Calibration(engine, lines, self._ranking_of)
         missing, total = output.missing(), len(self._lines)
         try:
-            if self._calibrate:
-                lines = [line for line in self._lines if line.text]
-                self._baseline = await sample_baseline(
-                    engine, lines, lambda line: self._ranking_of(self._fields(line))
-                )
             with progress_bar() as bar:
                 task = bar.add_task("Answering", total=total, completed=total - len(missing))
                 await for_each(missing, answer, concurrency)
@@ -167,8 +166,8 @@ class BatchRun:
         try:
             fields = self._fields(line)
             named = {"id": fields.pop("id")} if "id" in fields else {}
-            if request := self._ranking_of(fields):
-                ranking = await self._rank(engine, *request)
+            if self._defaults.kind_of(fields) is RankRequest:
+                ranking = await self._rank(engine, fields)
                 if self._writes_text:
                     return self._as_text(line, _best_entry(ranking), ranking.warning)
                 return Answer(to_json({**ranking_json(model, ranking), **named}).decode())
@@ -182,14 +181,17 @@ class BatchRun:
         response = {**response_json(model, params, result), **named}
         return Answer(to_json(response).decode(), cut_off=sum(is_cut))
 
-    def _ranking_of(self, fields: Json) -> tuple[Prompt, RankParams] | None:
-        fields.pop("id", None)
+    def _ranking_of(self, line: Line) -> tuple[Prompt, RankParams] | None:
+        fields = {name: value for name, value in self._fields(line).items() if name != "id"}
         if self._defaults.kind_of(fields) is not RankRequest:
             return None
         return self._defaults.request(RankRequest, fields, self._settings.model).translate()
 
-    async def _rank(self, engine: "Engine", prompt: Prompt, params: RankParams) -> RankResult:
-        params = calibrated(params, self._baseline)
+    async def _rank(self, engine: "Engine", fields: Json) -> RankResult:
+        request = self._defaults.request(RankRequest, fields, self._settings.model)
+        prompt, params = request.translate()
+        if self._calibration:
+            params = await self._calibration.apply(prompt, params)
         return await engine.rank(prompt, replace(params, n=1) if self._writes_text else params)
 
     async def _generate(self, engine: "Engine", fields: Json, index: int) -> tuple[Params, Result]:

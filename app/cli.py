@@ -17,7 +17,7 @@ from ..engine.errors import HornbeamError
 from ..engine.frontend.blocking import CONCURRENCY
 from .batch import BatchRun, generate_one
 from .defaults import Defaults, prompt_fields, with_baseline_texts
-from .evaluation.cases import calibrate_cases, check_for_beams, read_cases
+from .evaluation.cases import calibrate_cases, check_for_beams, check_for_comparing, read_cases
 from .evaluation.plot import check_plot, draw
 from .evaluation.rules import other_rules, read_softmax_rules
 from .evaluation.searches import evaluate, read_widths
@@ -201,6 +201,8 @@ def evaluate_cases(
     cases = read_cases(source, defaults.ranking_only_catalog(settings), settings.model, k)
     if beam_widths:
         check_for_beams(source, cases)
+    if len(softmax_rules) > 1:
+        check_for_comparing(source, cases, softmax_rules[0])
     if plot:
         check_plot(plot)
     with load_in_terminal(settings) as engine:

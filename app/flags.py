@@ -1,6 +1,7 @@
 """Makes Typer's options from a pydantic model, so that a field is defined only once."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -18,6 +19,7 @@ S = TypeVar("S", bound=BaseSettings)
 
 ENTRY_LISTS = ("candidates", "include", "exclude")
 _TEXT_LISTS = (*ENTRY_LISTS, "baseline")
+LIST_OF_PROMPTS = r'\[\s*["\[]'  # how its JSON begins. A prompt such as [MASK] is text.
 
 
 def flags_of(model: type[BaseModel], without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -70,7 +72,8 @@ def read_value(name: str, field: FieldInfo, text: bool | str | list[str]) -> obj
         is_word = text[:1].isalpha() and text not in ("true", "false")
         return text if is_word else parse_json(text, flag_of(name))
     # The flag is repeatable, and a single value may be the whole list. Entries like 007 stay text.
-    if len(text) == 1 and text[0].startswith(("[", "{") if name in ENTRY_LISTS else "["):
+    opening = LIST_OF_PROMPTS if name == "baseline" else r"[\[{]" if name in ENTRY_LISTS else r"\["
+    if len(text) == 1 and re.match(opening, text[0]):
         return parse_json(text[0], flag_of(name))
     return text if name in _TEXT_LISTS else [read_value(name, field, item) for item in text]
 
@@ -89,21 +92,23 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     notes += ["One JSON list may give them all."] * (name in _TEXT_LISTS)
     if field.default not in (None, [], {}):
         notes.append(f"[default: {str(field.default).lower()}]")
-    option = typer.Option(help=" ".join(notes), metavar=_metavar(field), show_default=False)
+    option = typer.Option(
+        help=" ".join(notes), metavar=_metavar(field, repeats), show_default=False
+    )
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _metavar(field: FieldInfo) -> str:
+def _metavar(field: FieldInfo, repeats: bool) -> str:
     types = list(_types(field.annotation))
     choices = [value for t in types if get_origin(t) is Literal for value in get_args(t)]
     if choices and bool not in types:
         return "|".join(choices)
-    if field.default == {} or dict in map(get_origin, types[:3]):
+    if not repeats and any(get_origin(t) is dict for t in types):
         return "JSON"
-    return "N" if int in types or float in types else "TEXT"
+    return "N" if (int in types or float in types) and str not in types else "TEXT"
 
 
 def _types(annotation: object) -> Iterator[object]:

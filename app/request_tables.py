@@ -15,7 +15,7 @@ from ..engine.tables.delimited import Expected
 from ..engine.tables.files import error_at
 from ..engine.tables.names import id_column, normalized, one_of
 from ..engine.tables.table import Table, is_key
-from .flags import ENTRY_LISTS, is_free_text, read_value
+from .flags import ENTRY_LISTS, LIST_OF_PROMPTS, is_free_text, read_value
 from .wire.generate import GenerateRequest
 from .wire.rank import RankRequest
 
@@ -65,8 +65,14 @@ def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[st
             continue
         if field in (*ENTRY_LISTS, own):
             yield field, _each(table, name, table.read(name, cells.id_lists), _whole_ids)
-        elif field in _FIELDS:
+        elif field in _FIELDS and (field != "baseline" or _holds_lists(table, name)):
             yield field, _read_field(table, name, field)
+
+
+def _holds_lists(table: Table, name: str) -> bool:
+    """Tables often have a column "baseline" with another system's answers, which is no field."""
+    values = table.read(name).drop_null()[:1].to_pylist()
+    return any(isinstance(v, list) or re.match(LIST_OF_PROMPTS, str(v)) for v in values)
 
 
 def _source(table: Table, placeholder: str) -> str:

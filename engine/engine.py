@@ -208,7 +208,8 @@ class Engine:
             job.post(self._failure)
 
     def _queued(self) -> int:
-        return max(0, len(self._jobs) - self._core.scheduler.stats.requests_running)
+        jobs = len(self._jobs) - len(self._baselines.rankings)
+        return max(0, jobs - self._core.scheduler.stats.requests_running)
 
     def _check_alive(self) -> None:
         if self._failure:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -255,6 +255,11 @@ class RankParams(PromptParams):
         if self.baseline is not None:
             self._check_baseline(self.baseline)
 
+    def scoring(self) -> "RankParams":
+        """Returns a ranking of the same entries, with only the fields of `SCORING_FIELDS`."""
+        names = "catalog", "candidates", *SCORING_FIELDS
+        return RankParams(**{name: getattr(self, name) for name in names})
+
     def _check_caps(self, caps: Mapping[str, int]) -> None:
         _require(len(caps) <= limits.CAPS, "max_per", f"takes at most {limits.CAPS} attributes")
         for attribute, most in caps.items():
@@ -266,6 +271,10 @@ class RankParams(PromptParams):
         _require(1 <= len(prompts) <= most, "baseline", f"takes 1 to {most} prompts")
         rule = "cannot be used with length_penalty: it already takes out what length costs an entry"
         _require(not self.length_penalty, "baseline", rule)
+
+
+# The fields that an entry's log-probability depends on, and the salt.
+SCORING_FIELDS = (*(each.name for each in fields(PromptParams)), "prefix", "end", "softmax_over")
 
 
 def nth_seed(seed: int | None, number: int) -> int | None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...engine.errors import HornbeamError, InvalidRequest, LoadError, quote
+from ...engine.errors import HornbeamError, InvalidRequest, LoadError, Unavailable, quote
 from ...engine.params import Prompt, RankParams
 from ...engine.plain import whole
 from ...engine.results import Entry
 from ...engine.tables.files import error_at
-from ..calibration import calibrated, sample_baseline
+from ..calibration import Calibration
 from ..defaults import Defaults, read_object
 from ..request_files import read_requests
 from ..wire.rank import RankRequest
@@ -53,12 +53,22 @@ def check_for_beams(path: Path, cases: list[Case]) -> None:
                 raise error_at(path, f"line {case.line}", problem)
 
 
+def check_for_comparing(path: Path, cases: list[Case], softmax_over: str) -> None:
+    for case in cases:
+        if case.request and case.request[1].softmax_over != softmax_over:
+            problem = "it has its own softmax_over. Leave that out, or give --softmax-over one rule"
+            raise error_at(path, f"line {case.line}", problem)
+
+
 async def calibrate_cases(engine: "Engine", cases: list[Case]) -> None:
-    prompts = await sample_baseline(engine, cases, lambda case: case.request)
+    calibration = Calibration(engine, cases, lambda case: case.request)
     for case in cases:
         try:
-            case.request = case.request and (case.request[0], calibrated(case.request[1], prompts))
-        except InvalidRequest as error:
+            if case.request:
+                case.request = case.request[0], await calibration.apply(*case.request)
+        except Unavailable:
+            raise
+        except HornbeamError as error:
             case.request = None
             case.problems.append(error.message)
 

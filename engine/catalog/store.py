@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -56,6 +57,7 @@ class Catalogs:
         self._builder = Builder(vocabulary, threading.Event())
         self._uploading = threading.Lock()  # One build at a time bounds the memory.
         self.versions = VersionStore(self._builder)
+        self._pinned: Mapping[str, Catalog] = {}
 
     @classmethod
     def open(cls, vocabulary: Vocabulary, options: Options) -> Self:
@@ -73,10 +75,16 @@ class Catalogs:
     # Reading
 
     def get(self, name: str) -> Catalog:
-        if (catalog := self.versions.get(name)) is None:
+        if (catalog := self._pinned.get(name) or self.versions.get(name)) is None:
             known = self.versions.catalogs()
             raise UnknownCatalog(f"There is no catalog {quote(name)}. {nearest(name, known)}")
         return catalog
+
+    def pinned(self, name: str, catalog: Catalog) -> Self:
+        """Returns a view of the store in which `name` stays this catalog, whatever changes."""
+        view = copy(self)
+        view._pinned = {name: catalog}
+        return view
 
     def describe(self, name: str) -> CatalogInfo:
         return _describe(name, self.get(name))

@@ -25,7 +25,7 @@ class Admission:
         """
         self._max_queue, self._queued, self._check_engine = max_queue, queued, check_engine
         self._unprepared, self._lock = 0, threading.Lock()
-        self._tables = ByteBudget(limits.TABLE_BYTES)
+        self.tables = ByteBudget(limits.TABLE_BYTES)
 
     @property
     def waiting(self) -> int:
@@ -62,7 +62,7 @@ class Admission:
             self.check_room(count)
             return prepare(self._check_engine), None
         with self.places(count):
-            lease = await self._tables.take(cost.memory) if cost.memory else None
+            lease = await self.tables.take(cost.memory) if cost.memory else None
             try:
                 prepared = await self.in_lane(prepare, cost)
                 if finish:

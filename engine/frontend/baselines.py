@@ -2,20 +2,17 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-
-import numpy as np
+from functools import partial
+from typing import Any
 
 from .. import limits
-from ..catalog.catalog import Catalog
 from ..core.request import Request
-from ..errors import InvalidRequest, NoLegalOutput
-from ..inputs.builder import Checkpoint
 from ..inputs.intake import Intake
-from ..inputs.ranking import baseline_params
 from ..params import RankParams
-from ..results import RankResult
+from ..processors.in_catalog import InCatalog
 from ..search.rank.baseline import Baseline
 from ..search.rank.ranking import Ranking
 from .admission import Admission
@@ -24,15 +21,16 @@ from .budget import ByteBudget
 from .cost import HEAVY, Cost
 from .job import Job
 
-_ENTRIES_AT_ONCE = 1024  # Prompts run together until they rank about so many entries in all.
-_OVERHEAD = 4096  # bytes for a baseline's objects
+# A baseline's prompts run together, up to so many of them, or until they rank so many entries.
+_PROMPTS_AT_ONCE, _ENTRIES_AT_ONCE = 8, 1024
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Kept:
     baseline: Baseline
-    nbytes: int
-    turn: ByteBudget = field(default_factory=lambda: ByteBudget(1))  # a lock for any event loop
+    users: int = 0  # the requests that compute it, or wait for it
+    # Room for one is a lock. Unlike asyncio's, it serves the requests of several event loops.
+    turn: ByteBudget = field(default_factory=lambda: ByteBudget(1))
 
 
 class Baselines:
@@ -41,66 +39,77 @@ class Baselines:
     """
 
     def __init__(
-        self, intake: Intake, admission: Admission, start: Callable[[Request], Job[RankResult]]
+        self, intake: Intake, admission: Admission, start: Callable[[Request], Job[Any]]
     ) -> None:
         self._intake, self._admission, self._start = intake, admission, start
         self._kept = OrderedDict[Hashable, _Kept]()  # the least recently used first
-        self._lock, self.nbytes = threading.Lock(), 0
+        self._lock, self.nbytes = threading.RLock(), 0
+        # These take no places in the queue. The requests that wait for them have theirs.
+        self.rankings: set[Request] = set()
 
     async def attach(self, params: RankParams, tenant: str, requests: Sequence[Request]) -> None:
         """Gives each request's ranking its baseline."""
         for request in requests:
             ranking = request.search
-            assert isinstance(ranking, Ranking)
-            key, catalog = (tenant, ranking.rules.baseline_key), ranking.catalog.scope.catalog
-            kept = self._find(key, len(params.baseline or ()), catalog.size)
-            if kept.baseline.missing:
-                turn = await kept.turn.take(1)
-                try:
-                    await self._complete(kept.baseline, params, catalog, tenant)
-                except (InvalidRequest, NoLegalOutput) as error:
-                    raise InvalidRequest(f"baseline: {error.message}", "baseline") from error
-                finally:
-                    turn.release()
-                    self._trim(key, kept)
-            ranking.baseline = kept.baseline
+            assert isinstance(ranking, Ranking) and params.baseline
+            shape = len(params.baseline), ranking.catalog.scope.catalog.size
+            with self._using((tenant, ranking.rules.baseline_key), *shape) as kept:
+                if kept.baseline.missing:
+                    async with _holding(kept.turn, 1):
+                        await self._complete(kept.baseline, params, ranking.catalog, tenant)
+                ranking.baseline = kept.baseline
 
     async def _complete(
-        self, baseline: Baseline, params: RankParams, catalog: Catalog, tenant: str
+        self, baseline: Baseline, params: RankParams, catalog: InCatalog, tenant: str
     ) -> None:
-        if not (numbers := sorted(baseline.missing)):
-            return
-
-        def prepare(checkpoint: Checkpoint) -> dict[int, Request]:
-            assert params.baseline
-            prompts, whole = [params.baseline[n] for n in numbers], baseline_params(params, catalog)
-            requests = self._intake.prepare(prompts, whole, tenant, checkpoint)
-            return dict(zip(numbers, requests, strict=True))
-
         async def rank(number: int) -> None:
-            ranking = await self._start(waiting.pop(number)).result()
-            if len(results := ranking.results) < catalog.size and ranking.warning:
-                raise InvalidRequest(ranking.warning)
-            entries = np.array([result.entry for result in results], np.int64)
-            baseline.record(number, entries, [r.logprob for r in results])
+            self.rankings.add(request := waiting.pop(number))
+            try:
+                baseline.record(number, *await self._start(request).result())
+            finally:
+                self.rankings.remove(request)
 
-        # These take no places in the queue: the requests that wait for them may have filled it.
-        waiting = await self._admission.in_lane(prepare, Cost(HEAVY))
-        await for_each(numbers, rank, min(len(numbers), 1 + _ENTRIES_AT_ONCE // catalog.size))
+        if numbers := sorted(baseline.missing):
+            prepare = partial(self._intake.prepare_baseline, params, numbers, catalog, tenant)
+            at_once = min(_PROMPTS_AT_ONCE, 1 + _ENTRIES_AT_ONCE // catalog.scope.catalog.size)
+            async with _holding(self._admission.tables, baseline.nbytes):
+                waiting = await self._admission.in_lane(prepare, Cost(HEAVY))
+                await for_each(numbers, rank, at_once)
 
-    def _find(self, key: Hashable, prompts: int, entries: int) -> _Kept:
+    @contextmanager
+    def _using(self, key: Hashable, prompts: int, entries: int) -> Iterator[_Kept]:
+        """A baseline counts toward `nbytes` while nobody uses it, and only then can it be dropped.
+
+        One that has got nowhere, as after a bad prompt, is dropped at once and pushes out no other.
+        """
         with self._lock:
-            if key not in self._kept:
-                nbytes = _OVERHEAD + Baseline.bytes_for(prompts, entries)
-                self._kept[key] = _Kept(Baseline(prompts, entries), nbytes)
-                self.nbytes += nbytes
-            self._kept.move_to_end(key)
-            return self._kept[key]
+            if (kept := self._kept.get(key)) is None:
+                kept = self._kept[key] = _Kept(Baseline(prompts, entries))
+            elif not kept.users:
+                self.nbytes -= kept.baseline.nbytes
+            kept.users += 1
+        try:
+            yield kept
+        finally:
+            with self._lock:
+                kept.users -= 1
+                if not kept.users:
+                    self._put_back(key, kept)
 
-    def _trim(self, key: Hashable, newest: _Kept) -> None:
-        """A baseline that has got nowhere, as after a bad prompt, pushes out no other."""
-        with self._lock:
-            if len(newest.baseline.missing) == len(newest.baseline.logprobs) and key in self._kept:
-                self.nbytes -= self._kept.pop(key).nbytes
-            while self.nbytes > limits.BASELINE_BYTES:
-                self.nbytes -= self._kept.popitem(last=False)[1].nbytes
+    def _put_back(self, key: Hashable, kept: _Kept) -> None:
+        del self._kept[key]
+        if not kept.baseline.is_blank:
+            self._kept[key] = kept
+            self.nbytes += kept.baseline.nbytes
+        while self.nbytes > limits.BASELINE_BYTES:
+            oldest = next(key for key, other in self._kept.items() if not other.users)
+            self.nbytes -= self._kept.pop(oldest).baseline.nbytes
+
+
+@asynccontextmanager
+async def _holding(budget: ByteBudget, amount: int) -> AsyncIterator[None]:
+    lease = await budget.take(amount)
+    try:
+        yield
+    finally:
+        lease.release()

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from typing import cast
 
-from .. import limits
 from ..catalog.store import Catalogs
 from ..inputs.ranking import catalog_spec
 from ..params import Chat, Params, Prompt, RankParams
 from ..plain import text_size
 from ..processors.registry import kind_of
 from ..processors.specs import Spec, arguments_of
-from ..search.rank.baseline import Baseline
 from ..tokenizer.vocabulary import Vocabulary
 from .lanes import MOST_LIGHT
 
@@ -44,7 +41,6 @@ class _Fields:
     numbers: Sequence[Sized] = ()  # flat, so their length is their size
     stops: Sequence[str] = ()
     scans_catalog: bool = False
-    memory: int = 0  # beyond that of its processors and stop strings
 
 
 def cost_of(
@@ -54,8 +50,6 @@ def cost_of(
     catalogs: Catalogs,
 ) -> Cost:
     fields = _fields(params, catalogs)
-    if fields.memory > _SMALL_TABLES:
-        return Cost(HEAVY, fields.memory)
     if fields.scans_catalog:
         return Cost(HEAVY)
     processors = [(kind_of(spec), arguments_of(spec)) for spec in fields.specs]
@@ -87,13 +81,10 @@ def _fields(params: Params | RankParams, catalogs: Catalogs) -> _Fields:
     # These fields may have a whole column to scan, and a first ranking finds the aliases.
     reads_column = params.filter is not None or bool(params.boost or params.max_per)
     scans = named is not None and (reads_column or not named.is_ready_to_rank)
-    if not (prompts := params.baseline):
-        return _Fields([catalog_spec(params)], [params.boost], scans_catalog=scans)
-    entries = named.size if named else len(cast(Sized, params.candidates))
-    memory = Baseline.bytes_for(len(prompts), min(entries, limits.BASELINE_ENTRIES))
+    prompts = params.baseline or ()
     chats = [vars(prompt) for prompt in prompts if isinstance(prompt, Chat)]
     flat = [prompt for prompt in prompts if not isinstance(prompt, Chat)]
-    return _Fields([catalog_spec(params)], [params.boost, chats], flat, (), scans, memory)
+    return _Fields([catalog_spec(params)], [params.boost, chats], flat, scans_catalog=scans)
 
 
 def _is_small(prompt: Prompt, salt: str | None) -> bool:

@@ -10,10 +10,13 @@ from ..arrays import Ints
 from ..cache.prefixes import Namespace
 from ..cache.trunk import Trunk
 from ..core.request import Request
+from ..errors import InvalidRequest
 from ..model.batch import EMPTY
 from ..params import Params, Prompt, RankParams
 from ..processors.base import Setting
+from ..processors.in_catalog import InCatalog
 from ..tokenizer.output_start import OutputStart
+from .baseline import BaselineBuilder
 from .builder import Checkpoint, ReadPrompt, Resources, SearchBuilder
 from .generation import GenerationBuilder
 from .prompts import PromptReader
@@ -43,13 +46,36 @@ class Intake:
             builder = RankingBuilder(params, self._resources)
         else:
             builder = GenerationBuilder(params, self._resources, len(prompts), checkpoint)
+        return self._prepare(builder, prompts, tenant, checkpoint)
+
+    def prepare_baseline(
+        self,
+        params: RankParams,
+        numbers: Sequence[int],
+        catalog: InCatalog,
+        tenant: str,
+        checkpoint: Checkpoint,
+    ) -> dict[int, Request]:
+        """Returns a ranking for each of these prompts of a request's baseline."""
+        assert params.baseline
+        builder, requests = BaselineBuilder(params, catalog, self._resources), {}
+        for at in numbers:
+            try:
+                [requests[at]] = self._prepare(builder, [params.baseline[at]], tenant, checkpoint)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"baseline[{at}]: {error.message}", "baseline") from error
+        return requests
+
+    def _prepare(
+        self, builder: SearchBuilder, prompts: Sequence[Prompt], tenant: str, checkpoint: Checkpoint
+    ) -> list[Request]:
         read = []
         for prompt in prompts:
             checkpoint()
             output = builder.output_tokens(None)
             read.append(self._prompts.read(prompt, builder.params, builder.first_rows, output))
             builder.check(prompt, read[-1])
-        requests, namespace = [], Namespace.of(tenant, params.cache_salt)
+        requests, namespace = [], Namespace.of(tenant, builder.params.cache_salt)
         for number, (prompt, tokens) in enumerate(zip(prompts, read, strict=True)):
             checkpoint()
             joined = self._join(builder, number, prompt, tokens)

@@ -1,6 +1,5 @@
 """From `RankParams` to an exact ranking."""
 
-from dataclasses import fields
 from hashlib import sha256
 from typing import Any
 
@@ -8,12 +7,11 @@ import numpy as np
 
 from .. import limits
 from ..arrays import NONE, Ints
-from ..catalog.catalog import Catalog
 from ..catalog.query.boosts import read_boosts
 from ..catalog.query.caps import CapRules
 from ..errors import InvalidEntry, InvalidRequest, NoLegalOutput
 from ..jit.records import Struct
-from ..params import Chat, Prompt, PromptParams, RankParams
+from ..params import SCORING_FIELDS, Chat, Prompt, RankParams
 from ..processors.base import Setting
 from ..processors.in_catalog import InCatalog
 from ..results import End
@@ -23,9 +21,6 @@ from ..tokenizer.output_start import OutputStart
 from .builder import BuiltSearch, ReadPrompt, Resources
 from .opening import Opening, build_opening
 from .thought import refuse_ranking_a_thought
-
-# The fields that an entry's log-probability depends on, and the salt.
-_SCORING = (*(field.name for field in fields(PromptParams)), "prefix", "end", "softmax_over")
 
 
 def catalog_spec(params: RankParams) -> dict[str, Any]:
@@ -43,24 +38,18 @@ def catalog_spec(params: RankParams) -> dict[str, Any]:
     return {"name": "catalog", "args": args}
 
 
-def baseline_params(params: RankParams, catalog: Catalog) -> RankParams:
-    """Returns the request that scores all the entries after a prompt of the baseline. Each entry's
-    id is its number. They go as candidates, since a named catalog may change meanwhile.
-    """
-    entries = catalog.objects(catalog.entries.after(NONE, catalog.size))
-    candidates = [entry | {"id": at, "attributes": None} for at, entry in enumerate(entries)]
-    return RankParams(candidates=candidates, **{name: getattr(params, name) for name in _SCORING})
-
-
-def _baseline_key(params: RankParams, catalog: Catalog) -> bytes:
-    if catalog.size > limits.BASELINE_ENTRIES:
+def _baseline_key(params: RankParams, catalog: InCatalog) -> bytes:
+    stored = catalog.scope.as_stored
+    if stored.size > limits.BASELINE_ENTRIES:
         raise InvalidRequest(
             f"baseline takes at most {limits.BASELINE_ENTRIES} entries, and there are "
-            f"{catalog.size}: it scores every one after each prompt. Send fewer, as candidates.",
+            f"{stored.size}: it scores every one after each prompt. Send fewer, as candidates.",
             "baseline",
         )
-    given = repr([*(params.baseline or ()), *(getattr(params, name) for name in _SCORING)])
-    return sha256(catalog.entries.content_digest + given.encode()).digest()
+    spellings = list(stored.tries) if params.catalog else None
+    scoring = [getattr(params, name) for name in SCORING_FIELDS]
+    given = repr([*(params.baseline or ()), scoring, catalog.end, spellings])
+    return sha256(stored.entries.content_digest + given.encode()).digest()
 
 
 class _RankedCatalog(InCatalog):
@@ -119,7 +108,7 @@ class RankingBuilder:
         ranking = Ranking(self._plans[key], forced, prompt.setting.output_start.lead, slots)
         return BuiltSearch(ranking, trunk, 0, [catalog.warning])
 
-    def _catalog_for(self, _: int, setting: Setting) -> InCatalog:
+    def _catalog_for(self, number: int, setting: Setting) -> InCatalog:
         if (catalog := self._catalogs.get(setting.output_start)) is None:
             catalog = _RankedCatalog(setting, **self._spec["args"])
             self._catalogs[setting.output_start] = catalog
@@ -131,23 +120,32 @@ class RankingBuilder:
             self._output_rules(catalog, forced),
             read_boosts(params.boost, scope),
             CapRules(params.max_per, scope) if params.max_per else None,
-            _baseline_key(params, scope.catalog) if params.baseline else None,
+            _baseline_key(params, catalog) if params.baseline else None,
         )
-        wanted = params.n or (limits.RANK_RESULTS if params.catalog is None else 10)
-        scored = scope.catalog.size if params.baseline else min(wanted, scope.catalog.size)
-        rows = params.max_rows or min(limits.RANK_ROWS + scored * catalog.longest, limits.MAX_ROWS)
-        pass_rows = max(1, self._resources.batch_tokens // 2)
-        plan = RankPlan(catalog, rules, RankLimits(wanted, rows, pass_rows))
+        plan = RankPlan(catalog, rules, self._limits(catalog))
         if not plan.count:
             message = "No entry of the catalog is left to rank."
             raise NoLegalOutput(message, scope.narrowed_by)
-        if params.baseline and not plan.scores_all:
-            message = f"baseline scores every entry, which takes more than max_rows ({rows})."
-            raise InvalidRequest(message, "max_rows")
+        if params.baseline:
+            self._check_scores_all(plan)
         if plan.count * catalog.longest > limits.RESPONSE_VALUES:
             message = f"The results could hold more than {limits.RESPONSE_VALUES} tokens. Lower n."
             raise InvalidRequest(message, "n")
         return plan
+
+    def _limits(self, catalog: InCatalog) -> RankLimits:
+        params, size = self.params, catalog.scope.catalog.size
+        n = params.n or (limits.RANK_RESULTS if params.catalog is None else 10)
+        enough = limits.RANK_ROWS + (size if params.baseline else min(n, size)) * catalog.longest
+        rows = params.max_rows or min(enough, limits.MAX_ROWS)
+        return RankLimits(n, rows, max(1, self._resources.batch_tokens // 2))
+
+    def _check_scores_all(self, plan: RankPlan) -> None:
+        if not plan.scores_all:
+            message = (
+                f"A baseline scores every entry, and max_rows ({plan.limits.rows}) is too few."
+            )
+            raise InvalidRequest(message, "max_rows")
 
     def _output_rules(self, catalog: InCatalog, forced: int) -> Struct:
         rules = Struct(

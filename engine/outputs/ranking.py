@@ -1,11 +1,11 @@
-"""A finished ranking as its `RankResult`."""
+"""A finished ranking as its `RankResult`, or as its part of a baseline."""
 
 import math
 from itertools import repeat
 
-from ..arrays import NONE
+from ..arrays import NONE, Floats, Ints
 from ..core.request import Request
-from ..errors import NoLegalOutput
+from ..errors import InvalidRequest, NoLegalOutput
 from ..processors.text import decode_all
 from ..results import Ranked, RankResult, RankUsage
 from ..search.rank.ranking import Outcome, Ranking
@@ -80,3 +80,22 @@ class RankReport(Report[RankResult]):
             f"The search used up {cause}, and proved {outcome.proven} of the "
             f"{len(outcome.leaders)} results that it found. Lower n, or {advice}."
         )
+
+
+class BaselineReport(Report[tuple[Ints, Floats]]):
+    """Gives the entries' numbers and their log-probabilities, after one prompt of a baseline."""
+
+    def __init__(self, request: Request, ranking: Ranking, vocabulary: Vocabulary) -> None:
+        super().__init__(request, vocabulary)
+        self._ranking = ranking
+
+    @property
+    def size(self) -> int:
+        return self._ranking.records // 4
+
+    def result(self) -> tuple[Ints, Floats]:
+        if (outcome := self._ranking.outcome()).is_cut_short:
+            message = "A prompt of baseline leaves too little of the cache. Raise --cache-tokens."
+            raise InvalidRequest(message, "baseline")
+        numbers = self._ranking.catalog.scope.entry_numbers()
+        return numbers[outcome.leaders["position"]], outcome.leaders["logprob"]

@@ -105,7 +105,7 @@ class _Piece:
     group_bounds: Ints  # these two as in `SelectionTable`
     counts: Ints
     are_consecutive: bool  # Its rows are one run among the logits.
-    is_sparse: bool  # So is the treatment of all its rows.
+    is_sparse: bool  # Its rows have one of the sparse treatments.
 
 
 class Selection:
@@ -171,15 +171,16 @@ class Selection:
         support, whole = None, _within(self._read_whole, piece.rows)
         if rows["has_support"].any():
             support = find_support(self._forest, rows)
-        confines = support is not None and whole.start < whole.stop
+        # The kernel keeps to a row's support by itself. Rows that are read whole must be masked.
+        needs_mask = support is not None and whole.start < whole.stop
         values, places = logits.take(
             rows["logits"],
             self._needed_columns(rows, support, piece.is_sparse),
             # These change logits in place, so no two rows may then share theirs.
-            distinct=confines or edited.start < edited.stop or self._ending_tokens is not None,
+            distinct=needs_mask or edited.start < edited.stop or self._ending_tokens is not None,
             are_consecutive=piece.are_consecutive,
         )
-        if support and confines:  # To whatever reads a whole row, other tokens are impossible.
+        if support and needs_mask:
             inside = supported_tokens(support.of(whole), self._vocab, values.device)
             values[whole].masked_fill_(~inside, -math.inf)
         table = SelectionTable(

@@ -121,6 +121,27 @@ def test_a_batch_is_calibrated_by_its_good_prompts_alone(run, model):
         )
 
 
+def test_a_prompt_that_only_its_own_line_can_rank_fails_no_other(run, model):
+    lines = [{"prompt": prompt} for prompt in PROMPTS[:2]]
+    done, answers = run(
+        "batch", [*lines, {"prompt": [7] * 600, "truncate_prompt_tokens": 9}], "--calibrate"
+    )
+    assert "3 answered" in done.err
+    assert scores(answers[0]) == near(truth(model, PROMPTS[0], baseline=PROMPTS[:2])[:10])
+
+
+def test_one_prompt_cannot_calibrate_itself(run):
+    done, _ = run("batch", [{"prompt": PROMPTS[0]}] * 2, "--calibrate")
+    assert (done.status, "two different prompts" in done.err) == (1, True)
+
+
+def test_a_column_called_baseline_is_a_field_only_if_it_holds_lists(run, http):
+    body = {"prompt": "Well", "candidates": LABELS}
+    for cell, fields in ("an answer", {}), ('"[""N/A""]"', {"baseline": ["N/A"]}):
+        _, [answer] = run("batch", ["text,baseline", f"Well,{cell}"], *LABEL_FLAGS, name="in.csv")
+        assert scores(answer) == near(scores(http.post("/rank", json=body | fields).json()))
+
+
 def test_the_sample_of_a_long_file_is_the_same_every_time(run, model, monkeypatch):
     monkeypatch.setattr("hornbeam.app.calibration._PROMPTS", 3)
     lines = [{"prompt": prompt} for prompt in PROMPTS]
@@ -134,9 +155,9 @@ def test_the_sample_of_a_long_file_is_the_same_every_time(run, model, monkeypatc
     [("in.txt", ["Well"], "Say {}:"), ("in.csv", ["id,body", "1,Well"], "Say {body}:")],
 )
 def test_the_template_frames_a_baselines_texts_too(run, http, name, lines, template):
-    flags = [*LABEL_FLAGS, "--template", template, "--baseline", "N/A"]
+    flags = [*LABEL_FLAGS, "--template", template, "--baseline", "[MASK]"]
     _, [answer] = run("batch", lines, *flags, name=name)
-    body = {"prompt": "Say Well:", "candidates": LABELS, "baseline": ["Say N/A:"]}
+    body = {"prompt": "Say Well:", "candidates": LABELS, "baseline": ["Say [MASK]:"]}
     assert scores(answer) == near(scores(http.post("/rank", json=body).json()))
 
 
@@ -185,6 +206,7 @@ def test_beams_in_eval_follow_the_rule(run):
     ("command", "flags", "says"),
     [
         ("eval", ["--softmax-over", "level,levels"], "'levels' is none"),
+        ("eval", ["--softmax-over", "vocabulary,catalog"], "line 1: it has its own softmax_over"),
         ("eval", ["--calibrate", "--widths", "4"], "--calibrate cannot be used with --widths"),
         ("eval", ["--max-per", '{"kind": 1}', "--widths", "4"], "takes no max_per"),
         ("eval", ["--baseline", "a", "--widths", "4"], "takes no baseline"),
@@ -193,7 +215,7 @@ def test_beams_in_eval_follow_the_rule(run):
     ],
 )
 def test_flags_that_have_no_meaning_together_are_refused(run, command, flags, says):
-    done, _ = run(command, [{"prompt": "a", "expected": "0"}], *flags)
+    done, _ = run(command, [{"prompt": "a", "expected": "0", "softmax_over": "level"}], *flags)
     assert (done.status, says in done.err) == (1, True)
 
 

@@ -10,6 +10,8 @@ from ...jit.pointers import reference_to, view
 from ...jit.records import F64, I32, I64, Record, Ref, Struct
 from .scope import Scope
 
+_FEW_VALUES = 4  # of one entry. With more, a search hardly ever scores `sure_length` ids.
+
 
 class Cap(Record):
     most: I32
@@ -31,7 +33,9 @@ class Caps(Record):
 
     each: Ref  # of `Cap`
     tallies: Ref  # a hash table of `Tally`, since an attribute may have millions of values
-    most_values: I32  # at least as many as any one entry has, under all the caps together
+    # A list of so many entries gives a threshold, as `search/rank/capping.py` explains. 0 if none
+    # is sought.
+    sure_length: I32
 
 
 CAP, TALLY = Cap.dtype, Tally.dtype
@@ -54,21 +58,22 @@ class CapRules:
         self.longest_list = min(
             max_per[name] * c.distinct + c.missing for name, c in counts.items()
         )
-        self.most_values = max(1, sum(census.longest for census in counts.values()))
+        self._most_values = max(1, sum(census.longest for census in counts.values()))
         self._distinct = sum(census.distinct for census in counts.values())
 
-    def start(self, entries: int) -> Struct:
-        """Returns a `Caps` record for one list of at most so many entries."""
-        values = min(entries * self.most_values, self._distinct)
+    def start(self, count: int) -> Struct:
+        """Returns a `Caps` record for one list of `count` entries."""
+        sure_length = count * self._most_values if self._most_values <= _FEW_VALUES else 0
+        values = min(max(count, sure_length) * self._most_values, self._distinct)
         tallies = np.empty(2 << values.bit_length(), TALLY)
-        caps = Struct(Caps, each=self._each, tallies=tallies, most_values=self.most_values)
+        caps = Struct(Caps, each=self._each, tallies=tallies, sure_length=sure_length)
         caps.keep_alive(self._columns)
         return caps
 
 
 @jit_helper
 def has_caps(caps: Caps) -> bool:
-    return caps.most_values > 0
+    return len(view(caps.each, CAP)) > 0
 
 
 @jit_helper
@@ -105,7 +110,7 @@ def is_capped(caps: Caps, position: int, score: float) -> bool:
 @jit_helper
 def add_to_list(caps: Caps, position: int, score: float) -> bool:
     """Returns False if the entry would exceed a cap. Entries must come best first."""
-    if is_capped(caps, position, -np.inf):
+    if is_capped(caps, position, -np.inf):  # Every entry of the list is above that.
         return False
     tallies = view(caps.tallies, TALLY)
     for number, cap in enumerate(view(caps.each, CAP)):

@@ -47,13 +47,16 @@ class Scope:
         self.prefix = start.prefix if query.prefix is None else Prefix(query.prefix)
         if start.is_healed:
             self.prefix = Prefix(start.lead + self.prefix.text)
-        self.catalog = _find(query, catalogs, self.prefix, start.is_healed)
+        # A named catalog is spelled anew if it lacks the prefix of a healed prompt.
+        self.catalog = self.as_stored = _find(query, catalogs, self.prefix)
+        if start.is_healed and not self.catalog.serves(self.prefix):
+            self.catalog = _respelled(self.catalog, catalogs, self.prefix)
         # True if the entries are spelled for `start`, and False if for `start.as_given`.
         self.fits_start = start.is_healed or (query.prefix is None and _fits(self.catalog, start))
         if query.prefix is None and not self.fits_start:
             self.prefix = start.as_given.prefix
             if query.name is None and not self.catalog.serves(self.prefix):
-                self.catalog = _find(query, catalogs, self.prefix)
+                self.catalog = self.as_stored = _find(query, catalogs, self.prefix)
         self.trie = self.catalog.trie(self.prefix)
 
         self.warning: str | None = None
@@ -84,6 +87,11 @@ class Scope:
         prefix = "" if self.fits_start else self.prefix.text  # A place's own is its lead.
         return [prefix + text for text in self.catalog.healable_texts]
 
+    def entry_numbers(self) -> Ints:
+        """Returns each position's place in the catalog's order, without the deleted entries."""
+        places: Ints = (self.catalog.entries.rows != NONE).cumsum() - 1
+        return places[self.trie.order]
+
     def end(self, asked: End | Literal["auto"], start: OutputStart) -> End:
         """Returns what is scored after an entry."""
         if asked != "auto":
@@ -112,13 +120,14 @@ class Scope:
         return np.unique(self.trie.positions[entries])
 
 
-def _find(query: Query, catalogs: Catalogs, prefix: Prefix, respell: bool = False) -> Catalog:
+def _find(query: Query, catalogs: Catalogs, prefix: Prefix) -> Catalog:
     if query.entries is not None:
         return catalogs.build(query.entries, prefix, query.skip_unspellable)
     assert query.name is not None
-    named = catalogs.get(query.name)
-    if not respell or named.serves(prefix):
-        return named
+    return catalogs.get(query.name)
+
+
+def _respelled(named: Catalog, catalogs: Catalogs, prefix: Prefix) -> Catalog:
     respelled = catalogs.build(named.objects(named.entries.after(NONE, named.size)), prefix, False)
     respelled.version = named.version
     return respelled

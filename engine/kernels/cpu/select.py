@@ -80,11 +80,13 @@ def _scan_rows(
         row, normalize, mask_row = logits[rows[0, entry]], rows[1, entry], rows[2, entry]
         mask = masks[mask_row] if mask_row >= 0 else no_mask
         is_listed, tokens = rows[3, entry] >= 0, lists[rows[3, entry] : rows[4, entry]]
+        is_gathered, gathered = is_listed, tokens  # the only logits to measure, if not all
+        if normalize == _ALL:
+            is_gathered, gathered = rows[5, entry] >= 0, support[rows[5, entry] : rows[6, entry]]
         measured, among = row, mask[: len(mask) if normalize == _LEGAL else 0]
-        if (rows[5, entry] >= 0) if normalize == _ALL else is_listed:
-            over = support[rows[5, entry] : rows[6, entry]] if normalize == _ALL else tokens
-            measured = scratch[thread, : len(over)]
-            for at, token in enumerate(over):
+        if is_gathered:
+            measured = scratch[thread, : len(gathered)]
+            for at, token in enumerate(gathered):
                 measured[at] = row[token]
         peak, shift = _measure(measured, among, normalize)
         totals[entry] = shift

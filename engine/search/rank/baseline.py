@@ -10,6 +10,7 @@ from ...jit.pointers import view
 from .state import ALIAS, MASS, STANDING, add_mass, log_add, log_of
 
 _LEAST_LOGPROB = -9999.0  # stands for -inf, which would leave no finite score
+_OBJECT_BYTES = 4096
 
 
 class Baseline:
@@ -19,11 +20,16 @@ class Baseline:
         self.logprobs: Floats = np.empty((prompts, entries), np.float32)
         self.missing = set(range(prompts))
 
-    @staticmethod
-    def bytes_for(prompts: int, entries: int) -> int:
-        return (4 * prompts + 8) * entries
+    @property
+    def nbytes(self) -> int:
+        means = 8 * len(self.logprobs[0])
+        return self.logprobs.nbytes + means + _OBJECT_BYTES
 
-    def record(self, prompt: int, entries: Ints, logprobs: list[float]) -> None:
+    @property
+    def is_blank(self) -> bool:
+        return len(self.missing) == len(self.logprobs)
+
+    def record(self, prompt: int, entries: Ints, logprobs: Floats) -> None:
         """The entries that are left out are impossible."""
         self.logprobs[prompt] = _LEAST_LOGPROB
         self.logprobs[prompt, entries] = logprobs

@@ -29,18 +29,17 @@ def walk_standings(ranking: RankState) -> None:
     """Makes the list anew, and reads the cutoff and the threshold from it."""
     start_list(ranking.caps)
     listed, ranking.cutoff = 0, -np.inf
-    while ranking.leaders.size:
-        number, added = item_at(ranking.leaders, 0), append(ranking.walked, np.int32)
+    while ranking.finalists.size and listed < max(ranking.count, ranking.caps.sure_length):
+        number, added = item_at(ranking.finalists, 0), append(ranking.walked, np.int32)
         view(ranking.walked, np.int32)[added] = number
-        remove(ranking.leaders, number)
+        remove(ranking.finalists, number)
         standing = view(ranking.standings, STANDING)[number]
         if add_to_list(ranking.caps, standing.position, standing.score):
             listed += 1
             if listed == ranking.count:
                 ranking.cutoff = standing.score
-            if listed == ranking.count * ranking.caps.most_values:
+            if listed == ranking.caps.sure_length:
                 ranking.threshold = max(ranking.threshold, standing.score)
-                break
     for number in view(ranking.walked, np.int32):
         line_up(ranking, number)
     truncate(ranking.walked)
@@ -74,7 +73,7 @@ def is_branch_capped(request: RequestState, number: int, best: float) -> bool:
 def reopen_capped(ranking: RankState) -> None:
     """Returns the capped branches to the frontier, so that the present list judges them all."""
     clear(ranking.newest)
-    ranking.is_cut_short = False
+    ranking.is_cut_short = False  # Only `expand` sets it under caps, and that is to run again.
     for number, branch in enumerate(view(ranking.branches, BRANCH)):
         if branch.status == CAPPED:
             branch.status = IN_FRONTIER

@@ -1,8 +1,7 @@
 """Which branches of a ranking get a row of logits in the next pass.
 
-A narrow dive finds `count` ids. From then on each pass expands the best branches that are above
-the cutoff, at any depth. The choice depends on the request alone, never on the
-rest of the batch.
+A narrow dive finds the first ids. From then on each pass expands the best branches that are above
+the cutoff, at any depth. The choice depends on the request alone, never on the rest of the batch.
 """
 
 import math
@@ -57,11 +56,11 @@ def expand(forest: Forest, request: RequestState) -> None:
         if not most_tips:  # The branch is worth a row, but no row or slot is left.
             ranking.is_cut_short = True
         if dives:  # The dive is no wider than what can be followed to its end.
-            # A wide one also stops where a branch is less likely than its best, over its width.
+            room -= trie[branch.trie_node].longest - branch.depth + request.catalog.scores_end
+            # One of width 500 also stops at a branch 500 times less likely than its best.
             unlikely = max(unlikely, best - math.log(ranking.dive_width))
             if best < unlikely and ranking.dive_width - left >= ranking.least_expansions:
                 return
-            room -= trie[branch.trie_node].longest - branch.depth + request.catalog.scores_end
         if not left or request.beam_count >= most_tips or (request.beam_count and room < 0):
             return
         take(ranking, number, TIP)

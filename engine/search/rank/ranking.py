@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...arrays import NONE, Array
+from ...arrays import Array
 from ...cache.nodes import History
 from ...catalog.query.caps import CapRules, add_to_list, start_list
 from ...jit.decorators import compiled
@@ -46,9 +46,10 @@ class RankLimits:
 @dataclass(frozen=True)
 class RankRules:
     output: Struct  # `OutputRules`
-    boosts: Struct | None  # `Boosts`
-    caps: CapRules | None
-    baseline_key: bytes | None  # is equal for rankings that can share their baseline
+    boosts: Struct | None = None  # `Boosts`
+    caps: CapRules | None = None
+    baseline_key: bytes | None = None  # is equal for rankings that can share their baseline
+    keeps_aliases_apart: bool = False  # Each entry is a result, as a baseline needs it.
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,17 @@ class RankPlan:
 
     def __init__(self, catalog: InCatalog, rules: RankRules, limits: RankLimits) -> None:
         self.catalog, self.rules, self.limits = catalog, rules, limits
-        results = min(limits.results, rules.caps.longest_list) if rules.caps else limits.results
-        # A baseline may lift any entry to the top, and its softmax is over all of them.
-        wanted = catalog.scope.catalog.size if rules.baseline_key else results
+        n = min(limits.results, rules.caps.longest_list) if rules.caps else limits.results
+        # The search finds `sought` ids, of which `count` are returned. Under a baseline it finds
+        # all: any may be lifted to the top, and `probability` is a softmax over all.
         self.sought, self.scores_all = plan_ranking(
-            catalog.trie.state.array, wanted, limits.rows, _SMALL_TRIE
+            catalog.trie.state.array,
+            RANK_RESULTS if rules.baseline_key else n,
+            limits.rows,
+            _SMALL_TRIE,
         )
-        self.count = min(self.sought, results)
-        self.aliases = catalog.scope.catalog.aliases(catalog.trie.trie)
+        self.count, scope = min(self.sought, n), catalog.scope
+        self.aliases = None if rules.keeps_aliases_apart else scope.catalog.aliases(scope.trie)
         pass_size = _CAPPED_PASS_SIZE if rules.caps else _PASS_SIZE
         self.fields: dict[str, object] = {  # of `RankState`
             "count": self.sought,
@@ -89,7 +93,7 @@ class RankPlan:
             **pass_size,
             "dive_width": min(self.sought, pass_size["dive_width"]),
             "scores_all": self.scores_all,
-            "order": catalog.scope.trie.order,
+            "order": scope.trie.order,
             **dict.fromkeys(["threshold", "cutoff", "pruned_bound"], -math.inf),
         } | ({"boosts": rules.boosts} if rules.boosts else {})
 
@@ -108,7 +112,7 @@ class Ranking(Search):
             _, ids = plan.aliases.record["bounds"]
             own.set(aliases=plan.aliases, has_standing=np.zeros(ids // 8 + 1, np.uint8))
         if caps := plan.rules.caps:
-            own.set(caps=caps.start(plan.sought * caps.most_values))
+            own.set(caps=caps.start(plan.sought))
         super().__init__(
             own,
             np.zeros(min(plan.limits.pass_rows, plan.limits.rows), BEAM),
@@ -147,9 +151,7 @@ class Ranking(Search):
     def _apply_baseline(self) -> float | None:
         if not (baseline := self.baseline):
             return None
-        scope = self.catalog.scope
-        numbers = (scope.catalog.entries.rows != NONE).cumsum() - 1  # Deleted entries have none.
-        columns = numbers[scope.trie.order]
+        columns = self.catalog.scope.entry_numbers()
         return apply_baseline(self._own.array, columns, baseline.logprobs, baseline.means)
 
 
@@ -175,12 +177,13 @@ def conclude(rankings: Array, count: int) -> tuple[Array, int, float, float]:
     leaders, found, proven = np.empty(min(count, len(standings)), STANDING), 0, 0
     start_list(ranking.caps)
     for number in order[0]:
-        if found < count and add_to_list(ranking.caps, standings[number].position, 0.0):
+        score = -keys[1, number]
+        if found < count and add_to_list(ranking.caps, standings[number].position, score):
             leaders[found] = standings[number]
             leader = leaders[found]
             is_final = leader.lower_bound == leader.upper_bound
             proven += proven == found and is_final and leader.score >= best_unfinished
-            leader.score, found = -keys[1, number], found + 1
+            leader.score, found = score, found + 1
     least = log_of(ranking.scored_mass)
     most = log_add(least, log_add(log_of(ranking.pruned_mass), log_of(unscored)))
     return leaders[:found], proven, min(least, 0.0), min(most, 0.0)
@@ -190,7 +193,7 @@ def conclude(rankings: Array, count: int) -> tuple[Array, int, float, float]:
 def free_vectors(rankings: Array) -> None:
     ranking = rankings[0]
     frontier = ranking.best_first, ranking.worst_first, ranking.newest, ranking.dive_bounds
-    for heap in (*frontier, ranking.leaders):
+    for heap in (*frontier, ranking.leaders, ranking.finalists):
         free(heap.slots)
     free(ranking.branches)
     free(ranking.tips)

@@ -103,11 +103,12 @@ def update_stale(request: RequestState) -> None:
 
 @jit_helper
 def line_up(ranking: RankState, number: int) -> None:
-    """Puts a standing in its place among the leaders."""
+    """Puts a standing in its place among the leaders, or under caps the finalists."""
     leaders, standing = ranking.leaders, view(ranking.standings, STANDING)[number]
     if has_caps(ranking.caps):
         if standing.lower_bound == standing.upper_bound:
-            put(leaders, number, -standing.score, view(ranking.order, np.int32)[standing.position])
+            entry = view(ranking.order, np.int32)[standing.position]
+            put(ranking.finalists, number, -standing.score, entry)
         return
     put(leaders, number, standing.lower_bound, 0)
     if leaders.size > ranking.count:

@@ -99,10 +99,9 @@ class RankState(Record):
     first_unsorted: I32  # Branches from this one on are not in the first two heaps yet.
 
     standings: Vector
-    # The `count` standings with the greatest lower bounds, worst first. Under caps, all that are
-    # final, best first.
-    leaders: Heap
-    walked: Vector  # int32: those that a walk under caps has taken out of `leaders`
+    leaders: Heap  # without caps: the `count` standings with the greatest lower bounds
+    finalists: Heap  # under caps: all the standings whose scores are final, best first
+    walked: Vector  # int32: those that a walk has taken out of `finalists`
     threshold: F64  # a score that all the results surely reach, or -inf
     cutoff: F64  # Only a branch that may reach it gets a row. Without caps, it is the threshold.
     tracked: Vector  # of `Alias`
@@ -136,7 +135,8 @@ def branch_at(ranking: RankState, number: int) -> Branch:
 @jit_helper
 def is_diving(ranking: RankState) -> bool:
     """The dive is the narrow search for the first ids, which gives a threshold."""
-    return ranking.leaders.size < ranking.dive_width and not ranking.scores_all
+    found = ranking.leaders.size + ranking.finalists.size
+    return found < ranking.dive_width and not ranking.scores_all
 
 
 @jit_helper

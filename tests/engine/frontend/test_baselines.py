@@ -8,6 +8,8 @@ import pytest
 
 from hornbeam.engine import Chat, Engine, Options, RankParams, limits
 from hornbeam.engine.errors import InvalidRequest
+from hornbeam.engine.inputs.intake import Intake
+from tests.engine.oracles import assert_ranked_as
 
 PROMPT, TYPICAL = "It is", ["The sky is", "A", "My name is", "Once upon a time"]
 LABELS = {"a": "Paris", "b": "New York", "c": "blue"}
@@ -48,11 +50,53 @@ def assert_calibrated(engine, prompt, params):
 
 
 def test_each_prompt_of_a_baseline_is_read_as_its_own_request_would_be(engine):
-    chat = Chat([{"role": "user", "content": "Where?"}])
-    prompts = ["It is", "It is ", 'He said "', "It is Pa", [7, 8], chat]
+    prompts = ["It is", "It is ", 'He said "', "It is Pa", [7, 8]]
     engine.catalogs.put("labels", LABELS)
     for source in {"candidates": LABELS}, {"catalog": "labels"}:
         assert_calibrated(engine, "It is Ne", RankParams(**source, baseline=prompts))
+    for prefixes in ["", " "], [""]:
+        engine.catalogs.put("labels", LABELS, prefixes)
+        assert_calibrated(engine, "It is ", RankParams(catalog="labels", baseline=["It was "]))
+
+
+def test_a_baseline_that_would_score_another_end_is_refused_unless_the_end_is_given(engine):
+    chat = Chat([{"role": "user", "content": "Where?"}])
+    with pytest.raises(InvalidRequest, match=r"baseline\[1\]: .*both chats or both text"):
+        engine.rank_sync(chat, replace(PARAMS, baseline=[chat, "It is"]))
+    assert_calibrated(engine, chat, replace(PARAMS, baseline=[chat, "It is"], end="eos"))
+
+
+def test_its_own_rankings_take_no_places_in_the_queue(tiny):
+    waiting = []
+    with Engine(tiny(), Options(cache_tokens=64, max_queue=2)) as engine:
+        engine.on_step = lambda _: waiting.append(engine.stats().requests_waiting)
+        engine.rank_sync(PROMPT, replace(PARAMS, baseline=[[7 + n] * 40 for n in range(20)]))
+    assert max(waiting) == 1
+
+
+def test_a_patch_while_it_is_computed_changes_nothing_for_the_request(engine, monkeypatch):
+    params, prepare = RankParams(catalog="labels", baseline=TYPICAL), Intake.prepare_baseline
+    engine.catalogs.put("labels", LABELS)
+    expected = engine.rank_sync(PROMPT, replace(params, cache_salt="apart")).results
+
+    def after_a_patch(*arguments):
+        engine.catalogs.patch("labels", upsert={"d": "green"}, delete=["a"])
+        return prepare(*arguments)
+
+    monkeypatch.setattr(Intake, "prepare_baseline", after_a_patch)
+    assert_ranked_as(engine.rank_sync(PROMPT, params).results, expected)
+
+
+def test_it_is_kept_even_if_its_first_request_gives_up_at_once(engine):
+    async def main():
+        first, second = (asyncio.create_task(engine.rank(PROMPT, PARAMS)) for _ in range(2))
+        while sum(kept.users for kept in engine._baselines._kept.values()) < 2 and not first.done():
+            await asyncio.sleep(0)
+        first.cancel()
+        await second
+
+    asyncio.run(main())
+    assert not computes(engine, PARAMS)
 
 
 def test_it_is_computed_once_even_for_requests_that_fill_the_queue(engine):
@@ -120,7 +164,7 @@ def test_the_oldest_go_when_memory_is_full_and_a_refused_one_takes_none(engine, 
     monkeypatch.setattr(limits, "BASELINE_BYTES", 2 * size)
     others = [replace(PARAMS, cache_salt=salt) for salt in "ab"]
     assert [computes(engine, p) for p in (others[0], PARAMS, others[1], PARAMS)] == [1, 0, 1, 0]
-    with pytest.raises(InvalidRequest, match=r"baseline: The prompt is too long") as refusal:
+    with pytest.raises(InvalidRequest, match=r"baseline\[4\]: The prompt is too long") as refusal:
         engine.rank_sync(PROMPT, replace(PARAMS, baseline=[*TYPICAL, [7] * 600]))
     assert (refusal.value.param, engine.stats().baseline_bytes) == ("baseline", 2 * size)
     assert [computes(engine, p) for p in others[::-1]] == [0, 1]

@@ -140,8 +140,6 @@ def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(en
     assert ranking(max_per={"price": 1}).work
     assert ranking(softmax_over="level").work
     assert ranking(softmax_over="catalog") is FREE
-    engine.catalogs.put("a", [[7, 8 + at % 100, 8 + at // 100] for at in range(5000)])
-    assert ranking(baseline=[[5]] * 100).memory >= 4 * 100 * 5000
 
 
 def test_grammar_compilers_are_few_and_leave_when_idle(monkeypatch):
