@@ -5,6 +5,7 @@ import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import date
 from functools import cache
+from itertools import chain
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -143,6 +144,9 @@ def _convert_all(items: Sequence[Any], kind: Any) -> Any:
     if kind in _OPEN:
         return items if types <= _PLAIN else list(map(plain, items))
     if types.issubset(_members(kind)):
+        return items
+    is_ids = types == {list} and set(map(type, chain.from_iterable(items))) == {int}
+    if is_ids and Sequence[int] in _members(kind):
         return items
     converted = [_convert(item, kind) for item in items]
     return _WRONG if any(item is _WRONG for item in converted) else converted

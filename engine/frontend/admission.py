@@ -64,7 +64,10 @@ class Admission:
         with self.places(count):
             lease = await self.tables.take(cost.memory) if cost.memory else None
             try:
-                prepared = await self.in_lane(prepare, cost)
+                if cost.work:
+                    prepared = await self.in_lane(prepare, cost)
+                else:
+                    prepared = prepare(self._check_engine)
                 if finish:
                     await finish(prepared)
                 return prepared, lease

@@ -38,9 +38,10 @@ class _Fields:
 
     specs: Sequence[Spec]
     others: Sequence[object]  # texts and objects
-    numbers: Sequence[Sized] = ()  # flat, so their length is their size
+    numbers: Sequence[Sized] = ()
     stops: Sequence[str] = ()
     scans_catalog: bool = False
+    hashed: int = 0  # characters and tokens that are only hashed
 
 
 def cost_of(
@@ -58,6 +59,7 @@ def cost_of(
         and _is_small(prompts[0], params.cache_salt)
         and not (fields.stops or any(fields.others))
         and all(len(numbers) <= _SMALL_LIST for numbers in fields.numbers)
+        and fields.hashed <= _SMALL_PROMPT
         and len(processors) <= 1
         and all(kind.is_quick(args) for kind, args in processors)
     ):
@@ -66,7 +68,8 @@ def cost_of(
     memory += sum(kind.table_bytes(args) for kind, args in processors)
     if memory > _SMALL_TABLES:
         return Cost(HEAVY, memory)
-    work = sum(map(_prompt_size, prompts)) + sum(map(len, fields.numbers))
+    work = _PROMPT * len(prompts) + sum(map(_prompt_size, prompts))
+    work += fields.hashed + sum(map(len, fields.numbers))
     work += _size([fields.specs, fields.others, fields.stops, params.cache_salt])
     compiling = (kind.needs_compiling(args, vocabulary) for kind, args in processors)
     return Cost(work, 0, work <= MOST_LIGHT and any(compiling))
@@ -81,10 +84,8 @@ def _fields(params: Params | RankParams, catalogs: Catalogs) -> _Fields:
     # These fields may have a whole column to scan, and a first ranking finds the aliases.
     reads_column = params.filter is not None or bool(params.boost or params.max_per)
     scans = named is not None and (reads_column or not named.is_ready_to_rank)
-    prompts = params.baseline or ()
-    chats = [vars(prompt) for prompt in prompts if isinstance(prompt, Chat)]
-    flat = [prompt for prompt in prompts if not isinstance(prompt, Chat)]
-    return _Fields([catalog_spec(params)], [params.boost, chats], flat, scans_catalog=scans)
+    hashed = sum(map(_prompt_size, params.baseline or ()))
+    return _Fields([catalog_spec(params)], [params.boost], scans_catalog=scans, hashed=hashed)
 
 
 def _is_small(prompt: Prompt, salt: str | None) -> bool:
@@ -92,7 +93,7 @@ def _is_small(prompt: Prompt, salt: str | None) -> bool:
 
 
 def _prompt_size(prompt: Prompt) -> int:
-    return _PROMPT + (_size(vars(prompt)) if isinstance(prompt, Chat) else len(prompt))
+    return _size(vars(prompt)) if isinstance(prompt, Chat) else len(prompt)
 
 
 def _size(value: object) -> int:

@@ -139,7 +139,8 @@ def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(en
     assert ranking(boost=[{"attribute": "price", "by": 1}]).work
     assert ranking(max_per={"price": 1}).work
     assert ranking(softmax_over="level").work
-    assert ranking(softmax_over="catalog") is FREE
+    assert ranking(softmax_over="catalog", baseline=[[5] * 100] * 8) is FREE
+    assert ranking(baseline=[[5] * 100] * 80).work
 
 
 def test_grammar_compilers_are_few_and_leave_when_idle(monkeypatch):
