@@ -16,7 +16,7 @@ from ..processors.mask import Mask
 from ..search.beam.judge import judge
 from ..search.beam.step import advance_beams
 from ..search.offers import Offers
-from ..search.rank.step import advance_rankings, read_rankings
+from ..search.rank.step import RankRows, advance_rankings, read_rankings
 from ..search.selection import Findings, Selection
 from ..search.table import FIRST_MASK, REQUEST_INDEX, RowTable, build_table, find_ready
 from .pack import Pass
@@ -52,8 +52,8 @@ class Sampler:
     def _advance_rankings(self, findings: Findings, count: int) -> None:
         table, logits, totals = findings.table, findings.listed_logits, findings.log_totals
         threads = threads_for(_WORK_OF_A_BRANCH * len(logits), min(thread_count(), count))
-        forest, bounds = self._running.forest(), table.row_bounds[: count + 1]
-        read_rankings(threads, forest, bounds, table.rows, table.lists, logits, totals)
+        found = RankRows(table.row_bounds[: count + 1], table.rows, table.lists, logits, totals)
+        read_rankings(threads, self._running.forest(), found)
         done = nodes = 0
         while done < count:  # The call is repeated if it needs more nodes.
             forest = self._running.forest(nodes)

@@ -25,7 +25,7 @@ from ..search.rank.baseline import apply_baseline
 from ..search.rank.expand import begin_ranking, plan_ranking
 from ..search.rank.ranking import conclude, free_vectors
 from ..search.rank.state import RankState
-from ..search.rank.step import advance_rankings, read_rankings
+from ..search.rank.step import RankRows, advance_rankings, read_rankings
 from ..search.support import find_support
 from ..search.table import build_table, find_ready, listed_indices
 from ..state import REQUEST, Forest
@@ -62,7 +62,7 @@ def warm_up() -> None:
     values, rankings = np.empty(0, np.float32), np.zeros(1, RankState.dtype)
     compile_for(plan_ranking, np.zeros(1, CatalogState.dtype), 0, 0, 0)
     compile_for(begin_ranking, forest, 0)
-    read_rankings(thread_count(), forest, zero, table.rows, table.lists, values, values)
+    read_rankings(thread_count(), forest, RankRows(zero, table.rows, table.lists, values, values))
     advance_rankings(forest, table.request_indices, 0)
     listed_indices(table.rows, table.lists, none, 1)
     conclude(rankings, 0)

@@ -1,5 +1,7 @@
 """One step of branch and bound, for all rankings: read the rows, prune, and choose the next."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...arrays import NONE, Array, Floats, Ints
@@ -31,32 +33,25 @@ from .state import (
 )
 
 
+class RankRows(NamedTuple):
+    """The rankings' part of a table, with what the device has sent back for it."""
+
+    bounds: Ints  # [rankings + 1] into `rows`
+    rows: Array
+    lists: Ints
+    logits: Floats  # of the tokens in `lists`
+    log_totals: Floats  # by row
+
+
 @compiled_without_gil
-def read_rankings(
-    threads: int,
-    forest: Forest,
-    bounds: Ints,
-    rows: Array,
-    lists: Ints,
-    logits: Floats,
-    totals: Floats,
-) -> None:
-    """Reads each ranking's rows, which lie between its `bounds`. `logits` are those of `lists`."""
-    on_threads(_read_share, threads, (threads, forest, bounds, rows, lists, logits, totals))
+def read_rankings(threads: int, forest: Forest, found: RankRows) -> None:
+    on_threads(_read_share, threads, (threads, forest, found))
 
 
 @jit_helper
-def _read_share(
-    thread: int,
-    threads: int,
-    forest: Forest,
-    bounds: Ints,
-    rows: Array,
-    lists: Ints,
-    logits: Floats,
-    log_totals: Floats,
-) -> None:
+def _read_share(thread: int, threads: int, forest: Forest, found: RankRows) -> None:
     """Changes only these requests' own records and nodes."""
+    bounds, rows, lists, logits, log_totals = found
     for number in range(thread, len(bounds) - 1, threads):
         request = forest.requests[rows[bounds[number]].request_index]
         if not request.beam_count:  # It was cancelled during the pass.
