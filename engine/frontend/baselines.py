@@ -2,8 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -55,7 +55,7 @@ class Baselines:
             shape = len(params.baseline), ranking.catalog.scope.catalog.size
             with self._using((tenant, ranking.rules.baseline_key), *shape) as kept:
                 if kept.baseline.missing:
-                    async with _holding(kept.turn, 1):
+                    with await kept.turn.take(1):
                         await self._complete(kept.baseline, params, ranking.catalog, tenant)
                 ranking.baseline = kept.baseline
 
@@ -72,7 +72,7 @@ class Baselines:
         if numbers := sorted(baseline.missing):
             prepare = partial(self._intake.prepare_baseline, params, numbers, catalog, tenant)
             at_once = min(_PROMPTS_AT_ONCE, 1 + _ENTRIES_AT_ONCE // catalog.scope.catalog.size)
-            async with _holding(self._admission.tables, baseline.nbytes):
+            with await self._admission.tables.take(baseline.nbytes):
                 waiting = await self._admission.in_lane(prepare, Cost(HEAVY))
                 await for_each(numbers, rank, at_once)
 
@@ -104,12 +104,3 @@ class Baselines:
         while self.nbytes > limits.BASELINE_BYTES:
             oldest = next(key for key, other in self._kept.items() if not other.users)
             self.nbytes -= self._kept.pop(oldest).baseline.nbytes
-
-
-@asynccontextmanager
-async def _holding(budget: ByteBudget, amount: int) -> AsyncIterator[None]:
-    lease = await budget.take(amount)
-    try:
-        yield
-    finally:
-        lease.release()

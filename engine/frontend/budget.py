@@ -57,3 +57,9 @@ class Lease:
     def release(self) -> None:
         """Gives everything back. Calling it again does nothing."""
         self.shrink(0)
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
