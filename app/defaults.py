@@ -25,7 +25,8 @@ def read_object(row: str) -> Json:
     return {name: value for name, value in line.items() if value is not None}
 
 
-def prompt_fields(text: str, as_chat: bool) -> Json:
+def prompt_fields(text: str, as_chat: bool, template: str | None = None) -> Json:
+    text = (template or "{}").replace("{}", text)
     return {"messages": [{"role": "user", "content": text}]} if as_chat else {"prompt": text}
 
 
@@ -33,7 +34,7 @@ def with_baseline_texts(fields: Json, template: str | None, as_chat: bool) -> Js
     """Makes a prompt of each text in a `baseline`, just as the command does of the request's."""
 
     def as_prompt(text: str) -> object:
-        [prompt] = prompt_fields((template or "{}").replace("{}", text), as_chat).values()
+        [prompt] = prompt_fields(text, as_chat, template).values()
         return prompt
 
     if not isinstance(items := fields.get("baseline"), list):
@@ -95,4 +96,4 @@ class Defaults:
             flag = "--chat" if template is None else "--template"
             raise InvalidRequest(f"{flag} needs a prompt of text, and no messages.", "prompt")
         others = {name: value for name, value in line.items() if name != "prompt"}
-        return others | prompt_fields((template or "{}").replace("{}", text), self.as_chat)
+        return others | prompt_fields(text, self.as_chat, template)

@@ -188,10 +188,7 @@ class _Evaluator:
 
     def _qualities(self, lists: Lists) -> list[Sequence[float]]:
         """Returns every case's recall, then every one's NDCG, and then MRR."""
-        found = (lists.get(case.line, _NOTHING).keys for case in self._cases)
-        each = (
-            quality(keys, c.expected, self._k) for keys, c in zip(found, self._cases, strict=True)
-        )
+        each = (quality(lists.get(c.line, _NOTHING).keys, c.expected, self._k) for c in self._cases)
         return list(zip(*each, strict=True))
 
     def _means(self, width: int | None, run: _Run) -> SearchMetrics:

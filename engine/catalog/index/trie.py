@@ -105,17 +105,13 @@ class Trie:
         tokens = np.fromiter(chain.from_iterable(sequences), np.int64, bounds[-1])
         return self.follow(np.zeros(len(sequences), np.int64), tokens, bounds[:-1], bounds[1:])
 
-    def ending_at(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """Returns (index into `nodes`, position) for every entry that ends at one of `nodes`."""
-        return expand(*_own_ranges(self.nodes, np.array(nodes, np.int64)))
-
     def count_ending_at(self, nodes: Ints) -> Ints:
         starts, stops = _own_ranges(self.nodes, np.array(nodes, np.int64))
         return stops - starts
 
     def entries(self, nodes: Ints) -> tuple[Ints, Ints]:
-        """Like `ending_at`, but with each entry's number in place of its position."""
-        owners, positions = self.ending_at(nodes)
+        """Returns (index into `nodes`, entry) for every entry that ends at one of `nodes`."""
+        owners, positions = expand(*_own_ranges(self.nodes, np.array(nodes, np.int64)))
         return owners, self.order[positions]
 
     def tokens(self, positions: Ints) -> Ragged:
