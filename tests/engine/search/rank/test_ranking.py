@@ -1,6 +1,7 @@
 import gc
 import math
 import random
+import sys
 import tracemalloc
 from collections import Counter
 from itertools import product
@@ -146,26 +147,29 @@ def test_rankings_that_outgrow_the_store_of_nodes_in_mid_step_equal_those_run_al
         assert_ranked_as(result().results, solo.results)
 
 
-def test_a_ranking_gives_back_its_memory_whether_it_ends_or_is_cancelled(rig, searching):
-    rig = rig()
-    rig.catalogs.put("items", random_catalog(random.Random(4), 600, aliases=True))
+@pytest.mark.parametrize("max_per", [None, {"shelf": 2}])
+def test_a_ranking_gives_back_its_memory_whether_it_ends_or_is_cancelled(rig, searching, max_per):
+    rig, entries = rig(), random_catalog(random.Random(4), 600, aliases=True)
+    rig.catalogs.put("items", [e | {"attributes": {"shelf": e["id"] % 7}} for e in entries])
+    params = {"catalog": "items", "max_per": max_per}
+    rig.rank(PROMPT, **params)  # What is compiled or loaded on first use stays.
 
-    def bytes_after(count):
-        for _ in range(count):
-            rig.rank(PROMPT, catalog="items")
-            rig.add_rank(PROMPT, catalog="items")
-            rig.step(3)
-            rig.core.scheduler.remove(*rig.core.scheduler.running.in_order)
+    def bytes_from_steps():
         gc.collect()
+        sys._clear_type_cache()  # It keeps the names of attributes that Numba has looked up.
         in_step = tracemalloc.Filter(True, "*/core/sampler.py")
         return sum(t.size for t in tracemalloc.take_snapshot().filter_traces([in_step]).traces)
 
     tracemalloc.start()
     try:
-        kept = rig.add_rank(PROMPT, catalog="items")
-        with_one_alive = bytes_after(1)
+        kept = rig.add_rank(PROMPT, **params)
+        rig.run()
+        assert bytes_from_steps() > 0
         del kept
-        assert bytes_after(10) < with_one_alive / 4
+        rig.add_rank(PROMPT, **params)
+        rig.step(3)
+        rig.core.scheduler.remove(*rig.core.scheduler.running.in_order)
+        assert bytes_from_steps() == 0
     finally:
         tracemalloc.stop()
 
