@@ -49,6 +49,7 @@ class _Run:
     """One search over all the cases."""
 
     lists: Lists
+    qualities: list[Sequence[float]]  # every case's recall, then every one's NDCG, and then MRR
     rows: int
     seconds: float
 
@@ -90,12 +91,11 @@ class _Evaluator:
         self._engine, self._cases, self._k = engine, cases, k
         self._concurrency, self._bar = concurrency, bar
         self._ranked = [case for case in cases if case.request]  # less any that fail to rank
-        self._exact: Lists = {}
+        self._exact = _Run({}, [], 0, 0.0)
 
     async def exact(self) -> SearchMetrics:
         """This must run first: the others are compared with it, and beams use its `end`."""
-        run = await self._run(_EXACT, partial(self._rank, {}))
-        self._exact = run.lists
+        run = self._exact = await self._run(_EXACT, partial(self._rank, {}))
         self._ranked = [case for case in self._ranked if case.line in run.lists]
         await self._check_expected()
         return self._means(None, run)
@@ -106,7 +106,7 @@ class _Evaluator:
 
     async def compare(self, rule: str, changes: Mapping[str, Any]) -> Comparison:
         run = await self._run(rule, partial(self._rank, changes))
-        gains = map(paired_difference, self._qualities(run.lists), self._qualities(self._exact))
+        gains = map(paired_difference, run.qualities, self._exact.qualities)
         return Comparison(rule, self._means(None, run), *gains)
 
     async def _run(self, name: str, find: Find) -> _Run:
@@ -129,7 +129,8 @@ class _Evaluator:
         self._engine.on_step, began = rows.append, time.perf_counter()
         await for_each(self._ranked, run, self._concurrency)
         self._engine.on_step, seconds = None, time.perf_counter() - began
-        return _Run(lists, sum(rows), seconds)
+        each = (quality(lists.get(c.line, _NOTHING).keys, c.expected, self._k) for c in self._cases)
+        return _Run(lists, list(zip(*each, strict=True)), sum(rows), seconds)
 
     async def _rank(
         self, changes: Mapping[str, Any], line: int, prompt: Prompt, params: RankParams
@@ -141,7 +142,7 @@ class _Evaluator:
     async def _beam_search(
         self, width: int, line: int, prompt: Prompt, params: RankParams
     ) -> Found:
-        end = self._exact[line].end
+        end = self._exact.lists[line].end
         result = await self._engine.generate(prompt, _as_beam_search(params, width, end))
         keys, proven = _ids(result.outputs)[: params.n], _ids(result.outputs[: result.proven or 0])
         return Found(keys, min(len(proven), len(keys)), end)
@@ -152,7 +153,7 @@ class _Evaluator:
         asked: dict[tuple[str | int, Key], tuple[Case, Entry]] = {}
         for case in self._ranked:
             catalog = _catalog_of(case)
-            faults |= {(catalog, key): None for key in self._exact[case.line].keys}
+            faults |= {(catalog, key): None for key in self._exact.lists[case.line].keys}
             asked |= {(catalog, key): (case, entry) for key, entry in case.expected.items()}
 
         async def ask(place: tuple[str | int, Key]) -> None:
@@ -186,20 +187,15 @@ class _Evaluator:
             return None
         return f"expected {quote(entry)} is no id; it spells the entry {quote(result.entry)}."
 
-    def _qualities(self, lists: Lists) -> list[Sequence[float]]:
-        """Returns every case's recall, then every one's NDCG, and then MRR."""
-        each = (quality(lists.get(c.line, _NOTHING).keys, c.expected, self._k) for c in self._cases)
-        return list(zip(*each, strict=True))
-
     def _means(self, width: int | None, run: _Run) -> SearchMetrics:
         """Averages quality over all cases, and the rest over the cases that have an exact list."""
-        recall, ndcg, mrr = map(fmean, self._qualities(run.lists))
+        recall, ndcg, mrr = map(fmean, run.qualities)
         agreement = proven = 0.0
-        for line, exact in self._exact.items():
+        for line, exact in self._exact.lists.items():
             found, size = run.lists.get(line, _NOTHING), max(1, len(exact.keys))
             agreement += len(set(found.keys).intersection(exact.keys)) / size
             proven += min(1, found.proven / size)
-        count = max(1, len(self._exact))
+        count = max(1, len(self._exact.lists))
         return SearchMetrics(
             width,
             recall,
