@@ -49,7 +49,7 @@ def exact(run: Run) -> Iterator[Table]:
             peer = stack.enter_context(start(name, str(folder), "float32"))
             entrants[peer.label] = partial(_time_peer, peer, folder, len(purchases.ids[0]))
         together = run.race(draw, entrants)
-        alone = run.race(draw, {n: partial(_time_alone, engine, p) for n, p in _SEARCHES.items()})
+        alone = run.race(draw, {n: partial(time_alone, engine, p) for n, p in _SEARCHES.items()})
         quality = _quality(engine, folder, purchases, draw())
 
     rows: list[Row] = []
@@ -80,7 +80,7 @@ def time_together(engine: Engine, params: Params | RankParams, prompts: Prompts)
     return Timing(time.perf_counter() - start)
 
 
-def _time_alone(engine: Engine, params: Params | RankParams, prompts: Prompts) -> Timing:
+def time_alone(engine: Engine, params: Params | RankParams, prompts: Prompts) -> Timing:
     start = time.perf_counter()
     for prompt in prompts:
         _ask(engine, params, prompt)

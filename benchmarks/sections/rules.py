@@ -1,6 +1,5 @@
 """What `softmax_over`, `max_per` and `baseline` cost a ranking."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,13 +11,13 @@ from transformers import AutoModelForSeq2SeqLM
 
 from hornbeam.engine import Engine, Options, Params, RankParams
 
-from ..method import Run, Timing, in_thread
+from ..method import Run, in_thread
 from ..purchases import QWEN_VOCABULARY, Purchases
 from ..table import Row, Table
 from ..text import Prompts, sentences
 from ..truth import true_list
 from .constraints import processor
-from .exact import STEPS, time_together
+from .exact import STEPS, time_alone, time_together
 
 _RULES = "vocabulary", "level", "catalog"
 _CUSTOMERS, _TOP, _LONG_LIST = 64, 10, 500
@@ -129,17 +128,11 @@ def _baseline(run: Run) -> Table:
     with Engine(
         run.model, Options(device="cpu", cache_tokens=8192, enable_prefix_cache=False)
     ) as engine:
-
-        def ask(params: RankParams, prompt: list[int]) -> Timing:
-            start = time.perf_counter()
-            engine.rank_sync(prompt, params)
-            return Timing(time.perf_counter() - start)
-
-        first = ask(calibrated, prompts.cut(_PROMPT))
+        first = time_alone(engine, calibrated, [prompts.cut(_PROMPT)])
         searches = {"All, plain": plain, "All, with a baseline": calibrated}
         searches |= {f"Top {n}, plain": replace(plain, n=n) for n in (_TOP, 1)}
-        entrants = {name: partial(ask, params) for name, params in searches.items()}
-        timings = run.race(partial(prompts.cut, _PROMPT), entrants)
+        entrants = {name: partial(time_alone, engine, p) for name, p in searches.items()}
+        timings = run.race(lambda: [prompts.cut(_PROMPT)], entrants)
     row: Row = {"First use, s": first.seconds}
     row |= {f"{name}, s": timing.seconds for name, timing in timings.items()}
     row["With over without"] = (
