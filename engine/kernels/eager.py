@@ -12,6 +12,7 @@ from .interface import (
     Kernels,
     Op,
     Project,
+    ProjectAgain,
     StoreKV,
     Transform,
 )
@@ -38,6 +39,8 @@ def run_eagerly(
         match op:
             case Project():
                 y = op.projection(x)
+            case ProjectAgain():
+                y = op.projection(y)
             case StoreKV():
                 qkv, own = in_heads(y, op.layer), side(op)
                 y = kernels.rotate_and_store(

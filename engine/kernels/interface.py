@@ -115,6 +115,13 @@ class Project:
 
 
 @dataclass(frozen=True)
+class ProjectAgain:
+    """y = projection(y)"""
+
+    projection: Projection
+
+
+@dataclass(frozen=True)
 class StoreKV:
     """Writes y's keys and values to a layer of the cache, and leaves its queries in y."""
 
@@ -151,7 +158,7 @@ class Transform:
     function: Callable[[Tensor], Tensor]
 
 
-Op = Project | StoreKV | Attention | KeepRows | AddToHidden | Transform
+Op = Project | ProjectAgain | StoreKV | Attention | KeepRows | AddToHidden | Transform
 
 
 class Program(Protocol):

@@ -19,7 +19,7 @@ from transformers.modeling_utils import load_state_dict
 from ..errors import LoadError
 from .lora import merge_adapter, require_peft
 from .source import Source
-from .support import refuse_unknown, refuse_unsupported
+from .support import DEEP_T5, refuse_unknown, refuse_unsupported
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -59,7 +59,10 @@ class Checkpoint:
             base = named
         if adapter:
             require_peft(adapter.name)
-        refuse_unknown(PreTrainedConfig.get_config_dict(base.name, revision=base.revision)[0])
+        fields, _ = PreTrainedConfig.get_config_dict(base.name, revision=base.revision)
+        if fields.get("model_type") == DEEP_T5:
+            from . import deep_t5  # noqa: F401 (Other models start faster without T5's code.)
+        refuse_unknown(fields)
         config = AutoConfig.from_pretrained(
             base.name, revision=base.revision, trust_remote_code=False
         )

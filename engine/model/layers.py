@@ -1,6 +1,6 @@
 """A transformer layer, and the order of its operations, for all runners that have one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..kernels.interface import (
     KeepRows,
     Op,
     Project,
+    ProjectAgain,
     Projection,
     Rotary,
     Scoring,
@@ -36,6 +37,7 @@ class FeedForward:
     down: Projection
     activation: Function | None = None  # if `up` cannot apply it
     post_norm: Function | None = None
+    between: Sequence[Projection] = ()  # of a deeper block, whose projections all activate
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class TransformerLayer:
         if activation := mlp.activation:
             ops += [Transform(lambda x: mlp.down(activation(mlp.up(x)), x))]
         else:
-            ops += [Project(mlp.up), AddToHidden(mlp.down)]
+            ops += [Project(mlp.up), *map(ProjectAgain, mlp.between), AddToHidden(mlp.down)]
         return ops + _optional(mlp.post_norm)
 
 

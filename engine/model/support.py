@@ -10,7 +10,8 @@ from transformers.models.auto.modeling_auto import (
 
 from ..errors import LoadError
 
-T5_FAMILY = ("t5", "mt5", "umt5")
+DEEP_T5 = "hornbeam_deep_t5"
+T5_FAMILY = ("t5", "mt5", "umt5", DEEP_T5)
 _BART_FAMILY = ("bart", "marian", "mbart", "m2m_100", "pegasus")
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "hybrid"}
 _RECURRENT_MODELS = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"}

@@ -11,6 +11,7 @@ from .decoder import weights_of
 from .encoder_decoder import EncoderDecoder, Stack
 from .fused import rms
 from .layers import AttentionBlock, FeedForward, TransformerLayer
+from .support import DEEP_T5
 
 # T5's hidden states outgrow float16, so transformers keeps part of each layer in float32. Here
 # they are scaled down by a power of two instead, which the norms cancel exactly.
@@ -42,9 +43,11 @@ def _scale_hidden_states(model: Any, scale: float) -> None:
 
     The embeddings are left alone, since the head may share them.
     """
+    adding = ".o", ".wo", f".linears.{getattr(model.config, 'feed_forward_layers', 0) - 1}"
     for name, module in model.named_modules():
-        if name.endswith((".o", ".wo")):  # They add to the hidden state.
-            module.weight.data = (module.weight.data * scale).half()
+        if name.endswith(adding):
+            for weight in module.parameters():
+                weight.data = (weight.data * scale).half()
         elif name.endswith("layer_norm"):
             module.variance_epsilon *= scale**2
 
@@ -58,6 +61,7 @@ def _stack(stack: Any, kernels: Kernels, scale: float) -> Stack:
         project = kernels.projection(replace(weights_of(*inputs), norm=rms(norm)))
         return AttentionBlock(project, scoring, kernels.projection(weights_of(out)))
 
+    convert_feed_forward = _deep if stack.config.model_type == DEEP_T5 else _feed_forward
     layers = []
     for block in stack.block:
         own, norm = block.layer[0].SelfAttention, block.layer[0].layer_norm
@@ -68,7 +72,7 @@ def _stack(stack: Any, kernels: Kernels, scale: float) -> Stack:
         if block.is_decoder:
             cross, norm = block.layer[1].EncDecAttention, block.layer[1].layer_norm
             cross_attention = attention([cross.q], cross.o, norm, Scoring(1.0))
-        feed_forward = _feed_forward(block.layer[-1], stack.config, kernels)
+        feed_forward = convert_feed_forward(block.layer[-1], stack.config, kernels)
         layers.append(TransformerLayer(self_attention, feed_forward, cross_attention))
 
     def embed(tokens: Tensor, _: Tensor) -> Tensor:
@@ -92,3 +96,12 @@ def _feed_forward(layer: Any, config: Any, kernels: Kernels) -> FeedForward:
         return act(gates) * linear  # type: ignore[no-any-return]
 
     return FeedForward(up, down, gate if gated else None if fused else act)
+
+
+def _deep(layer: Any, config: Any, kernels: Kernels) -> FeedForward:
+    up, *between, down = map(weights_of, layer.DenseReluDense.linears)
+    return FeedForward(
+        kernels.projection(replace(up, norm=rms(layer.layer_norm), activation="relu")),
+        kernels.projection(down),
+        between=[kernels.projection(replace(each, activation="relu")) for each in between],
+    )

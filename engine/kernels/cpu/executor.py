@@ -62,8 +62,11 @@ class Executable:
             table["chain_end"][at] = end
             if opcodes[at] == ATTEND or is_kept[at] != is_kept[at - 1]:
                 end = at
-        widths = zip(table["target"].tolist(), table["target_width"].tolist(), strict=True)
-        self._projected = max((w for target, w in widths if target == PROJECTED), default=0)
+        self._projected = {  # by buffer: the widest result that it takes
+            target: int(table["target_width"][table["target"] == target].max())
+            for target in set(table["target"].tolist())
+            if target >= PROJECTED
+        }
         depth = max(table["source_width"].tolist())
         self._scratch_bytes = multiply.scratch_bytes(_MOST_ROWS, depth)
         self._query_width = int(table["source_width"][table["opcode"] == ATTEND].max(initial=0))
@@ -85,9 +88,9 @@ class Executable:
         keys = sum(batches["keys"].tolist())
         work = self._work[0] * (rows + _READING) + self._work[1] * kept_rows + self._work[2] * keys
         threads = threads_for(work, space.threads)
-        if self._projected:
-            projected = space.scratch("projected", threads * _MOST_ROWS, self._projected)
-            buffers = {PROJECTED: projected, **buffers}
+        for number, width in self._projected.items():
+            projected = space.scratch(f"projected {number}", threads * _MOST_ROWS, width)
+            buffers = {number: projected, **buffers}
         places = np.zeros((BUFFERS, 2), np.int64)
         for number, buffer in buffers.items():
             assert buffer.dtype == (torch.float32 if isinstance(buffer, Tensor) else np.float32)
@@ -197,8 +200,8 @@ def _plan_stage(
 
 @jit_inline
 def _block_address(buffers: Array, buffer: int, start: int, own: int) -> int:
-    """Returns a block's address: row `own` in PROJECTED, and row `start` in any other buffer."""
-    return int(buffers[buffer, 0] + (own if buffer == PROJECTED else start) * buffers[buffer, 1])
+    """Returns a block's address: row `own` in a projected buffer, and row `start` in any other."""
+    return int(buffers[buffer, 0] + (own if buffer >= PROJECTED else start) * buffers[buffer, 1])
 
 
 @jit_inline

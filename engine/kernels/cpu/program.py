@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from ...arrays import Array
-from ..interface import AddToHidden, Attention, Inputs, KeepRows, Op, Project, Rotary, StoreKV
+from ..interface import (
+    AddToHidden,
+    Attention,
+    Inputs,
+    KeepRows,
+    Op,
+    Project,
+    ProjectAgain,
+    Rotary,
+    StoreKV,
+)
 from .executor import Executable
 from .memory import Workspace
 from .planning import AttentionPlanner, attention_instructions
@@ -20,6 +30,7 @@ from .records import (
     KEPT_HEADS,
     KEPT_HIDDEN,
     PROJECTED,
+    PROJECTED_AGAIN,
     STORE_KV,
     Fields,
 )
@@ -89,6 +100,9 @@ def _translate(ops: Sequence[Op], query_width: int) -> list[Fields]:
                 latest = HEADS if isinstance(following, Attention) else PROJECTED
                 hidden_width, projected_width = linear.depth, linear.width
                 new = [linear.instruction | Fields(source=hidden, target=latest)]
+            case ProjectAgain(projection=PanelLinear() as linear):
+                source, latest = latest, PROJECTED_AGAIN if latest == PROJECTED else PROJECTED
+                new = [linear.instruction | Fields(source=source, target=latest)]
             case AddToHidden(projection=PanelLinear() as linear):
                 new = [linear.instruction | Fields(source=latest, target=hidden, adds=True)]
             case StoreKV():

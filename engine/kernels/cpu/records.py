@@ -19,10 +19,12 @@ MULTIPLY, STORE_KV, ATTEND, MERGE_SPLITS, GATHER_ROWS = range(5)
 
 # Buffers of float32 rows.
 HIDDEN = 0  # the residual stream
-PROJECTED = 1  # a multiply's result, for the next instruction; it holds a block for each thread
-HEADS = 2  # queries, which attention replaces with its result
-KEPT_HIDDEN, KEPT_HEADS = 3, 4  # only the rows that need logits
-BUFFERS = 5
+HEADS = 1  # queries, which attention replaces with its result
+KEPT_HIDDEN, KEPT_HEADS = 2, 3  # only the rows that need logits
+# A multiply's result, for the next instruction. These two hold only a block for each thread.
+# Threads share a multiply, so one that reads the first cannot also write to it.
+PROJECTED, PROJECTED_AGAIN = 4, 5
+BUFFERS = 6
 
 INSTRUCTION = np.dtype(
     [

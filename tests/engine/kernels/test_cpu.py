@@ -237,10 +237,14 @@ def test_a_program_equals_its_references_in_turn(seed, metadata, group, hidden, 
         layers = [
             TransformerLayer(
                 block(group + 2, Scoring(0.1, window=300)),
-                FeedForward(linear(2 * hidden, width, norm, "swiglu"), linear(width, hidden)),
+                FeedForward(
+                    linear(2 * hidden, width, norm, "swiglu"),
+                    linear(width, hidden),
+                    between=[linear(hidden, hidden, None, "relu") for _ in range(between)],
+                ),
                 block(group, Scoring(0.3)) if has_cross else None,
             )
-            for _ in range(2)
+            for between in (0, 2)
         ]
         x, cache = draw(count, width).to(dtype), draw(2, 2, 1, 500, dim).to(dtype)
         inputs = Inputs(slots, slots, keep, tensors.positions, kernels.attention(metadata, tensors))
