@@ -1,11 +1,13 @@
-"""`hornbeam batch`: a file of requests, a table or plain text to a file of answers, in order."""
+"""`hornbeam batch`: a file of requests, prompts or interactions to one of answers, in order."""
 
 import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +15,7 @@ from pydantic_core import to_json
 
 from ..engine.errors import HornbeamError, InvalidRequest, LoadError
 from ..engine.frontend.blocking import for_each
-from ..engine.params import Params, Prompt, RankParams, nth_seed
+from ..engine.params import AnyPrompt, Params, RankParams, nth_seed
 from ..engine.results import RankResult, Result
 from ..engine.tables.files import TABLE_SUFFIXES
 from .batch_files import Answer, AnswerFile, Tally
@@ -22,9 +24,9 @@ from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
 from .loading import load_in_terminal
-from .request_files import Line, read_requests
+from .request_files import Line, RequestFile
 from .settings import EngineSettings
-from .terminal import counted, note, progress_bar
+from .terminal import counted, note, showing_progress
 from .wire.body import Json
 from .wire.generate import GenerateRequest, response_json
 from .wire.rank import RankRequest, ranking_json
@@ -50,33 +52,36 @@ class BatchRun:
     ) -> None:
         self._calibrate = calibrate
         self._calibration: Calibration | None = None
-        self._settings, self._source, self._target = settings, source, target
-        lines, defaults = read_requests(source, defaults, own="id")
+        self._settings, self._target = settings, target
+        self._requests = requests = RequestFile(source, defaults, own="id")
+        defaults = requests.defaults
         if target.exists() and target.samefile(source):
             raise LoadError(f"{target} is the input. Write the responses to another file.")
         if (suffix := target.suffix.lower()) in _OTHER_SUFFIXES:
             raise LoadError(f"Cannot write {suffix}. OUT may be .jsonl, .csv, .tsv or .parquet.")
-        reads_table = source.suffix.lower() in TABLE_SUFFIXES
-        self._reads_text = not reads_table and _is_text(source, lines, defaults)
-        self._reads_prompts = reads_table or self._reads_text  # and not whole requests
+        self._reads_text = requests.form == "lines" and _is_text(requests)
+        self._reads_prompts = requests.form != "lines" or self._reads_text  # and not whole requests
         self._writes_table = suffix in TABLE_SUFFIXES
         self._writes_text = self._reads_prompts and suffix not in _JSON_SUFFIXES + TABLE_SUFFIXES
-        self._lines = [line for line in lines if line.text or self._writes_text]
+        self._count = sum(1 for _ in self._lines())
         if self._reads_prompts and "logits_processors" not in defaults.fields:
             defaults = defaults.ranking_only_catalog(settings)
         self._defaults = defaults
         self._has_failed = False
         self._check_flags()
+        self._shared_digest = self._digest_of_run()
 
     def run(self, concurrency: int, resume: bool) -> Tally:
         # A table is written at the end. Until then, its responses gather beside it.
         name = self._target.name + ".hornbeam-responses" * self._writes_table
-        output = AnswerFile(self._target.with_name(name), self._digests())
+        output = AnswerFile(self._target.with_name(name))
         try:
             for path in self._target, output.path:
                 path.open("ab").close()
             if resume:
-                output.recover(self._read_back)
+                output.recover(
+                    (self._digest(line), partial(self._read_back, line)) for line in self._lines()
+                )
             with load_in_terminal(self._settings) as engine, output.writing():
                 asyncio.run(self._answer_all(engine, output, concurrency))
                 if self._writes_table:
@@ -86,12 +91,17 @@ class BatchRun:
         note(_summary(output.tally))
         return output.tally
 
-    def _write_table(self, responses: Path) -> None:
-        from .answer_tables import write_table  # Commands start faster without pyarrow.
+    def _lines(self) -> Iterator[Line]:
+        """Yields the line of IN for each line of OUT."""
+        return (line for line in self._requests if line.text or self._writes_text)
 
-        write_table(
-            responses, [(line.number, self._id(line)) for line in self._lines], self._target
-        )
+    def _write_table(self, responses: Path) -> None:
+        from .answer_tables import write_answers  # Commands start faster without pyarrow.
+
+        def requests() -> Iterator[tuple[int, object]]:
+            return ((line.number, self._id(line)) for line in self._lines())
+
+        write_answers(responses, requests, self._count, self._target)
         responses.unlink()
 
     def _check_flags(self) -> None:
@@ -117,7 +127,7 @@ class BatchRun:
             defaults.request(GenerateRequest, {"prompt": "a"}, self._settings.model).translate()
 
     def _kinds(self) -> Iterator[Kind]:
-        for line in self._lines:
+        for line in self._lines():
             with suppress(InvalidRequest):  # It will get its error in its turn.
                 yield self._defaults.kind_of(self._fields(line))
 
@@ -132,35 +142,35 @@ class BatchRun:
         except InvalidRequest:
             return None
 
-    def _digests(self) -> list[str]:
-        settings = self._settings
-        shared = to_json([settings.model, settings.adapter, settings.catalog, self._defaults])
-        if self._calibrate:  # Every answer then depends on the whole file.
-            shared += to_json([text for _, text in self._lines])
-        prefix = blake2b(shared).digest()
-        return [
-            blake2b(prefix + text.encode(), digest_size=8).hexdigest() for _, text in self._lines
-        ]
+    def _digest_of_run(self) -> bytes:
+        """Digests what every answer depends on. Under --calibrate, that is the whole file."""
+        sources = self._settings.model_dump(include={"model", "adapter", "catalog", "attributes"})
+        texts = [text for _, text in self._lines()] if self._calibrate else []
+        return blake2b(to_json([sources, self._defaults, texts])).digest()
+
+    def _digest(self, line: Line) -> str:
+        return blake2b(self._shared_digest + line.text.encode(), digest_size=8).hexdigest()
 
     async def _answer_all(self, engine: "Engine", output: AnswerFile, concurrency: int) -> None:
-        async def answer(index: int) -> None:
-            output.add(index, await self._answer(engine, index))
-            bar.advance(task)
+        async def answer(numbered: tuple[int, Line]) -> None:
+            index, line = numbered
+            if not output.restore(index, digest := self._digest(line)):
+                output.add(index, digest, await self._answer(engine, index, line))
+            advance()
 
         if self._calibrate:
-            lines = [line for line in self._lines if line.text]
+            lines = [line for line in self._lines() if line.text]
             self._calibration = Calibration(engine, lines, self._ranking_of)
-        missing, total = output.missing(), len(self._lines)
+        missing = islice(enumerate(self._lines()), output.written, None)
         try:
-            with progress_bar() as bar:
-                task = bar.add_task("Answering", total=total, completed=total - len(missing))
+            with showing_progress("Answering", self._count, output.written) as advance:
                 await for_each(missing, answer, concurrency)
         except asyncio.CancelledError:
             note("Interrupted. The same command with --resume goes on from here.")
             raise
 
-    async def _answer(self, engine: "Engine", index: int) -> Answer:
-        if not (line := self._lines[index]).text:
+    async def _answer(self, engine: "Engine", index: int, line: Line) -> Answer:
+        if not line.text:
             return Answer("", is_blank=True)
         model, named = self._settings.model, {}
         try:
@@ -181,7 +191,7 @@ class BatchRun:
         response = {**response_json(model, params, result), **named}
         return Answer(to_json(response).decode(), cut_off=sum(is_cut))
 
-    def _ranking_of(self, line: Line) -> tuple[Prompt, RankParams] | None:
+    def _ranking_of(self, line: Line) -> tuple[AnyPrompt, RankParams] | None:
         fields = {name: value for name, value in self._fields(line).items() if name != "id"}
         if self._defaults.kind_of(fields) is not RankRequest:
             return None
@@ -223,11 +233,10 @@ class BatchRun:
         return Answer(to_json(response).decode(), failed=True)
 
     def _report(self, line: Line, message: str) -> None:
-        note(f"{self._source}, line {line.number}: {message}")
+        note(f"{self._requests.place(line.number, self._id(line))}: {message}")
 
-    def _read_back(self, index: int, text: str) -> Answer | None:
+    def _read_back(self, line: Line, text: str) -> Answer | None:
         """What can be told of an earlier run's answer from OUT alone."""
-        line = self._lines[index]
         if self._writes_text and not line.text:
             return None if text else Answer("", is_blank=True)
         if self._writes_text:
@@ -244,15 +253,17 @@ class BatchRun:
         return Answer(text, failed="error" in response, cut_off=cut_off)
 
 
-async def generate_one(engine: "Engine", prompt: Prompt, params: Params) -> tuple[Params, Result]:
+async def generate_one(
+    engine: "Engine", prompt: AnyPrompt, params: Params
+) -> tuple[Params, Result]:
     """Also returns the parameters as the engine ran them, which decide the response's shape."""
     job = await engine.submit(prompt, params)
     return job.params, await job.result()
 
 
-def _is_text(source: Path, lines: list[Line], defaults: Defaults) -> bool:
-    suffix = source.suffix.lower()
-    if defaults.template is not None:
+def _is_text(lines: RequestFile) -> bool:
+    suffix = lines.path.suffix.lower()
+    if lines.defaults.template is not None:
         return suffix not in _JSON_SUFFIXES
     return suffix == ".txt" and not any(_OPENS_AN_OBJECT.match(line.text) for line in lines)
 

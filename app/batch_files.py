@@ -5,7 +5,7 @@ it takes each answer at once, and is removed when the batch is complete.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,45 +50,48 @@ _RECORD = TypeAdapter(tuple[int, str, Answer])
 class AnswerFile:
     """Takes answers in any order and writes them in order. No file changes before `writing`."""
 
-    def __init__(self, path: Path, digests: Sequence[str]) -> None:
-        """`digests` has one digest for each line that OUT will have."""
-        self.path, self._digests, self.tally = path, digests, Tally()
-        self._written, self._waiting = 0, dict[int, Answer]()
+    def __init__(self, path: Path) -> None:
+        self.path, self.tally = path, Tally()
+        self.written, self._waiting = 0, dict[int, Answer]()
+        self._recorded: dict[int, tuple[str, Answer]] = {}  # from the journal, and not yet in OUT
         self._kept_bytes = self._kept_journal_bytes = 0
         self._file: BinaryIO | None = None
         self._journal: BinaryIO | None = None
         real = path.resolve()
         self._journal_path = real.with_name(f"{real.name}.hornbeam-journal")
 
-    def missing(self) -> list[int]:
-        indices = range(self._written, len(self._digests))
-        return [index for index in indices if index not in self._waiting]
+    def recover(self, expected: Iterable[tuple[str, Callable[[str], Answer | None]]]) -> None:
+        """Recovers an earlier run's answers from OUT and the journal, reading the two side by side.
 
-    def recover(self, read_back: Callable[[int, str], Answer | None]) -> None:
-        """Recovers an earlier run's answers from OUT and the journal.
-
-        For a line of OUT that the journal lacks, `read_back(index, text)` returns its `Answer`, or
-        None if that text cannot be the line's answer.
+        For each line that OUT will have, `expected` has its digest, and a function for the case
+        that the journal lacks it. That returns the `Answer` of a text, or None if the text cannot
+        be the line's answer.
         """
         if not self.path.is_file():
             raise LoadError(f"--resume needs OUT to be a file, and {self.path} is none.")
-        recorded = self._read_journal()
+        journal, recorded, remaining = self._read_journal(), self._recorded, iter(expected)
         for index, data in enumerate(_whole_lines(self.path)):
             answer = None
-            if index < len(self._digests):
-                digest, answer = recorded.pop(index, (None, None))
-                if digest is None:
-                    answer = read_back(index, data.decode(errors="replace").rstrip("\r\n"))
-                elif digest != self._digests[index]:
-                    answer = None
+            if following := next(remaining, None):
+                digest, read_back = following
+                while recorded.get(index, [None])[0] != digest and (record := next(journal, None)):
+                    recorded[record[0]] = record[1:]
+                if index in recorded:
+                    answer = self._take(index, digest)
+                else:
+                    answer = read_back(data.decode(errors="replace").rstrip("\r\n"))
             if answer is None:
                 problem = f"it answers another input, model or flags. {_START_AGAIN}"
                 raise error_at(self.path, f"line {index + 1}", problem)
             self.tally.add(answer)
-            self._written, self._kept_bytes = index + 1, self._kept_bytes + len(data)
-        for index, (digest, answer) in recorded.items():
-            if index < len(self._digests) and digest == self._digests[index]:
-                self._waiting[index] = answer
+            self.written, self._kept_bytes = index + 1, self._kept_bytes + len(data)
+        recorded |= {index: (digest, answer) for index, digest, answer in journal}
+
+    def restore(self, index: int, digest: str) -> bool:
+        """Takes a line's answer from an earlier run's journal. Returns whether there was one."""
+        if answer := self._take(index, digest):
+            self._put(index, answer)
+        return answer is not None
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -105,38 +108,39 @@ class AnswerFile:
                 else:
                     self._journal.truncate(self._kept_journal_bytes)
                 os.truncate(self.path, self._kept_bytes)
-            self._write_in_order()
             yield
         if self._journal:
             self._journal_path.unlink()
 
-    def add(self, index: int, answer: Answer) -> None:
+    def add(self, index: int, digest: str, answer: Answer) -> None:
         if self._journal:
-            self._journal.write(_RECORD.dump_json((index, self._digests[index], answer)) + b"\n")
+            self._journal.write(_RECORD.dump_json((index, digest, answer)) + b"\n")
             self._journal.flush()
-        self._waiting[index] = answer
-        self._write_in_order()
+        self._put(index, answer)
 
-    def _write_in_order(self) -> None:
+    def _take(self, index: int, digest: str) -> Answer | None:
+        own, answer = self._recorded.pop(index, (None, None))
+        return answer if own == digest else None
+
+    def _put(self, index: int, answer: Answer) -> None:
         assert self._file
-        while answer := self._waiting.pop(self._written, None):
-            self._file.write(f"{answer.text}\n".encode())
-            self.tally.add(answer)
-            self._written += 1
+        self._waiting[index] = answer
+        while following := self._waiting.pop(self.written, None):
+            self._file.write(f"{following.text}\n".encode())
+            self.tally.add(following)
+            self.written += 1
         self._file.flush()
 
-    def _read_journal(self) -> dict[int, tuple[str, Answer]]:
-        recorded: dict[int, tuple[str, Answer]] = {}
+    def _read_journal(self) -> Iterator[tuple[int, str, Answer]]:
         if self._journal_path.exists():
             for number, data in enumerate(_whole_lines(self._journal_path), 1):
                 try:
-                    index, digest, answer = _RECORD.validate_json(data)
+                    record = _RECORD.validate_json(data)
                 except ValidationError as error:
                     problem = "it is damaged. Delete this file to go on from OUT alone"
                     raise error_at(self._journal_path, f"line {number}", problem) from error
-                recorded[index] = digest, answer
                 self._kept_journal_bytes += len(data)
-        return recorded
+                yield record
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

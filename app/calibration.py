@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from ..engine.errors import HornbeamError, InvalidRequest
-from ..engine.params import Prompt, RankParams
+from ..engine.params import AnyPrompt, RankParams
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -25,11 +25,11 @@ class Calibration:
         self,
         engine: "Engine",
         lines: Sequence[T],
-        read: Callable[[T], tuple[Prompt, RankParams] | None],
+        read: Callable[[T], tuple[AnyPrompt, RankParams] | None],
     ) -> None:
         """`read` gives a line's ranking, if it is one."""
-        self._engine, self._drawn = engine, list[Prompt]()
-        self._baselines: dict[str, list[Prompt]] = {}  # by the entries, and how they are scored
+        self._engine, self._drawn = engine, list[AnyPrompt]()
+        self._baselines: dict[str, list[AnyPrompt]] = {}  # by the entries, and how they are scored
         self._lock = asyncio.Lock()
         for line in random.Random(0).sample(lines, len(lines)):
             with suppress(HornbeamError):
@@ -37,7 +37,7 @@ class Calibration:
             if len(self._drawn) == 2 * _PROMPTS:  # Half are spares.
                 break
 
-    async def apply(self, prompt: Prompt, params: RankParams) -> RankParams:
+    async def apply(self, prompt: AnyPrompt, params: RankParams) -> RankParams:
         """Returns a line's `params` with a baseline. Its own wins, as over any flag."""
         if params.baseline:
             return params
@@ -51,9 +51,9 @@ class Calibration:
             )
         return replace(params, baseline=self._baselines[key])
 
-    async def _usable(self, scoring: RankParams) -> list[Prompt]:
+    async def _usable(self, scoring: RankParams) -> list[AnyPrompt]:
         """Passes over a prompt that the engine refuses, or it would fail every other line too."""
-        prompts: list[Prompt] = []
+        prompts: list[AnyPrompt] = []
         for prompt in self._drawn:
             with suppress(HornbeamError):
                 await self._check(prompt, scoring)
@@ -62,6 +62,6 @@ class Calibration:
                 break
         return prompts
 
-    async def _check(self, prompt: Prompt, params: RankParams) -> None:
+    async def _check(self, prompt: AnyPrompt, params: RankParams) -> None:
         [job] = await self._engine.submit_all([prompt], params)
         job.cancel()

@@ -13,19 +13,22 @@ from pydantic_core import to_jsonable_python
 from rich.console import Console
 
 from ..engine import limits
-from ..engine.errors import HornbeamError
+from ..engine.errors import HornbeamError, quote
 from ..engine.frontend.blocking import CONCURRENCY
+from ..engine.recommender import is_recommender_folder
 from .batch import BatchRun, generate_one
 from .defaults import Defaults, prompt_fields, with_baseline_texts
-from .evaluation.cases import calibrate_cases, check_for_beams, check_for_comparing, read_cases
+from .evaluation.command import EvalRun, read_numbers
 from .evaluation.plot import check_plot, draw
-from .evaluation.rules import other_rules, read_softmax_rules
-from .evaluation.searches import evaluate, read_widths
+from .evaluation.rules import read_softmax_rules
 from .flags import flag_of, flags_of, read_settings, request_fields
+from .imports import import_engine
 from .loading import load_in_terminal
+from .request_files import RequestFile
 from .settings import DEFAULT_MODEL, EngineSettings, Settings
-from .terminal import note, printable
-from .terminal_tables import comparison_table, evaluation_table, outputs_table, ranking_table
+from .terminal import printable
+from .terminal_tables import evaluation_tables, outputs_table, ranking_table
+from .wire.body import Json
 from .wire.generate import GenerateRequest, response_json
 from .wire.messages import ChatFields
 from .wire.rank import RankRequest, ranking_json
@@ -37,9 +40,12 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Rich's table cuts long flags short.
 )
-_MODEL_HELP = "A Hub name or a local folder."
+_MODEL_HELP = "A Hub name, a local folder or a recommender folder."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
-Prompt = Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")]
+Prompt = Annotated[
+    str | None,
+    typer.Argument(help="The text to continue, unless --history is given.", metavar="PROMPT"),
+]
 AsChat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")]
 Template = Annotated[
     str | None, typer.Option(help="Each prompt, with {} for its text or {column}.", metavar="TEXT")
@@ -74,14 +80,14 @@ def serve(
 @flags_of(GenerateRequest, without=_NOT_FLAGS)
 def generate(
     model: Model,
-    prompt: Prompt,
+    prompt: Prompt = None,
     chat: AsChat = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print /generate's JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Run one request without a server, and print the ranked outputs."""
     fields = request_fields(GenerateRequest, flags)
-    request, params = GenerateRequest.read(fields | prompt_fields(prompt, chat)).translate()
+    request, params = GenerateRequest.read(fields | _prompt(prompt, chat, fields)).translate()
     for name in ("logprobs", "prompt_logprobs", "trace"):
         if name in fields and not as_json:
             raise HornbeamError(f"{flag_of(name)} needs --json: the table lacks it.")
@@ -98,7 +104,7 @@ def generate(
 @flags_of(RankRequest, without=_NOT_FLAGS)
 def rank(
     model: Model,
-    prompt: Prompt,
+    prompt: Prompt = None,
     catalog: Annotated[
         str | None, typer.Option(help="The catalog to rank.", metavar="NAME=FILE")
     ] = None,
@@ -108,11 +114,12 @@ def rank(
 ) -> None:
     """Rank candidates or a catalog without a server, and print the best entries."""
     fields = request_fields(RankRequest, flags)
-    if (catalog is None) == ("candidates" not in fields):
+    sources = (catalog is not None) + ("candidates" in fields)
+    if sources > 1 or not (sources or is_recommender_folder(model)):
         raise HornbeamError("Give either --catalog NAME=FILE, or --candidates for each entry.")
     if catalog is not None:
         fields["catalog"], flags["catalog"] = catalog.partition("=")[0], [catalog]
-    fields = with_baseline_texts(fields, None, chat) | prompt_fields(prompt, chat)
+    fields = with_baseline_texts(fields, None, chat) | _prompt(prompt, chat, fields)
     request, params = RankRequest.read(fields).translate()
     with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as engine:
         result = asyncio.run(engine.rank(request, params))
@@ -124,12 +131,12 @@ def rank(
 
 @cli.command()
 @flags_of(EngineSettings)
-@flags_of(RankRequest, without=["catalog", *_NOT_FLAGS])
-@flags_of(GenerateRequest, without=_NOT_FLAGS)
+@flags_of(RankRequest, without=["catalog", "history", *_NOT_FLAGS])
+@flags_of(GenerateRequest, without=["history", *_NOT_FLAGS])
 def batch(
     model: Model,
     source: Annotated[
-        Path, typer.Argument(help="JSON Lines of requests, a table, or plain text.", metavar="IN")
+        Path, typer.Argument(help="Requests, a table, plain text or interactions.", metavar="IN")
     ],
     target: Annotated[
         Path, typer.Argument(help="Where the answers go. Its name gives the format.", metavar="OUT")
@@ -145,7 +152,7 @@ def batch(
 ) -> None:
     """Answer a file line for line. The flags of a request are defaults for every line."""
     fields = request_fields(GenerateRequest, flags) | request_fields(RankRequest, flags)
-    defaults = Defaults(fields | _ranking(rank), template, chat)
+    defaults = Defaults(fields | _ranking(rank), template, chat, is_recommender_folder(model))
     _check_calibration(calibrate, fields)
     settings = read_settings(EngineSettings, model=model, **flags)
     tally = BatchRun(settings, source, target, defaults, calibrate).run(concurrency, resume)
@@ -155,21 +162,27 @@ def batch(
 
 @cli.command("eval")
 @flags_of(EngineSettings)
-@flags_of(RankRequest, without=["catalog", "n", *_NOT_FLAGS])
+@flags_of(RankRequest, without=["catalog", "history", "n", *_NOT_FLAGS])
 def evaluate_cases(
     model: Model,
     source: Annotated[
         Path,
-        typer.Argument(
-            help="/rank requests with `expected`: JSON Lines, or a table.", metavar="CASES"
-        ),
+        typer.Argument(help="Interactions, or /rank requests with `expected`.", metavar="CASES"),
     ],
     widths: Annotated[
         list[str] | None, typer.Option(help="Beam widths to compare, as 10,20,50.", metavar="LIST")
     ] = None,
     k: Annotated[
-        int, typer.Option("--k", min=1, max=limits.RANK_RESULTS, help="The length of each list.")
-    ] = 10,
+        list[str] | None,
+        typer.Option("--k", help="The length of each list. Repeatable. [default: 10]", metavar="N"),
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(help="Another model, to compare case by case.", metavar="MODEL")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Write each case's result: .jsonl or a table.", metavar="FILE"),
+    ] = None,
     template: Template = None,
     chat: AsChat = False,
     rank: Rank = None,
@@ -195,33 +208,92 @@ def evaluate_cases(
     settings = read_settings(EngineSettings, model=model, **flags)
     softmax_rules = read_softmax_rules(softmax_over or [])
     fields = request_fields(RankRequest, flags | {"softmax_over": next(iter(softmax_rules), None)})
-    defaults = Defaults(fields | _ranking(rank), template, chat)
-    beam_widths = read_widths(widths or [], settings.max_beam_width)
-    _check_calibration(calibrate, fields | {"widths": beam_widths})
-    cases = read_cases(source, defaults.ranking_only_catalog(settings), settings.model, k)
-    if beam_widths:
-        check_for_beams(source, cases)
-    if len(softmax_rules) > 1:
-        check_for_comparing(source, cases, softmax_rules[0])
+    defaults = Defaults(fields | _ranking(rank), template, chat, is_recommender_folder(model))
+    run = EvalRun(
+        settings=settings,
+        ks=read_numbers(k or [], "--k", limits.RANK_RESULTS) or [10],
+        widths=read_numbers(
+            widths or [], "--widths", settings.max_beam_width, "the --max-beam-width of "
+        ),
+        softmax_rules=softmax_rules,
+        against=against,
+        calibrate=calibrate,
+        concurrency=concurrency,
+        out=out,
+    )
+    _check_calibration(calibrate, fields | {"widths": run.widths})
+    file = RequestFile(source, defaults.ranking_only_catalog(settings), own="expected")
     if plot:
-        check_plot(plot)
-    with load_in_terminal(settings) as engine:
-        if calibrate:
-            asyncio.run(calibrate_cases(engine, cases))
-        rules = other_rules(cases, softmax_rules)
-        evaluation = asyncio.run(evaluate(engine, cases, beam_widths, rules, k, concurrency))
-    for problem in evaluation.problems:
-        note(f"{source}, line {problem.line}: {problem.message}")
+        check_plot(plot, source)
+    evaluation, has_scored = run.run(file)
     if as_json:
         print(json.dumps(to_jsonable_python(evaluation)))
     else:
-        Console().print(evaluation_table(evaluation))
-        if evaluation.comparisons:
-            Console().print("", comparison_table(evaluation))
+        for number, table in enumerate(evaluation_tables(evaluation)):
+            Console().print(*[""] * bool(number), table)
     if plot:
         draw(evaluation, plot)
-    if not any(case.is_scored for case in cases) or (strict and evaluation.problems):
+    if not has_scored or (strict and evaluation.problems):
         raise typer.Exit(1)
+
+
+@cli.command()
+def pack(
+    checkpoint: Annotated[
+        str,
+        typer.Argument(help="A Hub name, a folder, or a T5's state dict.", metavar="CHECKPOINT"),
+    ],
+    out: Annotated[Path, typer.Argument(help="The new recommender folder.", metavar="OUT")],
+    ids: Annotated[Path, typer.Option(help="Each item's tokens or codes.", metavar="FILE")],
+    history_items: Annotated[
+        int | None,
+        typer.Option(help="Keep the newest N items; by default all that fit.", metavar="N"),
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(help="The prompt, with {} for the history.", metavar="TEXT")
+    ] = None,
+    separator: Annotated[
+        str | None, typer.Option(help="Text between a history's items.", metavar="TEXT")
+    ] = None,
+    softmax_over: Annotated[
+        str | None, typer.Option(help="vocabulary, level or catalog.", metavar="RULE")
+    ] = None,
+    level_tokens: Annotated[
+        list[str] | None,
+        typer.Option(help='The name of a code, as "<a_{}>". One for each level.', metavar="TEXT"),
+    ] = None,
+    first_code_token: Annotated[
+        int | None, typer.Option(min=0, help="The token of level 0's code 0.", metavar="N")
+    ] = None,
+    codebook_size: Annotated[
+        int | None, typer.Option(min=1, help="The codes that each level has.", metavar="N")
+    ] = None,
+    first_id: Annotated[
+        int | None, typer.Option(help="The id of an array's first row. [default: 0]", metavar="N")
+    ] = None,
+    more_level_tokens: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+) -> None:
+    """Make a recommender folder from a checkpoint and its item ids."""
+    if more_level_tokens and len(level_tokens or ()) != 1:  # Several may follow a single flag.
+        raise HornbeamError(f"pack has no use for the argument {quote(more_level_tokens[0])}.")
+    import_engine()
+    from .packing import folder
+    from .packing.codebooks import CodeFlags
+
+    patterns = [*(level_tokens or ()), *(more_level_tokens or ())]
+    codes = CodeFlags(patterns, first_code_token, codebook_size)
+    asked = {
+        "history_items": history_items,
+        "template": template,
+        "separator": separator,
+        "softmax_over": softmax_over,
+    }
+    given = {name: value for name, value in asked.items() if value is not None}
+    for topic, notes in folder.pack(
+        folder.Sources(checkpoint, ids, first_id, codes), given, out
+    ).items():
+        for number, text in enumerate(notes):
+            print(f"{'' if number else topic:8}{printable(text)}")
 
 
 def main() -> None:
@@ -239,6 +311,12 @@ def _check_calibration(calibrate: bool, fields: dict[str, Any]) -> None:
     for name in "baseline", "length_penalty", "widths":
         if calibrate and fields.get(name):
             raise HornbeamError(f"--calibrate cannot be used with {flag_of(name)}.")
+
+
+def _prompt(text: str | None, as_chat: bool, fields: Json) -> Json:
+    if (text is None) == ("history" not in fields) or (text is None and as_chat):
+        raise HornbeamError("Give either PROMPT, which --chat may wrap, or --history.")
+    return {} if text is None else prompt_fields(text, as_chat)
 
 
 def _ranking(catalog: str | None) -> dict[str, str]:

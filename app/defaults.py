@@ -15,7 +15,9 @@ from .wire.rank import RankRequest
 Request = TypeVar("Request", GenerateRequest, RankRequest)
 Kind = type[GenerateRequest] | type[RankRequest]
 
+FIELDS = GenerateRequest.model_fields | RankRequest.model_fields
 _RANKED = ("catalog", "candidates")
+_ONLY_GENERATE = GenerateRequest.model_fields.keys() - {*RankRequest.model_fields, "stream"}
 
 
 def read_object(row: str) -> Json:
@@ -47,6 +49,7 @@ class Defaults:
     fields: Json
     template: str | None
     as_chat: bool
+    recommends: bool = False  # The model is a recommender folder, which has a catalog of its own.
     is_filled: bool = False  # The lines' prompts have been through the template already.
 
     def __post_init__(self) -> None:
@@ -57,13 +60,14 @@ class Defaults:
 
     def ranking_only_catalog(self, settings: EngineSettings) -> Self:
         """Returns defaults that rank the sole catalog in `settings`, if nothing else is chosen."""
-        if len(settings.catalog) != 1 or self.kind_of({}) is RankRequest:
+        if self.recommends or len(settings.catalog) != 1 or self.kind_of({}) is RankRequest:
             return self
         name, _, _ = settings.catalog[0].partition("=")
         return replace(self, fields=self.fields | {"catalog": name})
 
     def kind_of(self, line: Json) -> Kind:
         ranks = any(name in line or name in self.fields for name in _RANKED)
+        ranks |= self.recommends and _ONLY_GENERATE.isdisjoint([*line, *self.fields])
         return RankRequest if ranks else GenerateRequest
 
     def check_used(self, kinds: Collection[Kind]) -> None:

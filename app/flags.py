@@ -17,7 +17,7 @@ from .wire.body import Json, explain, parse_json
 Command = TypeVar("Command", bound=Callable[..., None])
 S = TypeVar("S", bound=BaseSettings)
 
-ENTRY_LISTS = ("candidates", "include", "exclude")
+ENTRY_LISTS = ("candidates", "include", "exclude", "history")
 _TEXT_LISTS = (*ENTRY_LISTS, "baseline")
 LIST_OF_PROMPTS = r'\[\s*["\[]'  # how its JSON begins. A prompt such as [MASK] is text.
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
-from ..engine.errors import InvalidRequest, LoadError, quote
+from ..engine.catalog.files.catalog_file import CATALOG_SUFFIXES, check_file
+from ..engine.errors import HornbeamError, InvalidRequest, LoadError, UnknownCatalog, quote
 from ..engine.jit import progress
 from ..engine.params import Chat
-from .catalog_files import CatalogFile
+from ..engine.recommender import Recommender
+from ..engine.tables.files import TABLE_SUFFIXES
 from .imports import import_engine
 from .logs import adopt_library_logs
 from .settings import EngineSettings
@@ -26,8 +28,11 @@ log = logging.getLogger(__name__)
 def load_engine(settings: EngineSettings) -> "Engine":
     """Loads the model with its plugins and catalog files. Blocks, and may raise `LoadError`."""
     options = settings.options()
-    pairs = (pair.split("=", 1) for pair in settings.catalog)
-    files = {name: CatalogFile(Path(path).expanduser()) for name, path in pairs}
+    files, attributes = _paths(settings.catalog), _paths(settings.attributes)
+    for path in files.values():
+        check_file(path, "a catalog file", CATALOG_SUFFIXES)
+    for path in attributes.values():
+        check_file(path, "a file of attributes", (".json", ".jsonl", *TABLE_SUFFIXES))
 
     engine_type = import_engine()  # That takes seconds, so the checks above come first.
     adopt_library_logs()
@@ -37,11 +42,17 @@ def load_engine(settings: EngineSettings) -> "Engine":
         engine = on_failure.enter_context(engine_type(settings.model, options))
         if settings.chat_template:
             _check_template(engine, settings.chat_template)
-        for info in engine.catalogs.list():
-            message = "Catalog %s: %d entries from --catalog-dir, at version %d"
-            log.info(message, info.name, info.entries, info.version)
-        for name, file in files.items():
-            _load_catalog(engine.catalogs, name, file, settings.skip_unspellable)
+        catalogs = engine.catalogs
+        for info in catalogs.list():
+            source = "--catalog-dir" if catalogs.versions.has_stored(info.name) else settings.model
+            message = "Catalog %s: %d entries from %s, at version %d"
+            log.info(message, info.name, info.entries, source, info.version)
+        for name, path in files.items():
+            if not _is_superseded(catalogs, name, path):
+                _load_catalog(catalogs, name, path, settings.skip_unspellable)
+        for name, path in attributes.items():
+            if not _is_superseded(catalogs, name, path):
+                _join_attributes(catalogs, name, path)
         on_failure.pop_all()
     return engine
 
@@ -50,6 +61,17 @@ def load_in_terminal(settings: EngineSettings) -> "Engine":
     """Like `load_engine`, but shows the progress of a first start."""
     with showing_log(progress.log):
         return load_engine(settings)
+
+
+def check_model(model: str) -> None:
+    """Refuses a model that is sure not to load, without reading its weights."""
+    import_engine()
+    from ..engine.model.checkpoint import Checkpoint
+    from ..engine.model.loading import naming_model
+
+    Recommender.read(model)
+    with naming_model(model):
+        Checkpoint.find(model, None)
 
 
 def _check_default_base(model: str, adapter: str) -> None:
@@ -64,16 +86,37 @@ def _check_default_base(model: str, adapter: str) -> None:
         )
 
 
-def _load_catalog(catalogs: "Catalogs", name: str, file: CatalogFile, may_skip: bool) -> None:
-    if catalogs.versions.has_stored(name):
+def _paths(pairs: list[str]) -> dict[str, Path]:
+    return {name: Path(path).expanduser() for name, path in (pair.split("=", 1) for pair in pairs)}
+
+
+def _is_superseded(catalogs: "Catalogs", name: str, path: Path) -> bool:
+    if is_stored := catalogs.versions.has_stored(name):
         message = "Catalog %s: %s is not read, since --catalog-dir has a later change or deletion"
-        log.warning(message, name, file.path)
-        return
+        log.warning(message, name, path)
+    return is_stored
+
+
+def _load_catalog(catalogs: "Catalogs", name: str, path: Path, may_skip: bool) -> None:
     try:
-        info = catalogs.preload(name, file.entries(), skip_unspellable=may_skip)
-    except InvalidRequest as error:
-        raise file.explain(error) from error
-    _log_catalog(info, file.path)
+        info = catalogs.preload(name, path, skip_unspellable=may_skip)
+    except HornbeamError as error:
+        flagged = error.message.replace(". skip_unspellable ", ". --skip-unspellable ")
+        raise LoadError(flagged) from error
+    _log_catalog(info, path)
+
+
+def _join_attributes(catalogs: "Catalogs", name: str, path: Path) -> None:
+    try:
+        unknown = catalogs.preload_attributes(name, path)
+    except UnknownCatalog as error:
+        raise LoadError(f"--attributes: {error.message}") from error
+    log.info("Catalog %s has the attributes %s", name, catalogs.describe(name).attributes)
+    if unknown.entries:
+        log.warning(
+            "Catalog %s: %d rows of %s have unknown ids and were passed over, such as %s",
+            *(name, unknown.entries, path, ", ".join(map(quote, unknown.sample))),
+        )
 
 
 def _log_catalog(info: "CatalogInfo", path: Path) -> None:

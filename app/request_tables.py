@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import to_json
 
 from ..engine.errors import InvalidRequest, LoadError, quote
 from ..engine.plain import whole
@@ -15,34 +15,40 @@ from ..engine.tables.delimited import Expected
 from ..engine.tables.files import error_at
 from ..engine.tables.names import id_column, normalized, one_of
 from ..engine.tables.table import Table, is_key
+from .defaults import FIELDS, Defaults
 from .flags import ENTRY_LISTS, LIST_OF_PROMPTS, is_free_text, read_value
-from .wire.generate import GenerateRequest
-from .wire.rank import RankRequest
+from .interactions import ITEMS, USERS, has_interactions
 
-_FIELDS = GenerateRequest.model_fields | RankRequest.model_fields
-_PROMPTS = ("prompt", "text")
+_PROMPTS, _OTHER_PROMPTS = ("prompt", "text"), ("messages", "history")
 PLACEHOLDER = re.compile(r"\{((?:[^\W\d][\w -]*)?)\}")  # Other braces, such as JSON's, are text.
 
 
-def read_rows(path: Path, template: str | None, own: str) -> list[tuple[int, str]]:
-    """Returns (line number, JSON) for each row. `own` is the command's field: id or expected."""
-    parts = PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
-    if len(parts) == 1:
+def open_table(path: Path, template: str | None, own: str) -> Table:
+    """`own` is the command's field: id or expected."""
+    if not (placeholders := PLACEHOLDER.findall("{}" if template is None else template)):
         raise LoadError("--template needs {} or {column} where each row's text goes.")
-    named = {normalized(name) for name in parts[1::2] if name}
-    table = Table.open(path, Expected({*_PROMPTS, "messages", *named} | ({own} - {"id"})))
+    named = set(map(normalized, filter(None, placeholders))) | ({own} - {"id"})
+    return Table.open(path, Expected({*_PROMPTS, *_OTHER_PROMPTS, *named, *USERS, *ITEMS}))
+
+
+def holds_requests(table: Table, defaults: Defaults) -> bool:
+    """False if its rows are interactions. To a recommender, their `text` is only a review."""
+    prompts = {"prompt", *_OTHER_PROMPTS, *["text"] * (not defaults.recommends)}
+    has_prompts = defaults.template is not None or prompts & set(map(normalized, table.names))
+    return bool(has_prompts) or not has_interactions(table)
+
+
+def read_rows(table: Table, template: str | None, own: str) -> Iterator[tuple[int, str]]:
+    """Yields (line number, JSON) for each row."""
+    parts = PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
     try:
         columns = dict(_read_columns(table, parts, own))
     except InvalidRequest as error:
-        raise LoadError(f"{path}: {error.message}") from error
+        raise LoadError(f"{table.path}: {error.message}") from error
     numbers = range(1, len(table.columns) + 1) if table.lines is None else table.lines.tolist()
     columns.setdefault("id", list(numbers))
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    try:
-        texts = [to_json(row, inf_nan_mode="null").decode() for row in rows]
-    except PydanticSerializationError as error:
-        raise LoadError(f"{path} holds a value that no request can: {error}") from error
-    return list(zip(numbers, texts, strict=True))
+    for number, *row in zip(numbers, *columns.values(), strict=True):
+        yield number, to_json(dict(zip(columns, row, strict=True)), inf_nan_mode="null").decode()
 
 
 def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[str, list[Any]]]:
@@ -54,18 +60,20 @@ def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[st
     by_field = {normalized(name): name for name in table.names}
     is_bare = parts == ["", "", ""]
     sources = []
-    if not (is_bare and "messages" in by_field):
+    has_history = "history" in by_field and "prompt" not in by_field
+    if not (is_bare and ("messages" in by_field or has_history)):
         sources = [_source(table, placeholder) for placeholder in parts[1::2]]
         prompts = table.read(sources[0]).to_pylist() if is_bare else None
         yield "prompt", prompts or _fill(table, parts[::2], sources)
     if own == "id" and (name := id_column(table.names, lambda n: is_key(table.columns[n]))):
         yield "id", list(map(whole, table.read(name, cells.ids).to_pylist()))
     for field, name in by_field.items():
-        if name in sources or field in ("id", "prompt"):
+        # Beside a prompt, a column such as a chat's history is no field.
+        if name in sources or field in ("id", "prompt") or (sources and field == "history"):
             continue
         if field in (*ENTRY_LISTS, own):
             yield field, _each(table, name, table.read(name, cells.id_lists), _whole_ids)
-        elif field in _FIELDS and (field != "baseline" or _holds_lists(table, name)):
+        elif field in FIELDS and (field != "baseline" or _holds_lists(table, name)):
             yield field, _read_field(table, name, field)
 
 
@@ -86,7 +94,8 @@ def _source(table: Table, placeholder: str) -> str:
         wanted = quote(placeholder) if placeholder else "prompt or text"
         raise InvalidRequest(
             f"It has the columns {quote(table.names, 400)}, and none is {wanted}. Put {{column}} "
-            "in --template for each that the prompt needs. A file without a header ends in .txt."
+            "in --template for each that the prompt needs. Interactions need the columns user and "
+            "item, and a file without a header ends in .txt."
         )
     return name
 
@@ -114,12 +123,12 @@ def _read_field(table: Table, name: str, field: str) -> list[Any]:
 
     def convert(value: Any) -> Any:
         return (
-            read_value(field, _FIELDS[field], value)
+            read_value(field, FIELDS[field], value)
             if isinstance(value, str)
             else _as_written(value)
         )
 
-    is_text = field == "stop" or is_free_text(_FIELDS[field])
+    is_text = field == "stop" or is_free_text(FIELDS[field])
     return _each(table, name, table.read(name) if is_text else table.values(name), convert)
 
 

@@ -95,9 +95,9 @@ class Service:
         return self.engine.catalogs.put(name, entries, prefixes, skip_unspellable=skip_unspellable)
 
     def patch_catalog(
-        self, name: str, upsert: "Entries", delete: Sequence[object], skip_unspellable: bool = False
+        self, name: str, upsert: "Entries", delete: Sequence[object], **skipping: bool
     ) -> "CatalogInfo":
-        return self.engine.catalogs.patch(name, upsert, delete, skip_unspellable=skip_unspellable)
+        return self.engine.catalogs.patch(name, upsert, delete, **skipping)
 
     def delete_catalog(self, name: str) -> None:
         self.engine.catalogs.delete(name)

@@ -59,7 +59,7 @@ class EngineSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="HORNBEAM_", use_attribute_docstrings=True)
 
     model: str = DEFAULT_MODEL
-    """A Hub name or a local folder."""
+    """A Hub name, a local folder or a recommender folder."""
     adapter: Annotated[str, Field(min_length=1)] | None = Options.adapter
     """A LoRA adapter to merge into the model, as a Hub name or a local folder."""
     device: str = Options.device
@@ -86,6 +86,8 @@ class EngineSettings(BaseSettings):
     """A logits processor, as NAME=module:attr or NAME=file.py:attr."""
     catalog: Pairs = Field(default=[])
     """A catalog, as NAME=FILE (.txt, .json, .jsonl, .csv, .tsv, .parquet or .npy)."""
+    attributes: Pairs = Field(default=[])
+    """Attributes to join to a catalog by id, as NAME=FILE (a table, .json or .jsonl)."""
     catalog_dir: Annotated[str, Field(min_length=1)] | None = None
     """A folder that keeps uploaded and patched catalogs across restarts."""
     catalog_dir_read_only: bool = Options.catalog_dir_read_only

@@ -1,14 +1,17 @@
 """Notes and progress for a terminal. Users' text is never read as markup."""
 
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
 STDERR = Console(stderr=True)
+_PROGRESS_SECONDS = 10
 
 
 def note(message: str) -> None:
@@ -22,8 +25,21 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
-def progress_bar() -> Progress:
-    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=STDERR)
+@contextmanager
+def showing_progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each piece of work. A log gets lines in place of a bar."""
+    reported = time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, reported
+        bar.update(task, completed=(done := done + 1))
+        if not STDERR.is_terminal and time.monotonic() - reported > _PROGRESS_SECONDS:
+            reported = time.monotonic()
+            note(f"{what}: {done:,} of {total:,}")
+
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=STDERR) as bar:
+        task = bar.add_task(escape(printable(what)), total=total, completed=done)
+        yield advance
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """Results as tables for a terminal. Users' text is never read as markup."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..engine.errors import quote
 from ..engine.results import RankResult, Result
-from .evaluation.metrics import Evaluation, Quality
+from .evaluation.metrics import Against, Comparison, Difference, Evaluation, Quality
 from .terminal import counted
 
 
@@ -34,42 +35,56 @@ def ranking_table(result: RankResult) -> Table:
     return table
 
 
-def evaluation_table(evaluation: Evaluation) -> Table:
-    at_k = (f"{name}@{evaluation.k}" for name in ("recall", "ndcg", "mrr"))
-    columns = _numbers(
-        "search" if evaluation.comparisons else "width",
-        *at_k,
-        "agreement",
-        "proven",
-        "rows",
-        "seconds",
-    )
+def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
+    """Yields a table of searches for each k, and then the paired differences."""
+    for k in dict.fromkeys(search.k for search in evaluation.searches):
+        yield _searches_table(evaluation, k)
+    if evaluation.comparisons:
+        named = [(each.rule, each) for each in evaluation.comparisons]
+        yield _differences_table("rule", "minus exact", named)
+    if evaluation.against:
+        named_models = [(each.model, each) for each in evaluation.against]
+        yield _differences_table("against", "MODEL's gain", named_models)
+
+
+def _searches_table(evaluation: Evaluation, k: int) -> Table:
+    others = [(other.rule, other.search) for other in evaluation.comparisons]
+    others += [(other.model, other.search) for other in evaluation.against]
+    at_k = (f"{name}@{k}" for name in Quality._fields)
+    columns = _numbers(*at_k, "agreement", "proven", "rows", "seconds")
     caption = f"{counted(evaluation.cases, 'case')}."
     if faulty := len({problem.line for problem in evaluation.problems}):
         caption += f" Problems in {faulty:,}: what could not be found counts as missed."
-    table = Table(*columns, caption=Text(caption), caption_justify="left", box=None)
+    names = Column("search" if others else "width", justify="right", overflow="fold")
+    table = Table(names, *columns, caption=Text(caption), caption_justify="left", box=None)
     named = [(str(search.width or "exact"), search) for search in evaluation.searches]
-    for name, search in named + [(other.rule, other.search) for other in evaluation.comparisons]:
-        shares = search.recall, search.ndcg, search.mrr, search.agreement, search.proven
-        cells = [name, *(f"{share:.4f}" for share in shares)]
-        table.add_row(*cells, f"{search.rows:.1f}", f"{search.seconds:.2f}")
+    for name, search in named + others:
+        if search.k == k:
+            shares = search.recall, search.ndcg, search.mrr, search.agreement, search.proven
+            cells = [f"{share:.4f}" for share in shares]
+            table.add_row(Text(name), *cells, f"{search.rows:.1f}", f"{search.seconds:.2f}")
     return table
 
 
-def comparison_table(evaluation: Evaluation) -> Table:
-    columns = _numbers("rule", "measure", "minus exact", "95% interval")
+def _differences_table(
+    kind: str, difference: str, named: Iterable[tuple[str, Comparison | Against]]
+) -> Table:
+    columns = _numbers(kind, "measure", difference, "95% interval")
     caption = "Paired by case. An interval that holds 0 shows no difference."
     table = Table(*columns, caption=caption, caption_justify="left", box=None, padding=(0, 2))
-    for comparison in evaluation.comparisons:
+    for name, paired in named:
         for measure in Quality._fields:
-            difference = getattr(comparison, measure)
-            interval = " to ".join(f"{bound:+.4f}" for bound in difference.interval or ())
-            cells = f"{measure}@{evaluation.k}", f"{difference.mean:+.4f}", interval
-            table.add_row(comparison.rule, *cells)
+            found: Difference = getattr(paired, measure)
+            interval = " to ".join(f"{bound:+.4f}" for bound in found.interval or ())
+            table.add_row(
+                Text(name), f"{measure}@{paired.search.k}", f"{found.mean:+.4f}", interval
+            )
     return table
 
 
 def _table(columns: Iterable[Column], notes: list[str], result: Result | RankResult) -> Table:
+    if result.unknown:
+        notes = [*notes, f"Unknown: {quote(result.unknown, 200)}."]
     caption = Text(" ".join([*notes, result.warning or ""]))
     return Table(*columns, caption=caption, caption_justify="left", box=None)
 

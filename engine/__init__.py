@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 from .errors import HornbeamError
 from .options import Options
 from .outputs.dataframes import to_dataframe
-from .params import Chat, Params, RankParams
+from .params import Chat, History, Params, RankParams
 from .results import Output, Progress, RankResult, Result
 
 __all__ = [
     "Chat",
     "Engine",
+    "History",
     "HornbeamError",
     "Options",
     "Output",

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, overload
@@ -22,12 +23,14 @@ from .frontend.calls import call_for_each, checked_params, plain_prompt
 from .frontend.cost import cost_of
 from .frontend.job import GenerationJob, Job, job_for
 from .inputs.builder import Resources
+from .inputs.defaults import with_defaults
 from .inputs.intake import Intake
 from .kernels.cpu.threads import choose_threads, restore_default_threads, use_threads
 from .options import Options
 from .outputs.report import report_on
-from .params import Params, Prompt, RankParams
+from .params import AnyPrompt, Params, RankParams
 from .processors.registry import Registry
+from .recommender import Recommender
 from .results import Progress, RankResult, Result, Stats
 from .search.base import BeamSnapshot
 
@@ -45,6 +48,7 @@ class Engine:
     def __init__(self, model: str, options: Options | None = None) -> None:
         self.options = options or Options()
         self.processors = Registry(self.options.plugins)
+        self._recommender = Recommender.read(model)
         self.on_step: Callable[[int], None] | None = None  # is told each pass's logit rows
         self._jobs: dict[Request, Job[Any]] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -64,29 +68,33 @@ class Engine:
             restore_default_threads()
         self.info = core.model.info
         self.vocabulary = core.model.vocabulary
-        try:
-            self.catalogs = Catalogs.open(self.vocabulary, self.options)
-        except BaseException:
-            self._inbox.put(None)
-            raise
-        self._intake = Intake(Resources.of(core, self.processors, self.catalogs, self.options))
+        recommender = self._recommender or Recommender()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._inbox.put, None)
+            self.catalogs = Catalogs.open(self.vocabulary, self.options, recommender.codebooks)
+            on_failure.callback(self.catalogs.close)
+            if self._recommender:
+                self.catalogs.preload_items(model)
+            on_failure.pop_all()
+        resources = Resources.of(core, self.processors, self.catalogs, self.options)
+        self._intake = Intake(resources, recommender)
         self._baselines = Baselines(self._intake, self.admission, self._start)
 
-    async def generate(self, prompt: Prompt, params: Params | None = None) -> Result:
+    async def generate(self, prompt: AnyPrompt, params: Params | None = None) -> Result:
         return await (await self.submit(prompt, params)).result()
 
-    async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
+    async def rank(self, prompt: AnyPrompt, params: RankParams) -> RankResult:
         [job] = await self.submit_all([plain_prompt(prompt)], checked_params(params, RankParams))
         return await job.result()
 
-    def generate_sync(self, prompt: Prompt, params: Params | None = None) -> Result:
+    def generate_sync(self, prompt: AnyPrompt, params: Params | None = None) -> Result:
         return wait_for(self.generate(prompt, params))
 
-    def rank_sync(self, prompt: Prompt, params: RankParams) -> RankResult:
+    def rank_sync(self, prompt: AnyPrompt, params: RankParams) -> RankResult:
         return wait_for(self.rank(prompt, params))
 
     def generate_many(
-        self, prompts: Iterable[Prompt], params: Params | Iterable[Params] | None = None
+        self, prompts: Iterable[AnyPrompt], params: Params | Iterable[Params] | None = None
     ) -> list[Result]:
         """Returns results in the prompts' order. Give one `Params`, or one for each."""
         params = Params() if params is None else params
@@ -94,14 +102,14 @@ class Engine:
         return call_for_each(self.submit_all, prompts, params, Params, self.info, limit)
 
     def rank_many(
-        self, prompts: Iterable[Prompt], params: RankParams | Iterable[RankParams]
+        self, prompts: Iterable[AnyPrompt], params: RankParams | Iterable[RankParams]
     ) -> list[RankResult]:
         """Returns results in the prompts' order. Give one `RankParams`, or one for each."""
         limit = self.options.max_queue
         return call_for_each(self.submit_all, prompts, params, RankParams, self.info, limit)
 
     async def stream(
-        self, prompt: Prompt, params: Params | None = None
+        self, prompt: AnyPrompt, params: Params | None = None
     ) -> AsyncIterator[Progress | Result]:
         job = await self.submit(prompt, params)
         try:
@@ -110,7 +118,7 @@ class Engine:
         finally:
             job.cancel()
 
-    async def submit(self, prompt: Prompt, params: Params | None = None) -> GenerationJob:
+    async def submit(self, prompt: AnyPrompt, params: Params | None = None) -> GenerationJob:
         """Checks and queues; tokenizes and compiles off the loop. Bad requests raise here."""
         params = Params() if params is None else checked_params(params, Params)
         return (await self.submit_all([plain_prompt(prompt)], params))[0]
@@ -118,7 +126,7 @@ class Engine:
     @overload
     async def submit_all(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[AnyPrompt],
         params: Params,
         arrived: float | None = None,
         lazy: bool = False,
@@ -128,7 +136,7 @@ class Engine:
     @overload
     async def submit_all(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[AnyPrompt],
         params: RankParams,
         arrived: float | None = None,
         *,
@@ -137,7 +145,7 @@ class Engine:
 
     async def submit_all(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[AnyPrompt],
         params: Params | RankParams,
         arrived: float | None = None,
         lazy: bool = False,
@@ -149,6 +157,8 @@ class Engine:
         share cached prompts. `lazy` is as in `report_on`.
         """
         arrived = arrived or time.monotonic()
+        if self._recommender:
+            params = with_defaults(params, prompts, self._recommender)
         prepare = partial(self._intake.prepare, prompts, params, tenant)
         cost = cost_of(prompts, params, self.vocabulary, self.catalogs)
         finish = None

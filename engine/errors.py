@@ -28,9 +28,11 @@ class InvalidRequest(HornbeamError):
 class InvalidEntry(InvalidRequest):
     """A bad catalog entry. `index` lets the reader of a file name the line instead."""
 
-    def __init__(self, index: int, reason: str, key: str | None = None) -> None:
+    def __init__(
+        self, index: int, reason: str, key: str | None = None, field: str = "entries"
+    ) -> None:
         """`key` names the entry in place of its index, if it came in a mapping."""
-        super().__init__(f"entries[{key or index}] {reason}", "entries")
+        super().__init__(f"{field}[{key or index}] {reason}", field)
         self.index = index
         self.reason = reason
 

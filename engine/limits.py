@@ -17,6 +17,7 @@ MARKER_BYTES = 256
 FREE_TOKENS = 1024  # default number of tokens before `constrain_after`'s marker is forced
 FEW_TEXTS = 64  # Up to this many, a grammar's texts are listed, even for a narrower beam.
 INLINE_ENTRIES = 100_000
+HISTORY = 50_000  # ids
 HEALED_ENTRIES = 1000  # A catalog up to this size is spelled anew for a prompt that ends mid-token.
 ENTRY_TOKENS = 1024
 ENTRY_CHARACTERS = 16 * 1024

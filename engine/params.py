@@ -1,14 +1,14 @@
 """What a caller asks for. Every wire format is translated into these."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 from . import limits
 from .errors import InvalidRequest, quote
-from .plain import convert_fields, is_table
+from .plain import convert_fields, is_table, plain, whole
 from .results import SoftmaxOver
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so seeds 1 and 2 derive no seed in common
@@ -28,7 +28,29 @@ class Chat:
         convert_fields(self, skip=["tools"])  # transformers also takes functions as tools.
 
 
+@dataclass(frozen=True)
+class History:
+    """A customer's items, oldest first, by their ids in the request's catalog."""
+
+    ids: Sequence[int | str]
+
+    def __post_init__(self) -> None:
+        ids = plain(self.ids) if not isinstance(self.ids, Set) else self.ids
+        if not isinstance(ids, list):
+            raise InvalidRequest(f"history must be a list of ids, not {quote(ids)}.", "history")
+        _require(bool(ids), "history", "is empty: a recommender needs an item to go on from")
+        _require(len(ids) <= limits.HISTORY, "history", f"takes at most {limits.HISTORY} ids")
+        vars(self)["ids"] = ids = list(
+            ids if set(map(type, ids)) <= {int, str} else map(whole, ids)
+        )
+        if odd := [id for id in ids if type(id) not in (int, str)]:
+            raise InvalidRequest(
+                f"history holds {quote(odd[0])}; an id is a string or an integer.", "history"
+            )
+
+
 Prompt = str | Sequence[int] | Chat
+AnyPrompt = Prompt | History  # The intake turns a history into one of the others.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +62,8 @@ class PromptParams:
     truncate_prompt_tokens: int | None = None  # -1 is as many as fit
     add_special_tokens: bool | None = None  # None is true for text, and false for a chat
     cache_salt: str | None = None
+    skip_unknown: bool = False  # This and the next need a `History`.
+    exclude_history: bool = False
 
     def __post_init__(self) -> None:
         kept = self.truncate_prompt_tokens
@@ -224,19 +248,15 @@ class RankParams(PromptParams):
     end: Literal["auto", "eos", "boundary", "none"] = "auto"
     length_penalty: float = 0.0
     max_rows: int | None = None
-    softmax_over: SoftmaxOver = "vocabulary"
+    softmax_over: SoftmaxOver | None = None  # None is a recommender folder's, or "vocabulary"
     max_per: Mapping[str, int] | None = None
-    baseline: Sequence[Prompt] | None = None
+    baseline: Sequence[AnyPrompt] | None = None
 
     def __post_init__(self) -> None:
         convert_fields(self, skip=["candidates"] if is_table(self.candidates) else ())
         super().__post_init__()
-        if (self.catalog is None) == (self.candidates is None):
-            raise InvalidRequest(
-                "Give either catalog, the name of an uploaded catalog, or candidates, a list of "
-                "entries for this request alone.",
-                "catalog",
-            )
+        if self.catalog is not None:  # With neither, a recommender folder gives the catalog.
+            self.check_entries()
         for name, low, high in (
             ("n", 1, limits.RANK_RESULTS),
             ("length_penalty", -limits.LENGTH_PENALTY, limits.LENGTH_PENALTY),
@@ -249,11 +269,21 @@ class RankParams(PromptParams):
         ends = '"auto", "eos", "boundary" or "none"'
         _require(self.end in ("auto", "eos", "boundary", "none"), "end", f"must be {ends}")
         rules = '"vocabulary", "level" or "catalog"'
-        _require(self.softmax_over in get_args(SoftmaxOver), "softmax_over", f"must be {rules}")
+        _require(
+            self.softmax_over in (None, *get_args(SoftmaxOver)), "softmax_over", f"must be {rules}"
+        )
         if self.max_per:
             self._check_caps(self.max_per)
         if self.baseline is not None:
             self._check_baseline(self.baseline)
+
+    def check_entries(self) -> None:
+        if (self.catalog is None) == (self.candidates is None):
+            raise InvalidRequest(
+                "Give either catalog, the name of an uploaded catalog, or candidates, a list of "
+                "entries for this request alone.",
+                "catalog",
+            )
 
     def scoring(self) -> "RankParams":
         """Returns a ranking of the same entries, with only the fields of `SCORING_FIELDS`."""
@@ -266,7 +296,7 @@ class RankParams(PromptParams):
             rule = f"gives {quote(attribute)} the cap {quote(most)}; a cap is at least 1"
             _require(most >= 1, "max_per", rule)
 
-    def _check_baseline(self, prompts: Sequence[Prompt]) -> None:
+    def _check_baseline(self, prompts: Sequence[AnyPrompt]) -> None:
         most = limits.BASELINE_PROMPTS
         _require(1 <= len(prompts) <= most, "baseline", f"takes 1 to {most} prompts")
         rule = "cannot be used with length_penalty: it already takes out what length costs an entry"
@@ -274,7 +304,10 @@ class RankParams(PromptParams):
 
 
 # The fields that an entry's log-probability depends on, and the salt.
-SCORING_FIELDS = (*(each.name for each in fields(PromptParams)), "prefix", "end", "softmax_over")
+SCORING_FIELDS = (
+    *(each.name for each in fields(PromptParams) if each.name != "exclude_history"),
+    *("prefix", "end", "softmax_over"),
+)
 
 
 def nth_seed(seed: int | None, number: int) -> int | None:

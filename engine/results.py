@@ -99,6 +99,7 @@ class Result:
     warning: str | None = None
     trace: list[TraceStep] | None = None
     catalog_version: int | None = None  # of the named catalog that the request ran on
+    unknown: list[int | str] | None = None  # under `skip_unknown`, the ids that were left out
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +134,7 @@ class RankResult:
     timing: Timing
     warning: str | None = None
     catalog_version: int | None = None  # of the named catalog that the request ran on
+    unknown: list[int | str] | None = None  # under `skip_unknown`, the ids that were left out
 
 
 @dataclass(frozen=True)

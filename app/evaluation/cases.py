@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...engine.errors import HornbeamError, InvalidRequest, LoadError, Unavailable, quote
-from ...engine.params import Prompt, RankParams
+from ...engine.params import AnyPrompt, RankParams
 from ...engine.plain import whole
 from ...engine.results import Entry
 from ...engine.tables.files import error_at
 from ..calibration import Calibration
 from ..defaults import Defaults, read_object
-from ..request_files import read_requests
+from ..request_files import RequestFile
 from ..wire.rank import RankRequest
 
 if TYPE_CHECKING:
@@ -28,20 +28,20 @@ def key_of(entry: Entry) -> Key:
 @dataclass
 class Case:
     line: int
-    request: tuple[Prompt, RankParams] | None = None  # None if the line is not a valid request
+    id: object = None
+    request: tuple[AnyPrompt, RankParams] | None = None  # None if the line is not a valid request
     expected: dict[Key, Entry] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     is_scored: bool = False  # True if it was ranked and its catalog has an expected id.
 
 
-def read_cases(path: Path, defaults: Defaults, model: str, k: int) -> list[Case]:
-    lines, defaults = read_requests(path, defaults, own="expected")
-    cases = [_read_case(number, row, defaults, model, k) for number, row in lines if row]
+def read_cases(file: RequestFile, model: str, k: int) -> list[Case]:
+    cases = [_read_case(number, row, file.defaults, model, k) for number, row in file if row]
     if not cases:
-        raise LoadError(f"{path} holds no case.")
+        raise LoadError(f"{file.path} holds no case.")
     if not any(case.request and case.expected for case in cases):
-        problem = f"{cases[0].problems[-1]} No line is a whole case"
-        raise error_at(path, f"line {cases[0].line}", problem)
+        place = file.place(cases[0].line, cases[0].id)
+        raise LoadError(f"{place}: {cases[0].problems[-1]} No line is a whole case.")
     return cases
 
 
@@ -77,12 +77,12 @@ def _read_case(number: int, row: str, defaults: Defaults, model: str, k: int) ->
     case = Case(number)
     try:
         fields = read_object(row)
-        fields.pop("id", None)  # so that one file serves `hornbeam batch` too
+        case.id = fields.pop("id", None)
         try:
             case.expected = _read_expected(fields.pop("expected", None))
         except InvalidRequest as error:
             case.problems.append(error.message)
-        if defaults.kind_of(fields) is not RankRequest:
+        if not (defaults.recommends or defaults.kind_of(fields) is RankRequest):
             raise InvalidRequest(
                 "The case needs a catalog or candidates, one --catalog, or --rank."
             )

@@ -36,6 +36,7 @@ class SearchMetrics:
     """One search's metrics over all cases, as docs/evaluation.md defines them."""
 
     width: int | None  # None is the exact search
+    k: int
     recall: float
     ndcg: float
     mrr: float
@@ -73,6 +74,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Against:
+    """The exact search of another model, and what the first model gains over it."""
+
+    model: str
+    search: SearchMetrics
+    recall: Difference
+    ndcg: Difference
+    mrr: Difference
+
+
+@dataclass(frozen=True)
 class Problem:
     line: int
     message: str
@@ -80,10 +92,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What --json prints."""
+    """What --json prints. Each list has its items for one k, and then for the next."""
 
     searches: list[SearchMetrics]
     comparisons: list[Comparison]
-    k: int
+    against: list[Against]
+    k: int  # the greatest
     cases: int
     problems: list[Problem]

@@ -1,22 +1,18 @@
 """Plots each search's quality against its cost. matplotlib is optional."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...engine.errors import LoadError
+from .command import check_output
 from .metrics import Evaluation
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _EXACT_COLOR, _BEAM_COLOR = "#1d7049", "#626b64"
 
 
-def check_plot(path: Path) -> None:
-    """Checks that the plot can be written. Call it before the searches, which may take hours."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise LoadError(f"--plot takes a file that ends in {' or '.join(_SUFFIXES)}, not {path}.")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise LoadError(f"Cannot write {path}.")
+def check_plot(path: Path, cases: Path) -> None:
+    check_output(path, "--plot", _SUFFIXES, cases)
     if not find_spec("matplotlib"):
         raise LoadError("--plot needs matplotlib: pip install matplotlib")
 
@@ -24,7 +20,7 @@ def check_plot(path: Path) -> None:
 def draw(evaluation: Evaluation, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    exact, *beams = evaluation.searches
+    exact, *beams = searches = [each for each in evaluation.searches if each.k == evaluation.k]
     titles = {
         "recall": f"Recall@{evaluation.k}",
         "ndcg": f"NDCG@{evaluation.k}",
@@ -37,7 +33,7 @@ def draw(evaluation: Evaluation, path: Path) -> None:
         axes.axhline(getattr(exact, name), color=_EXACT_COLOR, linewidth=0.8, linestyle=":")
         axes.plot([search.rows for search in beams], values, "o-", color=_BEAM_COLOR)
         axes.plot(exact.rows, getattr(exact, name), "*", color=_EXACT_COLOR, markersize=13)
-        for search in evaluation.searches:
+        for search in searches:
             label = "exact" if search is exact else f"width {search.width}"
             point, offset = (search.rows, getattr(search, name)), (7, 6 if search is exact else -12)
             axes.annotate(label, point, offset, textcoords="offset points")

@@ -35,6 +35,8 @@ class CatalogPatch(Body):
     """Ids. One that the catalog lacks is passed over."""
     skip_unspellable: bool = False
     """Leave out the upserts that the vocabulary cannot spell, and report them."""
+    skip_unknown: bool = False
+    """Pass over the attributes of ids that the catalog lacks, and report them."""
 
 
 @router.get("")
@@ -77,7 +79,7 @@ def put_catalog(name: str, body: CatalogUpload, service: CurrentService) -> Json
 @router.patch("/{name}")
 def patch_catalog(name: str, body: CatalogPatch, service: CurrentService) -> Json:
     """Adds, replaces and deletes entries, all or nothing. Running requests do not see it."""
-    return asdict(service.patch_catalog(name, body.upsert, body.delete, body.skip_unspellable))
+    return asdict(service.patch_catalog(name, **dict(body)))
 
 
 @router.delete("/{name}")

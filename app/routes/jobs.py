@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fastapi import Request
 
 from ...engine.errors import InvalidRequest, Unavailable
-from ...engine.params import Params, Prompt, RankParams
+from ...engine.params import AnyPrompt, Params, RankParams
 from ...engine.results import Progress, RankResult, Result
 from ..bodies import Arrival
 from ..middleware.keys import tenant_of
@@ -50,7 +50,7 @@ class Jobs:
     def prompt_ids(self) -> list[list[int]]:
         return [job.prompt_token_ids for job in self._jobs]
 
-    async def submit(self, prompts: Sequence[Prompt], params: Params) -> None:
+    async def submit(self, prompts: Sequence[AnyPrompt], params: Params) -> None:
         if len(prompts) > (room := self._settings.max_queue):
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
         async with self.service.time_limit(self._arrived):
@@ -60,7 +60,7 @@ class Jobs:
         if self._timed_out:  # The timer has found no jobs to cancel.
             raise self.service.timed_out()
 
-    async def rank(self, prompt: Prompt, params: RankParams) -> RankResult:
+    async def rank(self, prompt: AnyPrompt, params: RankParams) -> RankResult:
         """A ranking has no stream, so it ends with this call, however that ends."""
         async with self.service.time_limit(self._arrived):
             [job] = await self.engine.submit_all(

@@ -1,12 +1,12 @@
 """The request, response and events of `/generate`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, ClassVar, NotRequired
+from typing import ClassVar, NotRequired
 from uuid import uuid4
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from ...engine.params import Params, Prompt
+from ...engine.params import AnyPrompt, Params
 from ...engine.results import (
     Attributes,
     Entry,
@@ -18,26 +18,24 @@ from ...engine.results import (
     TraceStep,
     Usage,
 )
-from .body import Json, expects
-from .messages import ChatFields
-from .search import Integer, SearchFields, TokenIds
+from .body import Json
+from .history import PromptOrHistory
+from .search import Integer, SearchFields
 
 
-class GenerateRequest(ChatFields, SearchFields):
+class GenerateRequest(PromptOrHistory, SearchFields):
     misplaced: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(["boost", "max_per", "baseline"], "Leave it out, or use /rank."),
         "softmax_over": "Send it among the arguments of the catalog processor.",
     }
 
-    prompt: Annotated[str | TokenIds, expects("text or a list of token ids")] | None = None
-    """Text, or token ids used exactly as given."""
     logprobs: Integer | None = None
     """Return each token's log-probability, with this many alternatives."""
     prompt_logprobs: Integer | None = None
     """The same for the prompt, from its second token on."""
 
-    def translate(self) -> tuple[Prompt, Params]:
-        return self.prompt_or_chat(self.prompt), self._params()
+    def translate(self) -> tuple[AnyPrompt, Params]:
+        return self.any_prompt(), self._params()
 
 
 class Candidate(TypedDict):
@@ -70,6 +68,7 @@ class GenerateResponse(TypedDict):
     proven: int | None
     usage: Usage
     catalog_version: NotRequired[int]
+    unknown: NotRequired[list[int | str]]
     prompt_logprobs: NotRequired[Iterable[Logprob]]
     warning: NotRequired[str]
     trace: NotRequired[Iterable[TraceStep]]
@@ -89,6 +88,8 @@ def response_json(model: str, params: Params, result: Result) -> GenerateRespons
         response["catalog_version"] = result.catalog_version
     if result.prompt_logprobs is not None:
         response["prompt_logprobs"] = _logprobs(result.prompt_logprobs)
+    if result.unknown is not None:
+        response["unknown"] = result.unknown
     if result.warning is not None:
         response["warning"] = result.warning
     if result.trace is not None:

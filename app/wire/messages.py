@@ -152,7 +152,10 @@ class ChatFields(TemplateFields):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         if prompt is None:
             return self.chat(tools)
+        self.refuse_chat_fields("a prompt")
+        return prompt
+
+    def refuse_chat_fields(self, given: str) -> None:
         for name in (*ChatFields.model_fields, "tools"):
             if getattr(self, name, None):
-                raise InvalidRequest(f"{name} needs messages, not a prompt.", name)
-        return prompt
+                raise InvalidRequest(f"{name} needs messages, not {given}.", name)

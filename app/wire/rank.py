@@ -10,11 +10,12 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from ...engine import limits
 from ...engine.outputs.columns import fields_of
-from ...engine.params import Prompt, RankParams
+from ...engine.params import AnyPrompt, Prompt, RankParams
 from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUsage, SoftmaxOver
 from .body import Items, Json, Neutral, expects
 from .generate import GenerateRequest
-from .messages import ChatFields, Message, Messages, count_items
+from .history import PromptOrHistory
+from .messages import Message, Messages, count_items
 from .search import Integer, PromptFields, TokenIds
 
 _PARAMS = {field.name for field in fields(RankParams)}
@@ -33,7 +34,7 @@ def _count_prompts(baseline: object) -> object:
     return baseline
 
 
-class RankRequest(ChatFields, PromptFields):
+class RankRequest(PromptOrHistory, PromptFields):
     neutral: ClassVar[Neutral] = {"stream": (False,)}
     misplaced: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(GenerateRequest.model_fields, "Leave it out, or use /generate."),
@@ -48,10 +49,8 @@ class RankRequest(ChatFields, PromptFields):
 
     model: str | None = None
     """If given, a name that the model is served under."""
-    prompt: Annotated[str | TokenIds, expects("text or a list of token ids")] | None = None
-    """Text, or token ids used exactly as given."""
     catalog: Annotated[str, expects("a catalog's name; send entries as candidates")] | None = None
-    """The name of the catalog to rank."""
+    """The name of the catalog to rank. By default, a recommender folder's items."""
     candidates: (
         Annotated[list[Any] | Json, expects("a list of entries, or a mapping from id to entry")]
         | None
@@ -75,7 +74,7 @@ class RankRequest(ChatFields, PromptFields):
     """score = logprob / length ** length_penalty."""
     max_rows: Integer | None = None
     """The most logit rows to spend. Past it come the best results found, and a warning."""
-    softmax_over: SoftmaxOver = RankParams.softmax_over
+    softmax_over: SoftmaxOver | None = None
     """What a token's probability is a share of: all tokens, its level's, or its siblings."""
     max_per: Annotated[dict[str, Integer], expects('an object such as {"brand": 2}')] | None = None
     """The most results that may share a value of an attribute, such as {"brand": 2}."""
@@ -84,10 +83,10 @@ class RankRequest(ChatFields, PromptFields):
     cache_salt: str | None = None
     """Only requests with the same salt share cached prompts."""
 
-    def translate(self) -> tuple[Prompt, RankParams]:
+    def translate(self) -> tuple[AnyPrompt, RankParams]:
         given = {name: value for name, value in self if name in _PARAMS}
         given["baseline"] = self.baseline and list(map(self._as_prompt, self.baseline))
-        return self.prompt_or_chat(self.prompt), RankParams(**given)
+        return self.any_prompt(), RankParams(**given)
 
     def _as_prompt(self, item: Any) -> Prompt:
         """A chat of the baseline is rendered as the request's own is."""
@@ -114,6 +113,7 @@ class RankResponse(TypedDict):
     end: End
     usage: RankUsage
     catalog_version: NotRequired[int]
+    unknown: NotRequired[list[int | str]]
     warning: NotRequired[str]
 
 
@@ -129,6 +129,8 @@ def ranking_json(model: str, result: RankResult) -> RankResponse:
     }
     if result.catalog_version is not None:
         response["catalog_version"] = result.catalog_version
+    if result.unknown is not None:
+        response["unknown"] = result.unknown
     if result.warning is not None:
         response["warning"] = result.warning
     return response

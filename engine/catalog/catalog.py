@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..plain import plain, whole
 from ..results import Attributes, Entry
 from ..tokenizer.vocabulary import Prefix, Vocabulary
 from .entries.delta import Delta
-from .entries.forms import TEXT, TOKEN_IDS, Parsed, read_entry
+from .entries.forms import TEXT, TOKEN_IDS, Content, Parsed, read_entry
 from .entries.ragged import Ragged
 from .entries.rows import name_of
 from .entries.spelling import Skipped, spell_contents
@@ -25,6 +25,9 @@ from .index.aliases import find_aliases
 from .index.scans import Scans
 from .index.splice import splice
 from .index.trie import Trie
+
+if TYPE_CHECKING:
+    from .entries.attributes import Columns
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -95,6 +98,10 @@ class Catalog:
             for token in set(np.flatnonzero(np.bincount(some)).tolist()) - vocabulary.added
         )
 
+    def needs_end(self, trie: Trie) -> bool:
+        """Whether `end: "auto"` scores an end. An id that begins no other is whole without one."""
+        return trie.is_nested or not self.holds_only_ids
+
     @property
     def is_ready_to_rank(self) -> bool:
         """True once `aliases` has nothing left to work out."""
@@ -137,6 +144,10 @@ class Catalog:
     def attributes(self, entries: Ints) -> list[Attributes] | None:
         """Returns None if no entry of the catalog has attributes."""
         return self.entries.attributes(entries) if self.entries.schema else None
+
+    def contents(self, entries: Ints) -> list[Content]:
+        """Returns each entry's text, or else its token ids."""
+        return self.entries.contents(entries)
 
     def objects(self, entries: Ints) -> list[dict[str, Any]]:
         """Returns these entries as an upload would give them."""
@@ -197,6 +208,19 @@ class Catalog:
         if tries == self.tries:  # Only attributes have changed.
             catalog._aliases = self._aliases
         return catalog
+
+    def joined(self, names: Sequence[bytes], columns: "Columns") -> tuple["Catalog", Ints]:
+        """Gives the entries of each name that row of `columns`. Also returns the rows left over."""
+        from .entries.attributes import Columns
+
+        assert not self.entries.backlog, "Entries must be the rows of the base."
+        base, (owners, entries) = self.entries.base, self.entries.locate(names)
+        rows = np.full(len(base), NONE)
+        rows[entries] = owners
+        attributes = (base.attributes or Columns({})).overwritten(columns, rows)
+        table = EntryTable.of(replace(base, attributes=attributes), self.entries.serials)
+        unknown = np.setdiff1d(np.arange(len(names)), owners)
+        return Catalog(self._vocabulary, table, self.tries, self.skipped), unknown
 
     def merged(self) -> "Catalog":
         """Returns the same catalog with no overlay and no deleted entries."""

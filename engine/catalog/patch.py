@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -24,13 +24,16 @@ class Patch:
     upsert: list[Any]
     delete: Sequence[Any]
     skip_unspellable: bool
+    skip_unknown: bool
     keys: list[Any] | None  # the keys of `upsert`, if it came as a mapping
 
     @staticmethod
-    def read(upsert: Entries, delete: Sequence[Any], skip_unspellable: bool) -> "Patch":
+    def read(
+        upsert: Entries, delete: Sequence[Any], skip_unspellable: bool, skip_unknown: bool
+    ) -> "Patch":
         keys = list(upsert) if isinstance(upsert, Mapping) else None
         try:
-            return Patch(as_objects(upsert), delete, skip_unspellable, keys)
+            return Patch(as_objects(upsert), delete, skip_unspellable, skip_unknown, keys)
         except InvalidRequest as error:
             raise _about_upsert(error, keys) from None
 
@@ -52,6 +55,11 @@ class _Resolver:
 
     def resolve(self, deleted: dict[bytes, int], room: float) -> Delta:
         merged = self._gather()
+        unknown = [at for at, entries in merged.values() if not entries]
+        if unknown and not self._patch.skip_unknown:
+            id = quote(self._patch.upsert[unknown[0]]["id"])
+            reason = f"has only attributes, and no entry has its id {id}; give its text or tokens"
+            raise InvalidEntry(unknown[0], f"{reason}, or send skip_unknown")
         spelling = Spelling(list(self._catalog.tries), self._builder.vocabulary)
         try:
             written = self._builder.spell(self._objects, spelling, room)
@@ -77,7 +85,8 @@ class _Resolver:
             message = "This would leave no entry, and a catalog needs one. Delete the catalog."
             raise InvalidRequest(message, "delete")
         self._check_kinds(written, removed)
-        return self._assign(removed, names, written)
+        skipped = written.skipped.plus([str(self._patch.upsert[at]["id"]) for at in unknown])
+        return self._assign(removed, names, replace(written, skipped=skipped))
 
     def _gather(self) -> dict[bytes, tuple[int, int]]:
         """Fills `_objects`. Attribute-only upserts (merges) become whole entries, and go last.
@@ -103,10 +112,6 @@ class _Resolver:
             self._objects.append(entry | {"attributes": kept})
             self._origins.append(at)
             counts[name] += 1
-        if unknown := [merges[name][0] for name in merges if not counts[name]]:
-            id = quote(self._patch.upsert[unknown[0]]["id"])
-            reason = f"has only attributes, and no entry has its id {id}; give its text or tokens"
-            raise InvalidEntry(unknown[0], reason)
         return {name: (merges[name][0], counts[name]) for name in merges}
 
     def _check_kinds(self, written: SpelledRows, removed: Ints) -> None:
@@ -158,5 +163,5 @@ def names_of(items: Sequence[Any], catalog: Catalog, field: str) -> dict[bytes, 
 def _about_upsert(error: InvalidRequest, keys: list[Any] | None) -> InvalidRequest:
     if not isinstance(error, InvalidEntry):
         return InvalidRequest(error.message.replace("entries is", "upsert is", 1), "upsert")
-    place = error.index if keys is None else quote(keys[error.index])
-    return InvalidRequest(f"upsert[{place}] {error.reason}.", "upsert")
+    key = None if keys is None else quote(keys[error.index])
+    return InvalidEntry(error.index, f"{error.reason}.", key, "upsert")

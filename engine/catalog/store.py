@@ -1,27 +1,35 @@
 """The named catalogs."""
 
+import logging
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from .. import limits
 from ..arrays import NONE
-from ..errors import InvalidRequest, ReadOnly, UnknownCatalog, nearest, quote
+from ..errors import InvalidRequest, LoadError, ReadOnly, UnknownCatalog, nearest, quote
 from ..kernels.host import give_back_memory
 from ..options import Options
+from ..recommender import ITEMS, ITEMS_FILE
 from ..tokenizer.vocabulary import Prefix, Vocabulary
 from .build import TOO_LARGE, Builder
 from .catalog import Catalog
+from .codebooks import Codebooks
 from .entries.delta import Delta
 from .entries.forms import Entries
 from .entries.schema import Kind
+from .entries.spelling import Skipped
+from .files.catalog_file import FileName, reading
 from .patch import Patch, names_of
 from .storage.base import Role
 from .storage.version_store import VersionStore
+
+log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 _CURSOR = re.compile(r"[0-9]{1,18}")
@@ -38,7 +46,7 @@ class CatalogInfo:
     longest: int  # tokens
     bytes: int
     sample: Mapping[str, list[str]]  # the first entry's token names under each prefix
-    skipped: int  # entries that the last change left out, since the vocabulary cannot spell them
+    skipped: int  # entries that the last change left out, as unspellable or unknown
     skipped_sample: Sequence[str]  # the first few of those
 
 
@@ -52,17 +60,22 @@ class Page:
 class Catalogs:
     """Safe to use from any thread. Changes block, and a failed one leaves all as it was."""
 
-    def __init__(self, vocabulary: Vocabulary, max_bytes: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, max_bytes: int, codebooks: Sequence[Sequence[int]] = ()
+    ) -> None:
         self._vocabulary, self._max_bytes = vocabulary, max_bytes
+        self.codebooks = Codebooks(codebooks, vocabulary)
         self._builder = Builder(vocabulary, threading.Event())
         self._uploading = threading.Lock()  # One build at a time bounds the memory.
         self.versions = VersionStore(self._builder)
         self._pinned: Mapping[str, Catalog] = {}
 
     @classmethod
-    def open(cls, vocabulary: Vocabulary, options: Options) -> Self:
+    def open(
+        cls, vocabulary: Vocabulary, options: Options, codebooks: Sequence[Sequence[int]] = ()
+    ) -> Self:
         """Creates the store and loads the catalogs in `options.catalog_dir`. Raises `LoadError`."""
-        catalogs = cls(vocabulary, options.max_catalog_bytes)
+        catalogs = cls(vocabulary, options.max_catalog_bytes, codebooks)
         if options.catalog_dir is not None:
             role: Role = "follower" if options.catalog_dir_read_only else "owner"
             catalogs.versions.open_folder(options.catalog_dir, role)
@@ -125,7 +138,7 @@ class Catalogs:
     def put(
         self,
         name: str,
-        entries: Entries,
+        entries: Entries | FileName,
         prefixes: Sequence[str] | None = None,
         *,
         skip_unspellable: bool = False,
@@ -137,20 +150,53 @@ class Catalogs:
         return _describe(name, catalog)
 
     def preload(
-        self, name: str, entries: Entries, *, skip_unspellable: bool = False
+        self, name: str, entries: Entries | FileName, *, skip_unspellable: bool = False
     ) -> CatalogInfo:
         """Adds a catalog that is given again at every start. It is stored only once patched."""
         with self._built(name, entries, None, skip_unspellable) as catalog:
             self.versions.preload(name, catalog)
         return _describe(name, catalog)
 
+    def preload_items(self, folder: str) -> None:
+        """Like `preload`, for the catalog of a recommender folder."""
+        from .storage.archive import read_file
+
+        if self.versions.has_stored(ITEMS):
+            log.warning(
+                "Catalog %s: --catalog-dir has a later change or deletion than %s", ITEMS, folder
+            )
+        else:
+            self._preload(ITEMS, read_file(Path(folder, ITEMS_FILE), self._builder))
+
+    def preload_attributes(self, name: str, path: Path) -> Skipped:
+        """Joins a file to a preloaded catalog by id. Returns the rows whose ids it lacks."""
+        from .files.attributes import read_attributes
+
+        old, rows = self.get(name), read_attributes(path)
+        try:
+            catalog, unknown = old.joined(rows.names, rows.columns)
+        except InvalidRequest as error:
+            raise LoadError(f"{path}: {error.message}") from error
+        skipped = Skipped(0, []).plus([rows.names[row].decode(errors="replace") for row in unknown])
+        if skipped.entries == len(rows.names):
+            [own] = catalog.labels(catalog.entries.after(NONE, 1))
+            raise LoadError(
+                f"{path}: no row has an id of the catalog {name}. The file's first is "
+                f"{quote(skipped.sample[0])}, and the catalog's is {quote(own)}."
+            )
+        if len(catalog.entries.schema) > limits.ATTRIBUTES:
+            raise LoadError(f"{path}: a catalog may have only {limits.ATTRIBUTES} attributes.")
+        self._preload(name, catalog)
+        return skipped
+
     def patch(
         self,
         name: str,
-        upsert: Entries = (),
+        upsert: Entries | FileName = (),
         delete: Sequence[object] = (),
         *,
         skip_unspellable: bool = False,
+        skip_unknown: bool = False,
     ) -> CatalogInfo:
         """Upserts and deletes entries.
 
@@ -158,7 +204,6 @@ class Catalogs:
         instead.
         """
         self._check_writable()
-        patch = Patch.read(upsert, delete, skip_unspellable)
 
         def apply() -> tuple[Catalog, Delta]:
             old, room = self.get(name), self._room(name)
@@ -166,9 +211,13 @@ class Catalogs:
             new = old.patched(delta)
             if new.nbytes > room and len(delta.serials):
                 raise InvalidRequest(TOO_LARGE, "upsert")
+            if name == ITEMS and new.tries != old.tries:
+                self.codebooks.check_items(new, "upsert")
             return new, delta
 
-        return _describe(name, self.versions.patch(name, apply))
+        with reading(upsert, needs_content=False) as entries:
+            patch = Patch.read(entries, delete, skip_unspellable, skip_unknown)
+            return _describe(name, self.versions.patch(name, apply))
 
     def delete(self, name: str) -> None:
         self._check_writable()
@@ -176,7 +225,11 @@ class Catalogs:
 
     @contextmanager
     def _built(
-        self, name: str, entries: Entries, prefixes: Sequence[str] | None, skip_unspellable: bool
+        self,
+        name: str,
+        entries: Entries | FileName,
+        prefixes: Sequence[str] | None,
+        skip_unspellable: bool,
     ) -> Iterator[Catalog]:
         if not _NAME.fullmatch(name):
             message = f"{quote(name)} is no catalog name: use up to 128 letters, digits and _.-"
@@ -188,8 +241,18 @@ class Catalogs:
         if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
             spellings.append(Prefix(" ", before_all=False))
         with self._uploading:
-            yield self._builder.build(entries, spellings, self._room(name), skip_unspellable)
+            with reading(entries) as given:
+                catalog = self._builder.build(given, spellings, self._room(name), skip_unspellable)
+                if name == ITEMS:
+                    self.codebooks.check_items(catalog, "entries")
+            del given  # A file's table may be larger than its catalog.
+            yield catalog
         give_back_memory()
+
+    def _preload(self, name: str, catalog: Catalog) -> None:
+        if catalog.nbytes > self._room(name):
+            raise LoadError(TOO_LARGE)
+        self.versions.preload(name, catalog)
 
     def _room(self, name: str) -> int:
         others = (catalog for key, catalog in self.versions.catalogs().items() if key != name)

@@ -32,6 +32,14 @@ class Done:
 Update = BeamSnapshot | Done | HornbeamError
 
 
+@dataclass(frozen=True)
+class SentIds:
+    """What the report needs to know of a request's `history`."""
+
+    id_type: type | None = None  # int or str, if the results' ids are to have that type too
+    unknown: list[int | str] | None = None
+
+
 class Request:
     def __init__(
         self,
@@ -56,6 +64,7 @@ class Request:
         self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
         self.warning: str | None = None
+        self.sent_ids = SentIds()
         self.cached_tokens = 0
         self.submitted = time.monotonic()
         self._was_preempted, self._reported_length = False, 0

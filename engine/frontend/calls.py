@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ..errors import HornbeamError, InvalidRequest, quote
 from ..inputs.padding import refuse_padded_batch, rows_of, unpadded
 from ..model.loaded import ModelInfo
-from ..params import Chat, Params, Prompt, RankParams, nth_seed
+from ..params import AnyPrompt, Chat, History, Params, RankParams, nth_seed
 from ..plain import integers, is_table
 from .blocking import CONCURRENCY, for_each, wait_for
 from .job import Job
@@ -19,9 +19,9 @@ R = TypeVar("R")
 _TOGETHER = 32  # prompts
 
 
-def plain_prompt(prompt: Any) -> Prompt:
+def plain_prompt(prompt: Any) -> AnyPrompt:
     """Token ids may be an array, a tensor or a tokenizer's output, even for a batch of one."""
-    if isinstance(prompt, str | Chat):
+    if isinstance(prompt, str | Chat | History):
         return prompt
     if type(prompt) is list and set(map(type, prompt)) == {int}:
         return prompt.copy()
@@ -30,8 +30,9 @@ def plain_prompt(prompt: Any) -> Prompt:
     ids = None if isinstance(row, Set) else integers(row)
     if ids is None:
         raise InvalidRequest(
-            f"A prompt is a string, a list of token ids or a Chat, not {quote(prompt)}. For "
-            "several prompts, call generate_many or rank_many; for messages, pass Chat(messages).",
+            f"A prompt is a string, a list of token ids, a Chat or a History, not {quote(prompt)}. "
+            "For several prompts, call generate_many or rank_many; for messages, pass "
+            "Chat(messages).",
             "prompt",
         )
     mask = encoding.get("attention_mask")
@@ -45,8 +46,8 @@ def checked_params(params: object, kind: type[P]) -> P:
 
 
 def call_for_each(
-    submit: Callable[[list[Prompt], P], Awaitable[Sequence[Job[R]]]],
-    prompts: Iterable[Prompt],
+    submit: Callable[[list[AnyPrompt], P], Awaitable[Sequence[Job[R]]]],
+    prompts: Iterable[AnyPrompt],
     params: Any,
     kind: type[P],
     info: ModelInfo,
@@ -85,7 +86,7 @@ def call_for_each(
     return [results[index] for index in range(len(listed))]
 
 
-def _plain_prompts(prompts: Any, info: ModelInfo) -> list[Prompt]:
+def _plain_prompts(prompts: Any, info: ModelInfo) -> list[AnyPrompt]:
     if _is_encoding(prompts) and _is_ordered_list(prompts["input_ids"]):
         prompts = rows_of(prompts)
     if not _is_ordered_list(prompts):
@@ -97,7 +98,7 @@ def _plain_prompts(prompts: Any, info: ModelInfo) -> list[Prompt]:
         except HornbeamError as error:
             raise _naming_prompt(error, index) from error.__cause__
         has_mask = _is_encoding(given) and given.get("attention_mask") is not None
-        if not (has_mask or isinstance(prompt, str | Chat)):
+        if not (has_mask or isinstance(prompt, str | Chat | History)):
             bare_rows.append(prompt)
     if len(bare_rows) == len(listed):
         refuse_padded_batch(bare_rows, info)

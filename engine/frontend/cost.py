@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..catalog.store import Catalogs
 from ..inputs.ranking import catalog_spec
-from ..params import Chat, Params, Prompt, RankParams
+from ..params import AnyPrompt, Chat, History, Params, RankParams
 from ..plain import text_size
 from ..processors.registry import kind_of
 from ..processors.specs import Spec, arguments_of
@@ -45,7 +45,7 @@ class _Fields:
 
 
 def cost_of(
-    prompts: Sequence[Prompt],
+    prompts: Sequence[AnyPrompt],
     params: Params | RankParams,
     vocabulary: Vocabulary,
     catalogs: Catalogs,
@@ -88,12 +88,14 @@ def _fields(params: Params | RankParams, catalogs: Catalogs) -> _Fields:
     return _Fields([catalog_spec(params)], [params.boost], scans_catalog=scans, hashed=hashed)
 
 
-def _is_small(prompt: Prompt, salt: str | None) -> bool:
-    return not isinstance(prompt, str | Chat) and max(len(prompt), len(salt or "")) <= _SMALL_PROMPT
+def _is_small(prompt: AnyPrompt, salt: str | None) -> bool:
+    if isinstance(prompt, str | Chat | History):
+        return False
+    return max(len(prompt), len(salt or "")) <= _SMALL_PROMPT
 
 
-def _prompt_size(prompt: Prompt) -> int:
-    return _size(vars(prompt)) if isinstance(prompt, Chat) else len(prompt)
+def _prompt_size(prompt: AnyPrompt) -> int:
+    return _size(vars(prompt)) if isinstance(prompt, Chat | History) else len(prompt)
 
 
 def _size(value: object) -> int:

@@ -17,12 +17,10 @@ class BaselineBuilder(RankingBuilder):
         """`params` and `catalog` are those of the request that needs the baseline."""
         whole = replace(params.scoring(), n=limits.RANK_RESULTS, max_rows=params.max_rows)
         super().__init__(whole, resources)
-        self._end, self._store = catalog.end, resources.catalogs
-        if params.catalog is not None:
-            self._store = self._store.pinned(params.catalog, catalog.scope.as_stored)
+        self._end = catalog.end
 
     def _catalog_for(self, number: int, setting: Setting) -> InCatalog:
-        catalog = super()._catalog_for(number, replace(setting, catalogs=self._store))
+        catalog = super()._catalog_for(number, setting)
         if catalog.end != self._end:
             raise InvalidRequest(
                 f'Entries end in "{catalog.end}" after it, and in "{self._end}" after the '

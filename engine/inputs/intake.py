@@ -9,16 +9,19 @@ import numpy as np
 from ..arrays import Ints
 from ..cache.prefixes import Namespace
 from ..cache.trunk import Trunk
+from ..catalog.store import Catalogs
 from ..core.request import Request
 from ..errors import InvalidRequest
 from ..model.batch import EMPTY
-from ..params import Params, Prompt, RankParams
+from ..params import AnyPrompt, History, Params, Prompt, RankParams
 from ..processors.base import Setting
 from ..processors.in_catalog import InCatalog
+from ..recommender import Recommender
 from ..tokenizer.output_start import OutputStart
 from .baseline import BaselineBuilder
 from .builder import Checkpoint, ReadPrompt, Resources, SearchBuilder
 from .generation import GenerationBuilder
+from .history import HistoryReader, refuse_history_fields
 from .prompts import PromptReader
 from .ranking import RankingBuilder
 
@@ -28,25 +31,34 @@ def _go_on() -> None:
 
 
 class Intake:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, recommender: Recommender) -> None:
         self._resources, self._vocabulary = resources, resources.model.vocabulary
         self._prompts = PromptReader(resources.model, resources.slots.capacity)
+        self._histories = HistoryReader(resources, recommender, self._prompts)
         self._numbers, self._plain_start = count(1), OutputStart(lead=self._vocabulary.lead)
 
     def prepare(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[AnyPrompt],
         params: Params | RankParams,
         tenant: str = "",
         checkpoint: Checkpoint = _go_on,
     ) -> list[Request]:
         """Returns a request for each prompt. The type of `params` chooses the search."""
-        builder: SearchBuilder
-        if isinstance(params, RankParams):
-            builder = RankingBuilder(params, self._resources)
-        else:
-            builder = GenerationBuilder(params, self._resources, len(prompts), checkpoint)
-        return self._prepare(builder, prompts, tenant, checkpoint)
+        catalogs = self._resources.catalogs
+        plain = [prompt for prompt in prompts if not isinstance(prompt, History)]
+        if len(plain) == len(prompts):
+            refuse_history_fields(params)
+            builder = self._builder(params, len(plain), checkpoint)
+            return self._prepare(builder, plain, catalogs, tenant, checkpoint)
+        if len(prompts) > 1:  # Each history has exclusions of its own, so they share no builder.
+            return [self.prepare([prompt], params, tenant, checkpoint)[0] for prompt in prompts]
+        assert isinstance(prompts[0], History)
+        read = self._histories.read(prompts[0], params, catalogs)
+        builder = self._builder(read.params, 1, checkpoint)
+        [request] = self._prepare(builder, [read.prompt], read.catalogs, tenant, checkpoint)
+        request.sent_ids = read.ids
+        return [request]
 
     def prepare_baseline(
         self,
@@ -59,15 +71,34 @@ class Intake:
         """Returns a ranking for each of these prompts of a request's baseline."""
         assert params.baseline
         builder, requests = BaselineBuilder(params, catalog, self._resources), {}
+        catalogs = self._resources.catalogs
+        if params.catalog is not None:
+            catalogs = catalogs.pinned(params.catalog, catalog.scope.as_stored)
         for at in numbers:
             try:
-                [requests[at]] = self._prepare(builder, [params.baseline[at]], tenant, checkpoint)
+                if isinstance(prompt := params.baseline[at], History):
+                    if params.catalog is None:
+                        raise InvalidRequest("A history needs catalog here, not candidates.")
+                    prompt = self._histories.read(prompt, builder.params, catalogs).prompt
+                [requests[at]] = self._prepare(builder, [prompt], catalogs, tenant, checkpoint)
             except InvalidRequest as error:
                 raise InvalidRequest(f"baseline[{at}]: {error.message}", "baseline") from error
         return requests
 
+    def _builder(
+        self, params: Params | RankParams, prompts: int, checkpoint: Checkpoint
+    ) -> SearchBuilder:
+        if isinstance(params, RankParams):
+            return RankingBuilder(params, self._resources)
+        return GenerationBuilder(params, self._resources, prompts, checkpoint)
+
     def _prepare(
-        self, builder: SearchBuilder, prompts: Sequence[Prompt], tenant: str, checkpoint: Checkpoint
+        self,
+        builder: SearchBuilder,
+        prompts: Sequence[Prompt],
+        catalogs: Catalogs,
+        tenant: str,
+        checkpoint: Checkpoint,
     ) -> list[Request]:
         read = []
         for prompt in prompts:
@@ -78,12 +109,12 @@ class Intake:
         requests, namespace = [], Namespace.of(tenant, builder.params.cache_salt)
         for number, (prompt, tokens) in enumerate(zip(prompts, read, strict=True)):
             checkpoint()
-            joined = self._join(builder, number, prompt, tokens)
+            joined = self._join(builder, number, prompt, tokens, catalogs)
             requests.append(self._request(builder, joined, namespace))
         return requests
 
     def _join(
-        self, builder: SearchBuilder, number: int, prompt: Prompt, tokens: Ints
+        self, builder: SearchBuilder, number: int, prompt: Prompt, tokens: Ints, catalogs: Catalogs
     ) -> ReadPrompt:
         """Finds where the output starts, which may change the prompt's last tokens."""
         params, vocabulary, length = builder.params, self._vocabulary, len(tokens)
@@ -95,7 +126,7 @@ class Intake:
             history,
             builder.end_tokens,
             self._plain_start,
-            self._resources.catalogs,
+            catalogs,
         )
         opening = builder.opening(prompt, setting)
         output = builder.output_tokens(opening)

@@ -65,6 +65,11 @@ class PromptReader:
                 tokens = np.append(tokens[: -len(old)], new)
         return tokens if self._info.is_encoder_decoder else tokens[-self._kept(params, output) :]
 
+    def fits(self, prompt: Prompt, params: PromptParams, room: int) -> bool:
+        """Returns whether text or token ids come to at most `room` tokens."""
+        adds = params.add_special_tokens is not False
+        return len(self._encode(prompt, params, adds, room + 1)) <= room
+
     def start(self, prompt: Prompt, params: PromptParams) -> DecoderStart:
         languages, own = self._languages, self._own_start
         if params.target_language is None and not languages.tokens:

@@ -11,7 +11,7 @@ from ..catalog.query.boosts import read_boosts
 from ..catalog.query.caps import CapRules
 from ..errors import InvalidEntry, InvalidRequest, NoLegalOutput
 from ..jit.records import Struct
-from ..params import SCORING_FIELDS, Chat, Prompt, RankParams
+from ..params import SCORING_FIELDS, Chat, History, Prompt, RankParams
 from ..processors.base import Setting
 from ..processors.in_catalog import InCatalog
 from ..results import End
@@ -33,7 +33,7 @@ def catalog_spec(params: RankParams) -> dict[str, Any]:
         "include": params.include,
         "exclude": params.exclude,
         "filter": params.filter,
-        "softmax_over": params.softmax_over,
+        "softmax_over": params.softmax_over or "vocabulary",
     }
     return {"name": "catalog", "args": args}
 
@@ -48,7 +48,10 @@ def _baseline_key(params: RankParams, catalog: InCatalog) -> bytes:
         )
     spellings = list(stored.tries) if params.catalog else None
     scoring = [getattr(params, name) for name in SCORING_FIELDS]
-    given = repr([*(params.baseline or ()), scoring, catalog.end, spellings])
+    prompts = params.baseline or ()
+    # What a history's ids stand for may change with any version.
+    version = any(isinstance(p, History) for p in prompts) and (params.catalog, stored.version)
+    given = repr([*prompts, scoring, catalog.end, spellings, version])
     return sha256(stored.entries.content_digest + given.encode()).digest()
 
 
@@ -79,6 +82,7 @@ class RankingBuilder:
     first_rows = 1
 
     def __init__(self, params: RankParams, resources: Resources) -> None:
+        params.check_entries()
         self.params, self._resources, self._info = params, resources, resources.model.info
         self.end_tokens: Ints = np.array(sorted(self._info.end_tokens), np.int32)
         self._spec = catalog_spec(params)

@@ -85,12 +85,15 @@ class Checkpoint:
             types |= {tensor.dtype for name, tensor in tensors.items() if name.endswith("weight")}
         return reduce(torch.promote_types, types or [torch.float32])
 
-    def read(self, dtype: torch.dtype) -> tuple[Any, Any | None]:
-        """Loads the model, and its tokenizer if it has one."""
+    def read(self, dtype: torch.dtype, allow_unused: bool = True) -> tuple[Any, Any | None]:
+        """Loads the model, and its tokenizer if it has one.
+
+        Without `allow_unused`, a tensor that the architecture has no place for is refused.
+        """
         base, adapter, config = self.base, self.adapter, self.config
         tokenizer = _read_tokenizer(base, config)
         generation = (adapter and _read_generation_config(adapter)) or _read_generation_config(base)
-        network = _read_weights(base, config, dtype)
+        network = _read_weights(base, config, dtype, allow_unused)
         if adapter:
             network = merge_adapter(network, base, adapter)
         if generation:
@@ -173,7 +176,7 @@ def _read_tokenizer(source: Source, config: Any) -> Any | None:
     return tokenizer
 
 
-def _read_weights(source: Source, config: Any, dtype: torch.dtype) -> Any:
+def _read_weights(source: Source, config: Any, dtype: torch.dtype, allow_unused: bool) -> Any:
     auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     # transformers would attach an adapter that lies beside the weights, without merging it or
     # making room for its tokens. It finds none if it is sent to look in another folder.
@@ -188,4 +191,9 @@ def _read_weights(source: Source, config: Any, dtype: torch.dtype) -> Any:
     )
     if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
         raise LoadError(f"the checkpoint lacks weights, such as {missing[0]}")
+    if not allow_unused and (unused := sorted(report["unexpected_keys"])):
+        raise LoadError(
+            f"its tensor {unused[0]} has no place in a {config.model_type}. If the model's "
+            "answers do not depend on it, save the model without it."
+        )
     return network

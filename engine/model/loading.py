@@ -15,6 +15,7 @@ from ..kernels.devices import choose_device, choose_dtype, model_kernels, runs_t
 from ..kernels.host import give_back_memory
 from ..kernels.interface import Kernels
 from ..options import Options
+from ..recommender import is_recommender_folder
 from ..tokenizer.languages import Languages
 from ..tokenizer.vocabulary import Vocabulary
 from . import bart, check, t5
@@ -36,15 +37,20 @@ log = logging.getLogger(__name__)
 
 def load_model(name: str, options: Options) -> Model:
     device = choose_device(options.device)
-    try:
-        with torch.no_grad():
-            model = _load(name, options, device)
-    except Exception as error:  # Loaders raise all kinds; the user needs one line.
-        reason = " ".join(str(error).split())[:400] or type(error).__name__
-        raise LoadError(f"Cannot load the model {name}: {reason}") from error
+    with naming_model(name), torch.no_grad():
+        model = _load(name, options, device)
     gc.collect()
     give_back_memory()
     return model
+
+
+@contextmanager
+def naming_model(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Loaders raise all kinds; the user needs one line.
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        raise LoadError(f"Cannot load the model {name}: {reason}") from error
 
 
 def _load(name: str, options: Options, device: torch.device) -> Model:
@@ -54,7 +60,8 @@ def _load(name: str, options: Options, device: torch.device) -> Model:
     if tokenizer is None:
         if options.chat_template:
             raise LoadError("it has no tokenizer, which --chat-template needs")
-        log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
+        if not is_recommender_folder(name):
+            log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
     _drop_towers(network)
     _copy_what_stays(network)
     return prepare_model(name, network.to(device), tokenizer, options)
@@ -86,7 +93,7 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
     network.eval().requires_grad_(False)
     context = context_length(network.config, options.max_context)
     plain = check.Check(network, tokenizer, context)
-    info = _describe(name, network, tokenizer, plain.vocab_size, context, options)
+    info = describe(name, network, tokenizer, plain.vocab_size, context, options)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
     with _naming_failure(network):
@@ -103,9 +110,7 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
         advice = "; try --no-enable-model-kernels" if options.enable_model_kernels else ""
         raise LoadError(f"a packed run differs from its plain forward pass by {error:.1%}{advice}")
 
-    vocabulary = Vocabulary(
-        tokenizer, info.vocab_size, info.is_encoder_decoder, options.chat_template, info.end_tokens
-    )
+    vocabulary = vocabulary_of(tokenizer, info, options.chat_template)
     rows = piece_rows(info, options)
     cache_tokens = options.cache_tokens or default_cache_tokens(runner, info, options)
     log.info(
@@ -118,6 +123,14 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
         if options.enable_cuda_graphs:
             _add_graphs(model, kernels, options)
     return model
+
+
+def vocabulary_of(
+    tokenizer: Any | None, info: ModelInfo, template: str | None = None
+) -> Vocabulary:
+    return Vocabulary(
+        tokenizer, info.vocab_size, info.is_encoder_decoder, template, info.end_tokens
+    )
 
 
 @contextmanager
@@ -160,7 +173,7 @@ def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> R
     return Decoder(network, kernels)
 
 
-def _describe(
+def describe(
     name: str, network: Any, tokenizer: Any | None, vocab_size: int, context: int, options: Options
 ) -> ModelInfo:
     config = network.generation_config

@@ -1,14 +1,17 @@
 """What every report has in common."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
 from ..core.request import Request
-from ..results import Timing
+from ..results import Entry, Timing
 from ..tokenizer.vocabulary import Vocabulary
 
 R = TypeVar("R", covariant=True)
+
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,38}")
 
 
 class Report(ABC, Generic[R]):
@@ -25,6 +28,14 @@ class Report(ABC, Generic[R]):
     @abstractmethod
     def result(self) -> R:
         """The request must be over."""
+
+    def _as_sent(self, labels: list[Entry]) -> list[Entry]:
+        """Gives ids the type of the history's. 7 and "7" are one id, but "007" is only text."""
+        if (id_type := self._request.sent_ids.id_type) is str:
+            return [str(id) if type(id) is int else id for id in labels]
+        if id_type is int:
+            return [int(id) if type(id) is str and _INTEGER.fullmatch(id) else id for id in labels]
+        return labels
 
     def _timing(self) -> Timing:
         request, now = self._request, time.monotonic()

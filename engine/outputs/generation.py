@@ -65,6 +65,7 @@ class GenerationReport(Report[Result]):
             if params.trace
             else None,
             version,
+            request.sent_ids.unknown,
         )
 
     def prompt_logprobs(self) -> Sequence[TokenLogprob] | None:
@@ -108,7 +109,7 @@ class GenerationReport(Report[Result]):
             ["length" if ending >= LENGTH else "stop" for ending in endings],
             range(count) if params.uses_beams else hypotheses["group"].tolist(),
             logprobs,
-            naming.entries if naming else repeat(None),
+            map(self._as_sent, naming.entries) if naming else repeat(None),
             (naming and naming.attributes) or repeat(None),
         )
         return outputs, naming.version if naming else None

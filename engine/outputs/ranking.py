@@ -44,6 +44,7 @@ class RankReport(Report[RankResult]):
             self._timing(),
             " ".join(filter(None, [request.warning, self._shortfall(outcome)])) or None,
             catalog.scope.catalog.version or None,
+            request.sent_ids.unknown,
         )
 
     def _results(self, outcome: Outcome) -> list[Ranked]:
@@ -60,7 +61,7 @@ class RankReport(Report[RankResult]):
         return from_columns(
             Ranked,
             len(leaders),
-            catalog.labels(entries),
+            self._as_sent(catalog.labels(entries)),
             texts,
             sequences,
             leaders["logprob"].tolist(),

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from ..errors import InvalidRequest, quote
 
+ITEM_SYNONYMS = ("item", "product", "pid")
+
 
 def normalized(name: object) -> str:
     """Returns the name in lower case with underscores: `token_ids` for "Token IDs"."""
@@ -34,6 +36,11 @@ def id_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None
     return one_of(names, ["id"], "id") or _only(
         [n for n in names if may_name_ids(n) and (is_surely_id(n) or is_key(n))], "id"
     )
+
+
+def item_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None:
+    """Like `id_column`, for a table that is known to have a row for each item."""
+    return id_column(names, is_key) or one_of(names, ITEM_SYNONYMS, "id")
 
 
 def _only(fitting: list[str], role: str) -> str | None:

@@ -23,7 +23,7 @@ JSON = {"Content-Type": "application/json"}
         ('{"prompt": "a", "max_tokens": 1.5}', "max_tokens", "integer"),
         ('{"prompt": "a", "max_tokens": 512}', "max_tokens", "context"),
         ('{"prompt": ""}', "prompt", "empty"),
-        ("{}", "prompt", "either prompt or messages"),
+        ("{}", "prompt", "one of prompt, messages and history"),
         ("[]", None, "JSON object"),
         ('{"prompt": ', None, "Not valid JSON"),
         ('{"prompt": "a", "temperature": NaN}', None, "NaN"),

@@ -15,6 +15,7 @@ from hornbeam.engine.model.memory import piece_rows
 from hornbeam.engine.outputs.report import report_on
 from hornbeam.engine.outputs.streaming import StreamDetokenizer
 from hornbeam.engine.processors.registry import Registry
+from hornbeam.engine.recommender import Recommender
 from hornbeam.engine.search.base import BeamSnapshot
 
 _MOST_STEPS = 5000  # turns a hang into a failure
@@ -32,7 +33,7 @@ class Rig:
         self.stats = core.scheduler.stats
         self.catalogs = Catalogs(self.vocabulary, options.max_catalog_bytes)
         registry = Registry(options.plugins)
-        self.intake = Intake(Resources.of(core, registry, self.catalogs, options))
+        self.intake = Intake(Resources.of(core, registry, self.catalogs, options), Recommender())
 
     def generate(self, prompt, **params):
         """One request's `Result`; `params` are fields of `Params`."""

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ... import limits
-from ...arrays import Bools, Floats, Ints, offsets
-from ...errors import InvalidEntry, quote
+from ...arrays import NONE, Bools, Floats, Ints, offsets
+from ...errors import InvalidEntry, InvalidRequest, quote
 from ...plain import is_null, plain
 from ...results import Attributes
 from ...tables import cells
@@ -82,6 +82,18 @@ class Columns:
         indices = pa.array(rows)
         taken = {name: array.take(indices) for name, array in self.arrays.items()}
         return Columns({n: array for n, array in taken.items() if array.null_count < len(array)})
+
+    def overwritten(self, other: "Columns", rows: Ints) -> "Columns":
+        """Row `i` gets the cells of `other`'s row `rows[i]`, empty or not, unless that is NONE."""
+        indices = pa.array(rows, mask=rows == NONE)
+        arrays = dict(self.arrays)
+        for name, array in other.arrays.items():
+            old = arrays.get(name, pa.nulls(len(rows), array.type))
+            if old.type != array.type:
+                reason = mixed_kinds(name, _KIND_OF_TYPE[array.type], _KIND_OF_TYPE[old.type])
+                raise InvalidRequest(f"It {reason}.", "entries")
+            arrays[name] = pc.if_else(indices.is_valid(), array.take(indices), old)
+        return Columns(arrays)
 
     def read(self, rows: Ints) -> list[Attributes]:
         found: list[Attributes] = [{} for _ in range(len(rows))]

@@ -1,7 +1,7 @@
 """Entries from a pandas DataFrame or an Arrow table. Further columns are attributes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,11 +46,10 @@ class EntryFrame:
             field: table[name].to_numpy(object) if is_pandas else table[name].combine_chunks()
             for field, name in fields.items()
         }
-        self._attributes: dict[str, Any] = {}
-        for name in names:
-            if name not in fields.values():
-                column = table[name]
-                self._add(str(name), _from_pandas(str(name), column) if is_pandas else column)
+        further = {str(name): table[name] for name in names if name not in fields.values()}
+        if is_pandas:
+            further = {name: _from_pandas(name, column) for name, column in further.items()}
+        self._attributes = as_attributes(further).arrays
 
     def slices(self, size: int) -> Iterator[tuple[list[dict[str, Any]], Columns]]:
         """Yields `size` entries at a time: the entries without attributes, and their attributes."""
@@ -65,22 +64,30 @@ class EntryFrame:
             found = columns.read(np.arange(len(entries)))
             yield from (e | {"attributes": a} for e, a in zip(entries, found, strict=True))
 
-    def _add(self, name: str, column: Any) -> None:
+
+def as_attributes(columns: Mapping[str, Any]) -> Columns:
+    """Casts Arrow columns to the attributes' types. One that fits none is left out."""
+    arrays: dict[str, Any] = {}
+
+    def add(name: str, column: Any) -> None:
         array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
         if array.null_count == len(array):
             return
         if name == "attributes" and pa.types.is_struct(array.type):
             for field, child in zip(array.type, array.flatten(), strict=True):
-                self._add(field.name, child)
-            return
-        if name in self._attributes:
+                add(field.name, child)
+        elif name in arrays:
             raise InvalidRequest(f"The table has two columns {quote(name)}.", "entries")
-        if not is_attribute_name(name):
+        elif not is_attribute_name(name):
             log.warning("The column %s was not read: that is no attribute's name", quote(name))
         elif (converted := _convert(array)) is None:
             log.warning("The column %s was not read: no attribute is a %s", quote(name), array.type)
         else:
-            self._attributes[name] = converted
+            arrays[name] = converted
+
+    for name, column in columns.items():
+        add(name, column)
+    return Columns(arrays)
 
 
 def _from_pandas(name: str, column: Any) -> Any:

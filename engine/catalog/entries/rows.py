@@ -100,7 +100,7 @@ class Rows:
             return list(map(int, self.ids.read(rows)))
         if kinds == {NO_ID} and (self.forms[rows] == TOKEN_IDS).all():
             return [*self.contents.take(rows).view(np.int32).lists()]
-        pairs = zip(self._read_ids(rows), self._read_contents(rows, token_name), strict=True)
+        pairs = zip(self._read_ids(rows), self.read_contents(rows, token_name), strict=True)
         return [content if name is None else name for name, content in pairs]
 
     def read_attributes(self, rows: Ints) -> list[Attributes]:
@@ -116,7 +116,7 @@ class Rows:
             for name, form, content, attributes in zip(
                 self._read_ids(rows),
                 self.forms[rows].tolist(),
-                self._read_contents(rows, token_name),
+                self.read_contents(rows, token_name),
                 self.read_attributes(rows),
                 strict=True,
             )
@@ -136,12 +136,14 @@ class Rows:
         pairs = zip(self.id_kinds[rows].tolist(), self.ids.read(rows), strict=True)
         return [None if k == NO_ID else int(v) if k == INTEGER else v.decode() for k, v in pairs]
 
-    def _read_contents(self, rows: Ints, token_name: TokenNamer) -> list[Any]:
+    def read_contents(self, rows: Ints, token_name: TokenNamer | None = None) -> list[Any]:
+        """Without `token_name`, tokens that were given by name are ids too."""
+
         def decode(form: int, content: bytes) -> Any:
             if form < TOKEN_IDS:
                 return content.decode()
             tokens = memoryview(content).cast("i").tolist()
-            return tokens if form == TOKEN_IDS else list(map(token_name, tokens))
+            return list(map(token_name, tokens)) if token_name and form == TOKEN_NAMES else tokens
 
         return list(map(decode, self.forms[rows].tolist(), self.contents.read(rows)))
 

@@ -19,10 +19,13 @@ _SHOWN = 5  # how many unspellable entries are quoted as examples
 
 
 class Skipped(NamedTuple):
-    """The entries that were left out, since the vocabulary cannot spell them."""
+    """The entries that were left out, as unspellable or for an unknown id."""
 
     entries: int
     sample: list[str]  # the first few
+
+    def plus(self, more: Sequence[str]) -> "Skipped":
+        return Skipped(self.entries + len(more), [*self.sample, *more[:_SHOWN]][:_SHOWN])
 
 
 class Spelling:

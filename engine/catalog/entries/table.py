@@ -16,7 +16,7 @@ import numpy as np
 from ...arrays import NONE, Array, Bools, Ints
 from ...results import Attributes, Entry
 from .delta import Delta
-from .forms import TOKEN_NAMES
+from .forms import TOKEN_NAMES, Content
 from .ragged import Ragged
 from .rows import Rows, TokenNamer
 from .schema import Attribute, Schema
@@ -67,6 +67,9 @@ class EntryTable:
 
     def attributes(self, entries: Ints) -> list[Attributes]:
         return self._read(entries, Rows.read_attributes)
+
+    def contents(self, entries: Ints) -> list[Content]:
+        return self._read(entries, Rows.read_contents)
 
     def names(self, entries: Ints) -> list[bytes]:
         return self._read(entries, Rows.names)

@@ -57,7 +57,7 @@ class Scope:
             self.prefix = start.as_given.prefix
             if query.name is None and not self.catalog.serves(self.prefix):
                 self.catalog = self.as_stored = _find(query, catalogs, self.prefix)
-        self.trie = self.catalog.trie(self.prefix)
+        self.trie, self._codebooks = self.catalog.trie(self.prefix), catalogs.codebooks
 
         self.warning: str | None = None
         if query.name is None and (count := self.catalog.skipped.entries):
@@ -96,13 +96,16 @@ class Scope:
         """Returns what is scored after an entry."""
         if asked != "auto":
             return asked
-        if self.catalog.holds_only_ids and not self.trie.is_nested:
+        if not self.catalog.needs_end(self.trie):
             return "none"
         return "eos" if start.ends_in_token else "boundary"
 
     def view(self, scores_end: bool, softmax_over: SoftmaxOver) -> TrieView:
         open_entries = self._passing, self._listed, self._lists_open
-        return TrieView(self.trie, *open_entries, scores_end, softmax_over)
+        levels = (
+            self._codebooks.levels(self.catalog, self.trie) if softmax_over == "level" else None
+        )
+        return TrieView(self.trie, *open_entries, scores_end, softmax_over, levels)
 
     def positions(self, items: Sequence[Item], path: str) -> Ints:
         """Returns the sorted positions of the entries of `items`. Errors call that list `path`."""

@@ -14,6 +14,7 @@ from ...jit.records import I8, Flag, Record, Ref, Struct
 from ...jit.sorting import count_below
 from ...results import SoftmaxOver
 from ..index.bitmap import WORD, members_before
+from ..index.levels import Levels
 from ..index.trie import TRIE_NODE, Trie, has_children, own_stop
 
 OVER_VOCABULARY, OVER_LEVEL, OVER_CATALOG = range(3)  # in the order of `SoftmaxOver`
@@ -42,6 +43,7 @@ class TrieView:
         lists_open: bool,
         scores_end: bool,
         softmax_over: SoftmaxOver = "vocabulary",
+        levels: Levels | None = None,
     ) -> None:
         self.trie, self.scores_end = trie, scores_end
         self.has_support = softmax_over != "vocabulary"  # as in `search/support.py`
@@ -52,8 +54,8 @@ class TrieView:
             self.state.set(passing=passing, listed=listed)
         if self.has_support:
             self.state.set(softmax_over=get_args(SoftmaxOver).index(softmax_over))
-        if softmax_over == "level":
-            self.state.set(levels=trie.levels.records, level_tokens=trie.levels.tokens)
+        if levels:
+            self.state.set(levels=levels.records, level_tokens=levels.tokens)
 
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
         """Returns (index into `nodes`, child) for every open child."""

@@ -70,7 +70,7 @@ def test_token_names_are_reported_and_excluded_as_given(rig):
         ({"id": "Q90", "text": "Paris"}, "would become ids"),
         ([{"text": "Paris", "tokens": ["<a_1>"]}], "give one of text, token_ids and tokens"),
         (pd.DataFrame({"city": ["Paris"], "n": 1}), r"has the columns \['city', 'n'\]"),
-        ("Paris", "give a list or a mapping"),
+        (b"Paris", "give a list or a mapping"),
     ],
 )
 def test_what_is_no_entry_is_refused_by_name_and_the_old_catalog_stays(rig, entries, message):

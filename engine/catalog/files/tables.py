@@ -1,21 +1,22 @@
 """A catalog as CSV, TSV or Parquet. The engine takes the table as it is, column by column."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...engine import limits
-from ...engine.catalog.entries.fields import CONTENT_FIELDS, TEXT_SYNONYMS, find_fields
-from ...engine.errors import quote
-from ...engine.tables import cells
-from ...engine.tables.delimited import Expected
-from ...engine.tables.names import normalized
-from ...engine.tables.table import Table, is_key
+from ... import limits
+from ...errors import quote
+from ...tables import cells
+from ...tables.delimited import Expected
+from ...tables.names import normalized
+from ...tables.table import Table, is_key
+from ..entries.fields import CONTENT_FIELDS, TEXT_SYNONYMS, find_fields
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +27,19 @@ def open_table(path: Path) -> Table:
     return Table.open(path, Expected(CONTENT_FIELDS, TEXT_SYNONYMS))
 
 
-def read_entries(path: Path) -> Iterable[object]:
-    entries: Iterable[object] = _typed(open_table(path))
+def read_entries(path: Path, needs_content: bool) -> Iterable[object]:
+    entries: Iterable[object] = _typed(open_table(path), needs_content)
     pa.default_memory_pool().release_unused()  # Otherwise Arrow keeps the raw text's memory.
     return entries
 
 
-def _typed(table: Table) -> pa.Table:
+def _typed(table: Table, needs_content: bool) -> pa.Table:
     """Returns an Arrow table with the standard field names and with typed cells."""
     fields = find_fields(
-        table.names, lambda name: is_key(table.columns[name]), has_sure_names=not table.is_text
+        table.names,
+        lambda name: needs_content and is_key(table.columns[name]),
+        needs_content,
+        has_sure_names=not table.is_text,
     )
     for field, name in fields.items():
         if normalized(name) != field:
@@ -45,9 +49,13 @@ def _typed(table: Table) -> pa.Table:
         field: table.read(name, _MEANINGS[field]) if field in _MEANINGS else table.read(name)
         for field, name in fields.items()
     }
-    for name in _within_limits(table, [n for n in table.names if n not in fields.values()]):
-        columns[normalized(name) if table.is_text else name] = table.values(name)
-    return pa.table(columns)
+    return pa.table(columns | further_columns(table, fields.values()))
+
+
+def further_columns(table: Table, taken: Collection[str]) -> dict[str, Any]:
+    """Returns the columns that are not `taken` and can be attributes, with typed cells."""
+    names = _within_limits(table, [name for name in table.names if name not in taken])
+    return {normalized(name) if table.is_text else name: table.values(name) for name in names}
 
 
 def _without_spare_tokens(table: Table, fields: dict[str, str]) -> Table:

@@ -1,18 +1,15 @@
 """A catalog as JSON or JSON Lines."""
 
-import json
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...engine.catalog.entries.fields import CONTENT_FIELDS, FIELDS, find_fields
-from ...engine.errors import InvalidRequest, LoadError, quote
-from ...engine.plain import whole
-from ...engine.tables.files import error_at, nonblank_lines, read_lines
-from ...engine.tables.names import is_surely_id
-from ..wire.body import parse_json, parse_line
+from ...errors import LoadError, quote
+from ...plain import whole
+from ...tables.files import error_at, read_json, read_json_lines
+from ...tables.names import is_surely_id
+from ..entries.fields import CONTENT_FIELDS, FIELDS, find_fields
 
 Items = Iterator[tuple[str, Any]]  # (place in the file, item)
 
@@ -20,18 +17,16 @@ _FIELDS = {*FIELDS, "attributes"}
 _SAMPLE = 8192  # how many entries are sampled to find which keys the file has
 
 
-def read_jsonl(path: Path) -> Items:
-    return _as_entries(path, _read_lines(path))
+def read_items(path: Path) -> Items:
+    if path.suffix.lower() == ".json":
+        return _read_document(path)
+    return ((f"line {number}", item) for number, item in read_json_lines(path))
 
 
-def read_json(path: Path) -> Items:
-    return _as_entries(path, _read_items(path))
-
-
-def _as_entries(path: Path, items: Items) -> Items:
+def read_entries(path: Path, needs_content: bool) -> Items:
     """Turns items into entries, reading an object's keys as a table's column names are read."""
-    head = list(islice(items, _SAMPLE))
-    renamed = _find_synonyms([item for _, item in head])
+    head = list(islice(items := read_items(path), _SAMPLE))
+    renamed = _find_synonyms([item for _, item in head], needs_content)
     guessed = [name for name in renamed if renamed[name] == "id" and not is_surely_id(name)]
     seen: set[str] = set()
     for place, item in chain(head, items):
@@ -42,35 +37,28 @@ def _as_entries(path: Path, items: Items) -> Items:
             seen.add(value)
         if renamed and isinstance(item, dict):
             item = {renamed.get(key, key): value for key, value in item.items()}
-        yield place, _gather_attributes(path, place, item)
+        yield place, _gather_attributes(path, place, item, needs_content)
 
 
-def _find_synonyms(objects: list[Any]) -> dict[str, str]:
+def _find_synonyms(objects: list[Any], needs_content: bool) -> dict[str, str]:
     """Maps keys such as `item_id` to the fields that they stand for."""
 
     def is_key(name: str) -> bool:
-        return len({str(each[name]) for each in objects if each.get(name) is not None}) == size
+        values = {str(each[name]) for each in objects if each.get(name) is not None}
+        return needs_content and len(values) == size
 
     if not (size := len(objects)) or not all(isinstance(each, dict) for each in objects):
         return {}
-    fields = find_fields(list(dict.fromkeys(chain.from_iterable(objects))), is_key)
+    fields = find_fields(list(dict.fromkeys(chain.from_iterable(objects))), is_key, needs_content)
     return {name: field for field, name in fields.items() if name != field}
 
 
-def _read_lines(path: Path) -> Items:
-    for number, row in nonblank_lines(path):
-        try:
-            yield f"line {number}", parse_line(row)
-        except InvalidRequest as error:
-            raise error_at(path, f"line {number}", error.message) from error
-
-
-def _gather_attributes(path: Path, place: str, entry: object) -> object:
+def _gather_attributes(path: Path, place: str, entry: object, needs_content: bool) -> object:
     """Moves the keys that are not entry fields into the entry's attributes."""
     if not isinstance(entry, dict) or entry.keys() <= _FIELDS:
         return entry
     given = {} if entry.get("attributes") is None else entry["attributes"]
-    if not isinstance(given, dict) or entry.keys().isdisjoint(CONTENT_FIELDS):
+    if not isinstance(given, dict) or (needs_content and entry.keys().isdisjoint(CONTENT_FIELDS)):
         return entry  # The engine says what is wrong with it.
     further = {key: value for key, value in entry.items() if key not in _FIELDS}
     if twice := [key for key in further if key in given]:
@@ -78,9 +66,9 @@ def _gather_attributes(path: Path, place: str, entry: object) -> object:
     return {key: entry[key] for key in entry if key in _FIELDS} | {"attributes": given | further}
 
 
-def _read_items(path: Path) -> Items:
+def _read_document(path: Path) -> Items:
     """Reads a list of entries or a mapping from id to entry, bare or under an "entries" key."""
-    data = _parse(path)
+    data = read_json(path)
     if isinstance(data, dict) and isinstance(data.get("entries"), list | dict):
         if others := [key for key in data if key != "entries"]:
             raise error_at(path, f"key {quote(others[0])}", "nothing may stand beside entries")
@@ -93,23 +81,6 @@ def _read_items(path: Path) -> Items:
         raise LoadError(
             f"{path} holds {quote(data)}. Write a list of entries, or a mapping from id to entry."
         )
-
-
-def _parse(path: Path) -> Any:
-    def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
-        if len(dict(pairs)) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise error_at(path, f"key {quote(key)}", "it is given more than once")
-
-    text = "".join(read_lines(path))
-    try:
-        data = parse_json(text)
-    except InvalidRequest as error:
-        advice = " For one entry a line, name the file .jsonl." * ("trailing ch" in error.message)
-        raise LoadError(f"{path}: {error.message}{advice}") from error
-    if isinstance(data, dict):  # `parse_json` keeps only the last value of a repeated key.
-        json.loads(text, object_pairs_hook=refuse_repeats)
-    return data
 
 
 def _with_id(path: Path, key: str, value: object) -> object:

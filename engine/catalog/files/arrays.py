@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ...engine.errors import LoadError
+from ...errors import LoadError
 
 _LONG_ID = 16  # tokens. More columns than this, and than rows, suggest a transposed array.
 
 
-def read_npy(path: Path) -> Iterator[tuple[str, object]]:
+def open_npy(path: Path) -> Any:
     import numpy as np  # Commands start faster without it.
 
     try:
         # Unlike `np.load`, this has no way to unpickle.
-        array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         message = f"{path} is not an array of integers as np.save writes it: {error}"
         raise LoadError(message) from error
-    if array.ndim != 2:
+
+
+def read_npy(path: Path) -> Iterator[tuple[str, object]]:
+    if (array := open_npy(path)).ndim != 2:
         raise LoadError(f"{path} has the shape {array.shape}. Save it as [entries, tokens].")
     if array.shape[1] > max(len(array), _LONG_ID):
         rows, columns = array.shape

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hornbeam.app.catalog_files import CatalogFile
 from hornbeam.engine.catalog.entries.forms import as_objects
+from hornbeam.engine.catalog.files.catalog_file import CatalogFile
 from hornbeam.engine.errors import InvalidRequest, LoadError
 
 CITIES = [{"id": "007", "text": "Paris, Texas"}, {"id": "8", "text": "Zürich"}]

@@ -1,0 +1,105 @@
+"""The lists that each search found, and what they come to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from ...engine.results import End
+from ..wire.body import Json
+from .cases import Case, Key
+from .metrics import (
+    Against,
+    Comparison,
+    Evaluation,
+    Problem,
+    Quality,
+    SearchMetrics,
+    paired_difference,
+    quality,
+)
+
+EXACT = "exact"
+
+
+@dataclass(frozen=True)
+class Found:
+    """The ranked list that one search found for one case."""
+
+    keys: list[Key]
+    proven: int
+    end: End
+
+
+_NOTHING = Found([], 0, "none")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One search over all the cases."""
+
+    name: str
+    lists: dict[int, Found]  # by line; a case that failed has none
+    rows: int
+    seconds: float
+    width: int | None = None
+
+    def found(self, case: Case) -> Found:
+        return self.lists.get(case.line, _NOTHING)
+
+    def quality(self, case: Case, k: int) -> Quality:
+        return quality(self.found(case).keys[:k], case.expected, k)
+
+
+@dataclass(frozen=True)
+class Runs:
+    exact: Run
+    beams: list[Run]
+    rules: list[Run]
+    against: list[Run] = field(default_factory=list)  # of another model
+
+
+def summarize(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Evaluation:
+    searches, comparisons, against = [], [], []
+    for k in ks:
+        exact, own = _measure(runs.exact, runs.exact, cases, k)
+        searches += [exact, *(_measure(run, runs.exact, cases, k)[0] for run in runs.beams)]
+        for run in runs.rules:
+            means, other = _measure(run, runs.exact, cases, k)
+            comparisons.append(Comparison(run.name, means, *map(paired_difference, other, own)))
+        for run in runs.against:
+            means, other = _measure(run, runs.exact, cases, k)
+            against.append(Against(run.name, means, *map(paired_difference, own, other)))
+    problems = [Problem(case.line, message) for case in cases for message in case.problems]
+    return Evaluation(searches, comparisons, against, max(ks), len(cases), problems)
+
+
+def case_rows(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Iterator[Json]:
+    """Yields a row for each case and search."""
+    for case in cases:
+        for run in runs.exact, *runs.beams, *runs.rules, *runs.against:
+            keys = run.found(case).keys
+            ranks = (rank for rank, key in enumerate(keys, 1) if key in case.expected)
+            row = {"id": case.id, "line": case.line, "search": run.name}
+            row |= {"expected": list(case.expected), "found": keys, "rank": next(ranks, None)}
+            for k in ks:
+                row |= {f"{name}@{k}": v for name, v in run.quality(case, k)._asdict().items()}
+            yield row | {"problem": " ".join(case.problems) or None}
+
+
+def _measure(
+    run: Run, exact: Run, cases: list[Case], k: int
+) -> tuple[SearchMetrics, list[Sequence[float]]]:
+    """Also returns every case's recall, then every one's NDCG, and then MRR.
+
+    Quality is averaged over all cases, and the rest over the cases that have an exact list.
+    """
+    qualities: list[Sequence[float]] = list(zip(*(run.quality(c, k) for c in cases), strict=True))
+    agreement = proven = 0.0
+    for case in cases:
+        if case.line in exact.lists:
+            best, found = exact.found(case).keys[:k], run.found(case)
+            agreement += len(set(found.keys[:k]).intersection(best)) / max(1, len(best))
+            proven += min(1, found.proven / max(1, len(best)))
+    (recall, ndcg, mrr), count = map(fmean, qualities), max(1, len(exact.lists))
+    shares = agreement / count, proven / count, run.rows / count
+    return SearchMetrics(run.width, k, recall, ndcg, mrr, *shares, run.seconds), qualities

@@ -1,0 +1,95 @@
+"""Who bought what, in order: a mapping from customer to items, or a table with a row for each."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..engine.arrays import Ints, offsets
+from ..engine.errors import InvalidRequest, LoadError, quote
+from ..engine.plain import whole
+from ..engine.tables import cells
+from ..engine.tables.files import error_at, read_json
+from ..engine.tables.names import normalized, one_of
+from ..engine.tables.table import Table
+from .terminal import note
+
+USERS = ("user", "user_id", "userid", "uid", "customer", "customer_id", "reviewerid")
+ITEMS = ("item", "item_id", "itemid", "product", "product_id", "pid", "movieid", "asin", "sku")
+_TIME = re.compile(r"(.*_)?(timestamp|date|datetime)|(event_|unixreview)?time|time_ms|ts|.*_at")
+
+
+class Customer(NamedTuple):
+    number: int  # the line of their first row, or their place in a mapping, from 1
+    id: Any
+    items: list[Any]  # oldest first
+
+
+def read_mapping(path: Path) -> Iterator[Customer]:
+    for number, (customer, items) in enumerate(read_json(path).items(), 1):
+        if not isinstance(items, list):
+            raise error_at(path, f"key {quote(customer)}", f"{quote(items)} is no list of item ids")
+        yield Customer(number, customer, items)
+
+
+def has_interactions(table: Table) -> bool:
+    names = set(map(normalized, table.names))
+    return not (names.isdisjoint(USERS) or names.isdisjoint(ITEMS))
+
+
+def read_table(table: Table) -> Iterator[Customer]:
+    """Customers come in the order of their first rows. Rows of one time keep the file's order."""
+    times = [normalized(name) for name in table.names if _TIME.fullmatch(normalized(name))]
+    try:
+        user, item = one_of(table.names, USERS, "user"), one_of(table.names, ITEMS, "item")
+        time = one_of(table.names, times, "time")
+    except InvalidRequest as error:
+        raise LoadError(f"{table.path}: {error.message}") from error
+    assert user and item
+    order = "the file's order" if time is None else f"the order of {quote(time)}"
+    note(f"{table.path}: each {quote(user)} has the items of {quote(item)}, in {order}.")
+
+    users, items = (_encoded(table, name) for name in (user, item))
+    owners, item_ids = users.indices.to_numpy(), list(map(whole, items.dictionary.to_pylist()))
+    rows = np.lexsort([owners] if time is None else [_times(table, time), owners])
+    bought, bounds = items.indices.to_numpy()[rows], offsets(np.bincount(owners))
+    for at, customer in enumerate(users.dictionary):
+        own = slice(bounds[at], bounds[at + 1])
+        first = int(rows[own].min())
+        number = first + 1 if table.lines is None else int(table.lines[first])
+        history = list(map(item_ids.__getitem__, bought[own].tolist()))
+        yield Customer(number, whole(customer.as_py()), history)
+
+
+def _encoded(table: Table, name: str) -> Any:
+    """Returns a column of ids as a dictionary array, numbered in order of appearance."""
+    column = _filled(table, name, table.read(name, cells.ids))
+    if pa.types.is_nested(column.type):
+        raise LoadError(
+            f"{table.path}: the column {quote(name)} holds {column.type}. Give each item a row, or "
+            "name a column of lists history."
+        )
+    return column.dictionary_encode()
+
+
+def _times(table: Table, name: str) -> Ints:
+    column = _filled(table, name, table.values(name))
+    if column.type in (pa.string(), pa.large_string()):
+        column = cells.instants(column.cast(pa.large_string()))
+        if (row := pc.index(column.is_null(), True).as_py()) >= 0:
+            cell = f"{quote(table.columns[name][row].as_py())} in the column {quote(name)}"
+            advice = "Write all as numbers, or as in 2024-01-31 09:05"
+            raise error_at(table.path, table.place(row), f"{cell} cannot be put in order. {advice}")
+    times: Ints = column.to_numpy(zero_copy_only=False)
+    return times
+
+
+def _filled(table: Table, name: str, column: Any) -> Any:
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
+        raise error_at(table.path, table.place(row), f"the column {quote(name)} is empty")
+    return column

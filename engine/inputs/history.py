@@ -1,0 +1,145 @@
+"""From item ids to the prompt that a recommender was trained on."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+
+from ..arrays import Ints
+from ..catalog.catalog import Catalog
+from ..catalog.entries.rows import name_of
+from ..catalog.store import Catalogs
+from ..core.request import SentIds
+from ..errors import InvalidRequest, quote
+from ..params import History, Params, Prompt, RankParams
+from ..processors.specs import Arguments, arguments_of
+from ..recommender import ITEMS, Recommender
+from .builder import Resources
+from .defaults import first_catalog
+from .prompt_format import PromptFormat
+from .prompts import PromptReader
+from .ranking import catalog_spec
+
+_USUAL_ITEMS = 32  # A history of up to so many that fits is measured only once.
+
+
+@dataclass(frozen=True)
+class ReadHistory:
+    prompt: Prompt
+    params: Params | RankParams  # with the history among its exclusions, if it asks for that
+    catalogs: Catalogs  # in which the history's catalog stays at the version that was read
+    ids: SentIds
+
+
+def refuse_history_fields(params: Params | RankParams) -> None:
+    for field in "skip_unknown", "exclude_history":
+        if getattr(params, field):
+            raise InvalidRequest(f"{field} needs history, not a prompt.", field)
+
+
+class HistoryReader:
+    def __init__(
+        self, resources: Resources, recommender: Recommender, prompts: PromptReader
+    ) -> None:
+        self._info, self._registry = resources.model.info, resources.registry
+        self._format = PromptFormat(recommender, resources.model.vocabulary)
+        self._most_items, self._prompts = recommender.history_items, prompts
+
+    def read(
+        self, history: History, params: Params | RankParams, catalogs: Catalogs
+    ) -> ReadHistory:
+        if isinstance(params, Params):  # Its arguments are read below.
+            specs = list(map(self._registry.check, params.logits_processors))
+            params = replace(params, logits_processors=specs)
+        args = _catalog_arguments(params)
+        named = args.get("name")
+        name = ITEMS if named is None else named  # Candidates are ranked after a history of items.
+        if named is None and not (args and catalogs.versions.get(ITEMS)):
+            raise InvalidRequest(
+                "history needs a named catalog to look its ids up in, or a recommender folder as "
+                "the model.",
+                "history",
+            )
+        catalog = catalogs.get(name)
+        entries, known, unknown = _look_up(history.ids, catalog)
+        if unknown and not (params.skip_unknown and known):
+            advice = (
+                "It has none of them." if params.skip_unknown else "skip_unknown leaves it out."
+            )
+            message = f"history has {quote(unknown[0])}, which is no id of the catalog {name}."
+            raise InvalidRequest(f"{message} {advice}", "history")
+
+        room = self._room(params, catalog, args.get("end", "auto"))
+        newest = catalog.contents(entries[-min(room, self._most_items or room) :])
+
+        def prompt(count: int) -> Prompt:
+            return self._format.prompt(newest[-count:], params.add_special_tokens is not False)
+
+        count = _most(lambda count: self._prompts.fits(prompt(count), params, room), len(newest))
+        types = set(map(type, history.ids))
+        return ReadHistory(
+            prompt(count),
+            _excluding(params, known) if params.exclude_history else params,
+            catalogs.pinned(name, catalog),
+            SentIds(
+                types.pop() if named and len(types) == 1 else None,
+                unknown if params.skip_unknown else None,
+            ),
+        )
+
+    def _room(self, params: Params | RankParams, catalog: Catalog, end: str) -> int:
+        """Returns the most tokens of a prompt. A decoder's context must also hold the next item."""
+        room = self._info.context
+        if not self._info.is_encoder_decoder:
+            trie = max(catalog.tries.values(), key=lambda trie: trie.longest)
+            has_end = catalog.needs_end(trie) if end == "auto" else end != "none"
+            room -= max(trie.longest + has_end, getattr(params, "max_tokens", None) or 0)
+        kept = params.truncate_prompt_tokens or -1
+        return max(1, room if kept == -1 else min(room, kept))
+
+
+def _catalog_arguments(params: Params | RankParams) -> Arguments:
+    if isinstance(params, RankParams):
+        return arguments_of(catalog_spec(params))
+    at = first_catalog(params)
+    return {} if at is None else arguments_of(params.logits_processors[at])
+
+
+def _look_up(
+    ids: Sequence[int | str], catalog: Catalog
+) -> tuple[Ints, list[int | str], list[int | str]]:
+    """Returns an entry for each known id, those ids, and the others. Of aliases, the first."""
+    names = list(map(name_of, ids))
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    owners, entries = catalog.entries.locate(list(numbers))
+    first = np.full(len(numbers), lacking := len(catalog.entries.rows))
+    np.minimum.at(first, owners, entries)
+    found = first[list(map(numbers.__getitem__, names))]
+    is_known = found != lacking
+    unknown = list(dict.fromkeys(compress(ids, ~is_known)))
+    return found[is_known], list(dict.fromkeys(compress(ids, is_known))), unknown
+
+
+def _most(fits: Callable[[int], bool], count: int) -> int:
+    """Returns the greatest number up to `count` that fits, or else 1. It tries none far above."""
+    low, high = 0, min(count, _USUAL_ITEMS)
+    while fits(high):
+        if high == count:
+            return count
+        low, high = high, min(count, 2 * high)
+    return max(1, low + bisect_left(range(low + 1, high), True, key=lambda n: not fits(n)))
+
+
+def _excluding(params: Params | RankParams, ids: list[int | str]) -> Params | RankParams:
+    if isinstance(params, RankParams):
+        return replace(params, exclude=[*params.exclude, *ids])
+    specs, at = list(params.logits_processors), first_catalog(params)
+    assert at is not None
+    args = arguments_of(specs[at])
+    specs[at] = {
+        "name": "catalog",
+        "args": {**args, "exclude": [*(args.get("exclude") or ()), *ids]},
+    }
+    return replace(params, logits_processors=specs)
