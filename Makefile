@@ -58,7 +58,7 @@ bench-gpu: build/src/hornbeam
 ISOLATE ?= unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 test-ray:
 	$(MAKE) VENV=.venv-ray .venv-ray/.ray
-	$(ISOLATE) .venv-ray/bin/pytest --timeout 600 tests/deploy/test_ray_serve.py $(ARGS)
+	$(ISOLATE) .venv-ray/bin/pytest --timeout 600 tests/deploy/test_ray_*.py $(ARGS)
 
 # Needs promtool, kubectl and Docker Compose, but no Docker engine and no cluster.
 COMPOSE ?= docker compose

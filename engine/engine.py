@@ -160,7 +160,7 @@ class Engine:
         if self._recommender:
             params = with_defaults(params, prompts, self._recommender)
         prepare = partial(self._intake.prepare, prompts, params, tenant)
-        cost = cost_of(prompts, params, self.vocabulary, self.catalogs)
+        cost = cost_of(prompts, params, self.vocabulary, self.catalogs, self._intake.histories)
         finish = None
         if isinstance(params, RankParams) and params.baseline:
             finish = partial(self._baselines.attach, params, tenant)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 
-from ...engine.results import End
+from ...engine.results import End, Entry
 from ..wire.body import Json
-from .cases import Case, Key
+from .cases import Case, Key, key_of
 from .metrics import (
     Against,
     Comparison,
@@ -25,9 +26,13 @@ EXACT = "exact"
 class Found:
     """The ranked list that one search found for one case."""
 
-    keys: list[Key]
+    entries: list[Entry]  # none twice
     proven: int
     end: End
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        return list(map(key_of, self.entries))
 
 
 _NOTHING = Found([], 0, "none")
@@ -77,10 +82,11 @@ def case_rows(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Iterator[Json
     """Yields a row for each case and search."""
     for case in cases:
         for run in runs.exact, *runs.beams, *runs.rules, *runs.against:
-            keys = run.found(case).keys
-            ranks = (rank for rank, key in enumerate(keys, 1) if key in case.expected)
+            found = run.found(case)
+            ranks = (rank for rank, key in enumerate(found.keys, 1) if key in case.expected)
             row = {"id": case.id, "line": case.line, "search": run.name}
-            row |= {"expected": list(case.expected), "found": keys, "rank": next(ranks, None)}
+            row |= {"expected": list(case.expected.values()), "found": found.entries}
+            row["rank"] = next(ranks, None)
             for k in ks:
                 row |= {f"{name}@{k}": v for name, v in run.quality(case, k)._asdict().items()}
             yield row | {"problem": " ".join(case.problems) or None}

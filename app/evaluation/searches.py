@@ -96,16 +96,16 @@ class _Searcher:
         self, changes: Mapping[str, Any], line: int, prompt: AnyPrompt, params: RankParams
     ) -> Found:
         ranking = await self._engine.rank(prompt, replace(params, **changes) if changes else params)
-        keys = [key_of(result.entry) for result in ranking.results]
-        return Found(list(dict.fromkeys(keys)), ranking.proven, ranking.end)
+        entries = {key_of(result.entry): result.entry for result in ranking.results}
+        return Found(list(entries.values()), ranking.proven, ranking.end)
 
     async def _beam_search(
         self, width: int, line: int, prompt: AnyPrompt, params: RankParams
     ) -> Found:
         end = self._exact[line].end
         result = await self._engine.generate(prompt, _as_beam_search(params, width, end))
-        keys, proven = _ids(result.outputs)[: params.n], _ids(result.outputs[: result.proven or 0])
-        return Found(keys, min(len(proven), len(keys)), end)
+        ids, proven = _ids(result.outputs)[: params.n], _ids(result.outputs[: result.proven or 0])
+        return Found(ids, min(len(proven), len(ids)), end)
 
     async def _check_expected(self) -> None:
         """Checks that expected ids exist, asking the engine once about each that is in no list."""
@@ -152,7 +152,7 @@ async def _find_alone(find: Find, case: Case, search: str) -> Found:
     return await find(case.line, prompt, salted)
 
 
-def _ids(outputs: Sequence[Output]) -> list[Key]:
+def _ids(outputs: Sequence[Output]) -> list[Entry]:
     """Returns the outputs' ids, best first. As in ranking, aliases' probabilities add up."""
     aliases: dict[Key, list[Output]] = defaultdict(list)
     for output in outputs:
@@ -165,7 +165,8 @@ def _ids(outputs: Sequence[Output]) -> list[Key]:
         # The total gets the length penalty of the likeliest alias.
         return likeliest.score and likeliest.score * (total / likeliest.cumulative_logprob)
 
-    return sorted(aliases, key=score, reverse=True)
+    entries = {key_of(entry): entry for output in outputs for entry in output.entries or ()}
+    return [entries[key] for key in sorted(aliases, key=score, reverse=True)]
 
 
 def _catalog_of(case: Case) -> str | int:

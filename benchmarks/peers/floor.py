@@ -2,8 +2,8 @@
 
 Each prompt token goes through the layers once, and each beam once a step. The output head runs
 only on rows that need logits. In an encoder-decoder, the prompt's layers are the encoder and
-cross-attention's keys and values, and the decoder starts from one token. It shares no code with
-Hornbeam.
+cross-attention's keys and values, and the decoder starts from one token. Of Hornbeam's code, it has
+only the module that lets transformers load a deeper T5.
 """
 
 import re
@@ -12,6 +12,8 @@ from functools import lru_cache
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+import hornbeam.engine.model.deep_t5  # noqa: F401
 
 from ..method import Load
 

@@ -10,6 +10,8 @@ from statistics import median
 import numpy as np
 from transformers import LlamaConfig, T5Config
 
+from hornbeam.engine.model.deep_t5 import DeepT5Config
+
 from ..library import Library, load_library
 from ..method import Load, Run, Timing
 from ..models import CODES, TINY, random_ids, save_random_model
@@ -23,19 +25,14 @@ _FIRST_CODE = 4
 _PEER_BATCH = 16  # requests that the floor and CTranslate2 take at a time
 _ALONE = 15  # requests that are timed one by one
 _TOKENS = {"vocab_size": _FIRST_CODE + _LEVELS * CODES, "eos_token_id": 0, "pad_token_id": 0}
+_T5 = {"d_model": 128, "num_layers": 4, "num_heads": 6, "d_kv": 64, "d_ff": 1024}
+_SEPARATOR = 2  # GRID's follows every item
 MODELS = {
-    "tiger": T5Config(
-        d_model=128,
-        num_layers=4,
-        num_heads=6,
-        d_kv=64,
-        d_ff=1024,
-        decoder_start_token_id=0,
-        **_TOKENS,
-    ),
+    "tiger": T5Config(decoder_start_token_id=0, **_T5, **_TOKENS),
+    "grid": DeepT5Config(decoder_start_token_id=0, feed_forward_layers=3, **_T5, **_TOKENS),
     "tiny": LlamaConfig(**TINY, **_TOKENS),
 }
-_MOST_OVER_FLOOR = {"tiger": 1.3, "tiny": 1.6}
+_MOST_OVER_FLOOR = {"tiger": 1.3, "grid": 1.5, "tiny": 1.6}
 CASES = {f"{name}-{width}": (name, width) for name in MODELS for width in (20, 100)}
 
 _random = np.random.default_rng(0)
@@ -59,8 +56,9 @@ def recommenders(run: Run) -> Iterator[Table]:
         model = save_random_model(name, config)
         with ExitStack() as stack:
             peers = {"Floor": stack.enter_context(start("floor", model, "float32"))}
-            # Given a decoder, CTranslate2 computes the prompt again for every beam.
-            if config.is_encoder_decoder and "ctranslate2" in run.peers:
+            # Given a decoder, CTranslate2 computes the prompt again for every beam. It has
+            # no deeper feed-forward block.
+            if name == "tiger" and "ctranslate2" in run.peers:
                 peer = stack.enter_context(start("ctranslate2", model, "float32", run.patience))
                 peers["CTranslate2"] = peer
             library = stack.enter_context(load_library(model))
@@ -75,9 +73,9 @@ def recommenders(run: Run) -> Iterator[Table]:
             theirs = {who: partial(_time_peer, peer) for who, peer in peers.items()}
             count = run.sized(_REQUESTS)
             for case, width in widths.items():
-                timings = run.race(partial(_draw, items, count, width), ours | theirs)
+                timings = run.race(partial(_draw, name, items, count, width), ours | theirs)
                 rates.append({"Requests a second": case} | _rates(timings, count, name))
-                alone = [_draw(items, 1, width) for _ in range(_ALONE)]
+                alone = [_draw(name, items, 1, width) for _ in range(_ALONE)]
                 times = {who: median(time(c).seconds for c in alone) for who, time in ours.items()}
                 latencies.append({"ms": case} | {who: 1000 * s for who, s in times.items()})
     method = (
@@ -90,12 +88,17 @@ def recommenders(run: Run) -> Iterator[Table]:
     yield Table("One recommendation alone", f"The median of {_ALONE} requests.", latencies)
 
 
-def _draw(items: np.ndarray, count: int, width: int) -> _Customers:
+def _draw(model: str, items: np.ndarray, count: int, width: int) -> _Customers:
     histories = [_random.choice(len(items), _HISTORY, replace=False) for _ in range(count)]
+    rule = "level" if model == "grid" else "vocabulary"
+    if model == "grid":
+        items = np.pad(items, [(0, 0), (0, 1)], constant_values=_SEPARATOR)
     prompts = [items[history].ravel().tolist() for history in histories]
     requests = [
         {"prompt": prompt, "beam_width": width, "n": _OUTPUTS}
-        | processor("catalog", name="items", end="none", exclude=history.tolist())
+        | processor(
+            "catalog", name="items", end="none", softmax_over=rule, exclude=history.tolist()
+        )
         for prompt, history in zip(prompts, histories, strict=True)
     ]
     return _Customers(requests, Load(prompts, width, _LEVELS, _OUTPUTS, _PEER_BATCH))

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from ..catalog.store import Catalogs
+from ..inputs.history import HistoryReader
 from ..inputs.ranking import catalog_spec
 from ..params import AnyPrompt, Chat, History, Params, RankParams
 from ..plain import text_size
@@ -49,14 +50,21 @@ def cost_of(
     params: Params | RankParams,
     vocabulary: Vocabulary,
     catalogs: Catalogs,
+    histories: HistoryReader,
 ) -> Cost:
+    def is_small(prompt: AnyPrompt) -> bool:
+        if isinstance(prompt, History):
+            return histories.is_quick(prompt, params, catalogs)
+        return not isinstance(prompt, str | Chat) and len(prompt) <= _SMALL_PROMPT
+
     fields = _fields(params, catalogs)
     if fields.scans_catalog:
         return Cost(HEAVY)
     processors = [(kind_of(spec), arguments_of(spec)) for spec in fields.specs]
     if (
         len(prompts) == 1
-        and _is_small(prompts[0], params.cache_salt)
+        and is_small(prompts[0])
+        and len(params.cache_salt or "") <= _SMALL_PROMPT
         and not (fields.stops or any(fields.others))
         and all(len(numbers) <= _SMALL_LIST for numbers in fields.numbers)
         and fields.hashed <= _SMALL_PROMPT
@@ -86,12 +94,6 @@ def _fields(params: Params | RankParams, catalogs: Catalogs) -> _Fields:
     scans = named is not None and (reads_column or not named.is_ready_to_rank)
     hashed = sum(map(_prompt_size, params.baseline or ()))
     return _Fields([catalog_spec(params)], [params.boost], scans_catalog=scans, hashed=hashed)
-
-
-def _is_small(prompt: AnyPrompt, salt: str | None) -> bool:
-    if isinstance(prompt, str | Chat | History):
-        return False
-    return max(len(prompt), len(salt or "")) <= _SMALL_PROMPT
 
 
 def _prompt_size(prompt: AnyPrompt) -> int:

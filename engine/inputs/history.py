@@ -3,11 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from functools import cache
 
 import numpy as np
 
-from ..arrays import Ints
 from ..catalog.catalog import Catalog
 from ..catalog.entries.rows import name_of
 from ..catalog.store import Catalogs
@@ -22,6 +21,7 @@ from .prompt_format import PromptFormat
 from .prompts import PromptReader
 from .ranking import catalog_spec
 
+_FEW_IDS = 256
 _USUAL_ITEMS = 32  # A history of up to so many that fits is measured only once.
 
 
@@ -47,6 +47,13 @@ class HistoryReader:
         self._format = PromptFormat(recommender, resources.model.vocabulary)
         self._most_items, self._prompts = recommender.history_items, prompts
 
+    def is_quick(self, history: History, params: Params | RankParams, catalogs: Catalogs) -> bool:
+        """Returns whether reading it takes less time than a hop to another thread."""
+        name = _catalog_arguments(params).get("name")
+        catalog = catalogs.versions.get(name) if isinstance(name, str) else None
+        has_no_text = catalog is not None and not catalog.has_text
+        return has_no_text and self._format.skips_tokenizer and len(history.ids) <= _FEW_IDS
+
     def read(
         self, history: History, params: Params | RankParams, catalogs: Catalogs
     ) -> ReadHistory:
@@ -63,7 +70,8 @@ class HistoryReader:
                 "history",
             )
         catalog = catalogs.get(name)
-        entries, known, unknown = _look_up(history.ids, catalog)
+        known = _first_entries(history.ids, catalog)
+        unknown = [id for id in dict.fromkeys(history.ids) if id not in known]
         if unknown and not (params.skip_unknown and known):
             advice = (
                 "It has none of them." if params.skip_unknown else "skip_unknown leaves it out."
@@ -72,8 +80,10 @@ class HistoryReader:
             raise InvalidRequest(f"{message} {advice}", "history")
 
         room = self._room(params, catalog, args.get("end", "auto"))
-        newest = catalog.contents(entries[-min(room, self._most_items or room) :])
+        entries = [known[id] for id in history.ids if id in known]
+        newest = catalog.contents(np.array(entries[-min(room, self._most_items or room) :]))
 
+        @cache
         def prompt(count: int) -> Prompt:
             return self._format.prompt(newest[-count:], params.add_special_tokens is not False)
 
@@ -81,7 +91,7 @@ class HistoryReader:
         types = set(map(type, history.ids))
         return ReadHistory(
             prompt(count),
-            _excluding(params, known) if params.exclude_history else params,
+            _excluding(params, list(known)) if params.exclude_history else params,
             catalogs.pinned(name, catalog),
             SentIds(
                 types.pop() if named and len(types) == 1 else None,
@@ -107,19 +117,12 @@ def _catalog_arguments(params: Params | RankParams) -> Arguments:
     return {} if at is None else arguments_of(params.logits_processors[at])
 
 
-def _look_up(
-    ids: Sequence[int | str], catalog: Catalog
-) -> tuple[Ints, list[int | str], list[int | str]]:
-    """Returns an entry for each known id, those ids, and the others. Of aliases, the first."""
-    names = list(map(name_of, ids))
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    owners, entries = catalog.entries.locate(list(numbers))
-    first = np.full(len(numbers), lacking := len(catalog.entries.rows))
-    np.minimum.at(first, owners, entries)
-    found = first[list(map(numbers.__getitem__, names))]
-    is_known = found != lacking
-    unknown = list(dict.fromkeys(compress(ids, ~is_known)))
-    return found[is_known], list(dict.fromkeys(compress(ids, is_known))), unknown
+def _first_entries(ids: Sequence[int | str], catalog: Catalog) -> dict[int | str, int]:
+    """Maps each id that the catalog has to its entry. Of aliases, that is the first."""
+    distinct = list(dict.fromkeys(ids))
+    owners, entries = catalog.entries.locate(list(map(name_of, distinct)))
+    pairs = sorted(zip(entries.tolist(), owners.tolist(), strict=True), reverse=True)
+    return {distinct[owner]: entry for entry, owner in pairs}
 
 
 def _most(fits: Callable[[int], bool], count: int) -> int:

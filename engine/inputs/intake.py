@@ -34,7 +34,7 @@ class Intake:
     def __init__(self, resources: Resources, recommender: Recommender) -> None:
         self._resources, self._vocabulary = resources, resources.model.vocabulary
         self._prompts = PromptReader(resources.model, resources.slots.capacity)
-        self._histories = HistoryReader(resources, recommender, self._prompts)
+        self.histories = HistoryReader(resources, recommender, self._prompts)
         self._numbers, self._plain_start = count(1), OutputStart(lead=self._vocabulary.lead)
 
     def prepare(
@@ -54,7 +54,7 @@ class Intake:
         if len(prompts) > 1:  # Each history has exclusions of its own, so they share no builder.
             return [self.prepare([prompt], params, tenant, checkpoint)[0] for prompt in prompts]
         assert isinstance(prompts[0], History)
-        read = self._histories.read(prompts[0], params, catalogs)
+        read = self.histories.read(prompts[0], params, catalogs)
         builder = self._builder(read.params, 1, checkpoint)
         [request] = self._prepare(builder, [read.prompt], read.catalogs, tenant, checkpoint)
         request.sent_ids = read.ids
@@ -79,7 +79,7 @@ class Intake:
                 if isinstance(prompt := params.baseline[at], History):
                     if params.catalog is None:
                         raise InvalidRequest("A history needs catalog here, not candidates.")
-                    prompt = self._histories.read(prompt, builder.params, catalogs).prompt
+                    prompt = self.histories.read(prompt, builder.params, catalogs).prompt
                 [requests[at]] = self._prepare(builder, [prompt], catalogs, tenant, checkpoint)
             except InvalidRequest as error:
                 raise InvalidRequest(f"baseline[{at}]: {error.message}", "baseline") from error

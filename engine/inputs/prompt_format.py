@@ -11,24 +11,43 @@ from ..tokenizer.vocabulary import Vocabulary
 
 
 class PromptFormat:
+    """The prompt is the template's text, with the items' texts or token names in it.
+
+    Items that are tokens skip the tokenizer where that changes nothing, which is several times
+    faster. So do those whose tokens it could not find in a text, since they are no added tokens.
+    """
+
     def __init__(self, recommender: Recommender, vocabulary: Vocabulary) -> None:
         self._recommender, self._vocabulary = recommender, vocabulary
+        self.skips_tokenizer = vocabulary.tokenizer is None or self._are_alike()  # for all tokens
 
     def prompt(self, items: Sequence[Content], add_special_tokens: bool = True) -> Prompt:
-        """Returns text, unless the tokenizer could not find the items' tokens in it again."""
-        recommender, vocabulary = self._recommender, self._vocabulary
-        as_tokens = [item for item in items if isinstance(item, list)]
-        has_only_added = vocabulary.added.issuperset(chain.from_iterable(as_tokens))
-        if has_only_added or len(as_tokens) < len(items) or not vocabulary.shares_ids:
-            texts = (
-                it if isinstance(it, str) else "".join(map(vocabulary.name, it)) for it in items
-            )
-            return recommender.template.replace("{}", recommender.separator.join(texts))
+        tokens, vocabulary = [item for item in items if isinstance(item, list)], self._vocabulary
+        if len(tokens) < len(items) or not vocabulary.shares_ids:
+            return self._as_text(items)
+        if self.skips_tokenizer or not vocabulary.added.issuperset(chain.from_iterable(tokens)):
+            return self._as_tokens(tokens, add_special_tokens)
+        return self._as_text(items)
+
+    def _as_text(self, items: Sequence[Content]) -> str:
+        recommender, name = self._recommender, self._vocabulary.name
+        texts = (item if isinstance(item, str) else "".join(map(name, item)) for item in items)
+        return recommender.template.replace("{}", recommender.separator.join(texts))
+
+    def _as_tokens(self, items: Sequence[list[int]], add_special_tokens: bool) -> list[int]:
         start, before, between, after, end = self._parts
         tokens = [*start * add_special_tokens, *before]
-        for number, item in enumerate(as_tokens):
-            tokens += [*(between if number else ()), *item, *recommender.after_item]
+        for number, item in enumerate(items):
+            tokens += [*(between if number else ()), *item, *self._recommender.after_item]
         return [*tokens, *after, *end * add_special_tokens]
+
+    def _are_alike(self) -> bool:
+        """Whether both ways give the same tokens. Some tokenizers put a space beside a marker."""
+        markers = sorted(self._vocabulary.markers.ids.values())
+        if not (markers and self._vocabulary.shares_ids):
+            return False
+        items = [markers[:2], markers[-2:], markers[:2]]
+        return self._as_tokens(items, True) == self._vocabulary.encode_prompt(self._as_text(items))
 
     @cached_property
     def _parts(self) -> list[list[int]]:

@@ -5,6 +5,7 @@ import numpy as np
 ITEMS = 100_000
 CODES = 64  # An item's id is three codes: its department, its shelf, and its place there.
 LEVELS = 3
+TOKEN_NAMES = [f"<{level}_{code}>" for level in "abc" for code in range(CODES)]
 
 
 class Shop:
@@ -23,6 +24,11 @@ class Shop:
         sales = appeal[0, department, shelf] * appeal[1, shelf, place]
         # Items are sorted by department, so this rises by exactly 1 across each department.
         self._cumulative = np.cumsum(sales / np.bincount(department, sales)[department])
+
+    def stock(self) -> list[tuple[int, float, bool]]:
+        """Each item's number, its price, and whether it is in stock."""
+        prices, is_there = self._random.lognormal(3, 1, ITEMS), self._random.random(ITEMS) < 0.8
+        return list(zip(range(ITEMS), prices.round(2).tolist(), is_there.tolist(), strict=True))
 
     def histories(self, customers: int, length: int) -> np.ndarray:
         """[customers, length] item numbers. Nobody buys an item twice."""

@@ -15,6 +15,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.deploy.local_ray import local_ray
 from tests.server import events, serve, wait_for
 from tests.tiny import save_model
 
@@ -53,14 +54,7 @@ def cluster(model, storage, tmp_path_factory):
     if storage == "folder":
         config["applications"][0]["args"]["catalog_dir"] = str(home / "catalogs")
     (home / "serve.yaml").write_text(yaml.safe_dump(config))
-    # Without this file Ray asks the clouds' metadata servers where it runs, usage stats or not.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    env = {
-        "HOME": str(home),
-        "RAY_ADDRESS": "local",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, the node is then 127.0.0.1.
-        "RAY_worker_niceness": "0",  # Else a busy machine starves the replicas.
+    env = local_ray(home) | {
         "HORNBEAM_API_KEY": "key",
         "HORNBEAM_ADMIN_KEY": "admin",
     }

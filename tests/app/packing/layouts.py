@@ -21,6 +21,7 @@ from transformers.models.t5.modeling_t5 import T5ForConditionalGeneration, T5Sta
 
 from tests.tiny import EOS, make_tokenizer, save_model
 
+FORMAT_1 = Path(__file__).with_name("format_1")  # "GRID" below, packed for three items
 LEVELS, SIZE, COUNT = 3, 8, 40
 # The last level has only half its codebook in use.
 CODES = np.stack(

@@ -3,7 +3,6 @@ import logging
 import pickle
 import re
 import shutil
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -14,10 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from hornbeam.engine import Engine, History, HornbeamError, Options, Params, RankParams
 from tests.app.commands import hornbeam
-from tests.app.packing.layouts import CODES, COUNT, LAYOUTS, LEVELS, SIZE, names, save
+from tests.app.packing.layouts import CODES, COUNT, FORMAT_1, LAYOUTS, LEVELS, SIZE, names, save
 
 ROWS = [17, 4, 23, 4]
-FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ def test_an_attribute_changes_its_kind_only_if_no_old_value_is_left(engine):
         ([{"id": 1, "text": "Lyon"}], ["x", "1"], r"delete\[1\] names '1', which upsert has too"),
         ([], [None], r"delete\[0\] is None"),
         ([], "NY", "must be a list"),
-        ("Lyon", [], "upsert is 'Lyon'"),
+        (b"Lyon", [], "upsert is b'Lyon'"),
         ([], [1, "NY", "the thing", [40, 41]], "would leave no entry"),
     ],
 )

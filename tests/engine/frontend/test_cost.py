@@ -121,12 +121,14 @@ def test_the_prefix_cache_keeps_only_a_digest_of_a_salt(engine):
 
 
 def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(engine):
+    parts = engine.vocabulary, engine.catalogs, engine._intake.histories
+
     def cost(**args):
         params = Params(logits_processors=[spec("catalog", **args)])
-        return cost_of([[5, 6]], params, engine.vocabulary, engine.catalogs)
+        return cost_of([[5, 6]], params, *parts)
 
     def ranking(**fields):
-        return cost_of([[5]], RankParams(catalog="a", **fields), engine.vocabulary, engine.catalogs)
+        return cost_of([[5]], RankParams(catalog="a", **fields), *parts)
 
     assert cost(name="a", exclude=[1, "b"]) is FREE
     for args in {"entries": ["a"]}, {"name": "a", "filter": {}}, {"exclude": [1] * 1000}:
