@@ -24,17 +24,18 @@ logprobs logits_processors repetition_penalty presence_penalty frequency_penalty
 allowed_token_ids prediction cache_salt trace stream skip_special_tokens constrain_after
 max_free_tokens stochastic_beams {PROMPT}"""
 CHAT = "messages add_generation_prompt continue_final_message chat_template_kwargs"
+HISTORY = "history skip_unknown exclude_history"
 OPENAI = """num_beams use_beam_search best_of response_format structured_outputs stream_options user
 metadata"""
 FIELDS = {
-    "GenerateRequest": f"{SEARCH} {CHAT} prompt prompt_logprobs",
+    "GenerateRequest": f"{SEARCH} {CHAT} prompt prompt_logprobs {HISTORY}",
     "CompletionRequest": f"{SEARCH} {OPENAI} prompt echo",
     "ChatRequest": f"{SEARCH} {OPENAI} {CHAT} max_completion_tokens top_logprobs tools tool_choice",
     "TokenizeRequest": f"{CHAT} model prompt tools add_special_tokens return_token_strs",
     "CatalogUpload": "entries prefixes skip_unspellable",
-    "CatalogPatch": "upsert delete",
+    "CatalogPatch": "upsert delete skip_unknown",
     "RankRequest": f"""{CHAT} {PROMPT} model prompt cache_salt catalog candidates n prefix include
-    exclude filter end length_penalty boost max_rows""",
+    exclude filter end length_penalty boost max_rows {HISTORY}""",
     "RankResponse": "id model results proven mass end usage catalog_version warning",
     "RankedEntry": "entry text token_ids logprob score probability attributes",
     "RankUsage": "prompt_tokens cached_tokens rows passes",
@@ -54,14 +55,16 @@ FLAGS = {
     "generate": f"{ENGINE_FLAGS} json chat beam-width n max-tokens logits-processors",
     "rank": f"{ENGINE_FLAGS} json chat candidates n end filter boost",
     "batch": f"{ENGINE_FLAGS} concurrency template beam-width candidates chat rank resume strict",
-    "eval": f"{ENGINE_FLAGS} widths k json plot strict rank",
+    "eval": f"{ENGINE_FLAGS} widths k json plot strict rank against out attributes",
+    "pack": """ids history-items template separator softmax-over level-tokens first-code-token
+    codebook-size first-id""",
 }
 METRICS = """requests_running requests_waiting cache_tokens cache_tokens_used forward_passes_total
 preemptions_total cached_tokens_total drafted_tokens_total accepted_tokens_total errors_total
 queue_seconds_bucket first_token_seconds_bucket request_seconds_bucket batch_rows_bucket
 beam_width_bucket"""
 EXPORTS = """Chat Engine HornbeamError Options Output Params Progress RankParams RankResult Result
-to_dataframe"""
+to_dataframe History"""
 CALLS = "generate stream rank generate_sync rank_sync generate_many rank_many"
 ARGUMENTS = {
     "catalog": "name entries prefix end include exclude filter skip_unspellable",

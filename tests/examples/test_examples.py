@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,12 @@ from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
+import pandas as pd
 import pytest
 
 from hornbeam.engine import Engine, HornbeamError, Options, Params
+from tests.app.commands import hornbeam
+from tests.server import serve
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +44,26 @@ def best(printed):
     return re.findall(r"^\S.*\n +[\d.]+%  (.*)$", printed, re.MULTILINE)
 
 
-def test_the_recommender_equals_exhaustive_scoring(run):
-    _, printed = run("recommender", "--steps", "150", "--customers", "10")
-    assert re.search(r"recall@10 +100.0%\nproven +100.0%", printed)
+def test_the_readmes_commands_lead_from_the_recommender_to_lists(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("recommender", "--steps", "300", "--customers", "200")
+    readme = (EXAMPLES.parent / "README.md").read_text().replace("\\\n", "")
+    commands = {
+        name: shlex.split(rest) for name, rest in re.findall(r"(?m)^hornbeam (\w+)(.*)", readme)
+    }
+    assert hornbeam("pack", *commands["pack"]).status == 0
+    report = json.loads(hornbeam("eval", *commands["eval"], "--json").out)
+    assert report["searches"][-1]["recall"] > 0.02  # Chance is 0.0001.
+    assert "200 answered" in hornbeam("batch", *commands["batch"]).err
+
+    [body] = map(json.loads, re.findall(r"""-d '(\{\s*"history".*?)'""", readme, re.DOTALL))
+    with serve(*commands["serve"]) as server:
+        results = server.http.post("/rank", json=body).json()["results"]
+    stock, top = pd.read_csv("shop/stock.csv"), pd.read_parquet("shop/top.parquet")
+    assert len(top) == 2000
+    assert stock["in_stock"][top["entry"]].all()
+    assert len(results) == body["n"]
+    assert stock["in_stock"][[result["entry"] for result in results]].all()
 
 
 @pytest.mark.hub

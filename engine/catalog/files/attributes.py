@@ -60,8 +60,9 @@ def read_attributes(path: Path) -> AttributeRows:
 def _read_objects(path: Path) -> tuple[list[str], list[dict[str, Any]]]:
     places, objects = [], []
     for place, item in read_items(path):
-        if not isinstance(item, dict):
-            raise error_at(path, place, f"{quote(item)} is no object of attributes")
+        # A mapping's list is read as an entry's tokens.
+        if not isinstance(item, dict) or item.keys() in ({"id", "tokens"}, {"id", "token_ids"}):
+            raise error_at(path, place, "it is no object of attributes")
         inner = item.pop("attributes") if isinstance(item.get("attributes"), dict) else {}
         places.append(place)
         objects.append(inner | item)
