@@ -14,13 +14,13 @@ from ..engine.errors import InvalidRequest, LoadError, quote
 from ..engine.plain import whole
 from ..engine.tables import cells
 from ..engine.tables.files import error_at, read_json
-from ..engine.tables.names import normalized, one_of
+from ..engine.tables.names import ITEM_SYNONYMS, normalized, one_of
 from ..engine.tables.table import Table
 from .terminal import note
 
 USERS = ("user", "user_id", "userid", "uid", "customer", "customer_id", "reviewerid")
-ITEMS = ("item", "item_id", "itemid", "product", "product_id", "pid", "movieid", "asin", "sku")
-_TIME = re.compile(r"(.*_)?(timestamp|date|datetime)|(event_|unixreview)?time|time_ms|ts|.*_at")
+_TIMES = ("time", "timestamp", "ts", "time_ms", "unixreviewtime")
+_MAY_BE_TIME = re.compile(r"(?!watch|play|dwell|read).*(time|timestamp|date|_at)")  # no duration
 
 
 class Customer(NamedTuple):
@@ -38,15 +38,15 @@ def read_mapping(path: Path) -> Iterator[Customer]:
 
 def has_interactions(table: Table) -> bool:
     names = set(map(normalized, table.names))
-    return not (names.isdisjoint(USERS) or names.isdisjoint(ITEMS))
+    return not (names.isdisjoint(USERS) or names.isdisjoint(ITEM_SYNONYMS))
 
 
 def read_table(table: Table) -> Iterator[Customer]:
     """Customers come in the order of their first rows. Rows of one time keep the file's order."""
-    times = [normalized(name) for name in table.names if _TIME.fullmatch(normalized(name))]
+    times = list(filter(_MAY_BE_TIME.fullmatch, map(normalized, table.names)))
     try:
-        user, item = one_of(table.names, USERS, "user"), one_of(table.names, ITEMS, "item")
-        time = one_of(table.names, times, "time")
+        user, item = one_of(table.names, USERS, "user"), one_of(table.names, ITEM_SYNONYMS, "item")
+        time = one_of(table.names, _TIMES, "time") or one_of(table.names, times, "time")
     except InvalidRequest as error:
         raise LoadError(f"{table.path}: {error.message}") from error
     assert user and item
@@ -67,17 +67,16 @@ def read_table(table: Table) -> Iterator[Customer]:
 
 def _encoded(table: Table, name: str) -> Any:
     """Returns a column of ids as a dictionary array, numbered in order of appearance."""
-    column = _filled(table, name, table.read(name, cells.ids))
-    if pa.types.is_nested(column.type):
-        raise LoadError(
-            f"{table.path}: the column {quote(name)} holds {column.type}. Give each item a row, or "
-            "name a column of lists history."
-        )
-    return column.dictionary_encode()
+    return _filled(table, name, table.read(name, cells.ids)).dictionary_encode()
 
 
 def _times(table: Table, name: str) -> Ints:
-    column = _filled(table, name, table.values(name))
+    column = _filled(table, name, table.read(name))
+    if column.type in (pa.string(), pa.large_string()):
+        try:  # Nanoseconds since 1970 are too large for the doubles of `values`.
+            column = column.cast(pa.int64())
+        except pa.ArrowInvalid:
+            column = _filled(table, name, table.values(name))
     if column.type in (pa.string(), pa.large_string()):
         column = cells.instants(column.cast(pa.large_string()))
         if (row := pc.index(column.is_null(), True).as_py()) >= 0:
@@ -89,6 +88,11 @@ def _times(table: Table, name: str) -> Ints:
 
 
 def _filled(table: Table, name: str, column: Any) -> Any:
+    if pa.types.is_nested(column.type):
+        raise LoadError(
+            f"{table.path}: the column {quote(name)} holds {column.type}. Give each item a row, or "
+            "name a column of lists of items history."
+        )
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
         raise error_at(table.path, table.place(row), f"the column {quote(name)} is empty")

@@ -80,7 +80,7 @@ class RequestFile:
         self.defaults = replace(
             defaults, template=template and PLACEHOLDER.sub("{}", template), is_filled=True
         )
-        return read_rows(table, template, self._own)
+        return read_rows(table, defaults, self._own)
 
     def _requests_of(self, customers: Iterable["Customer"]) -> Iterator[tuple[int, str]]:
         """`eval` holds out each customer's last item."""
@@ -109,4 +109,4 @@ def _maps_customers_to_items(path: Path) -> bool:
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     opening = _OPENS_WITH_A_LIST.match("".join(row for _, row in islice(nonblank_lines(path), 4)))
-    return opening is not None and opening[1] not in {*FIELDS, "expected"}
+    return opening is not None and opening[1] not in {*FIELDS, "id", "expected"}

@@ -11,13 +11,13 @@ from pydantic_core import to_json
 from ..engine.errors import InvalidRequest, LoadError, quote
 from ..engine.plain import whole
 from ..engine.tables import cells
-from ..engine.tables.delimited import Expected
+from ..engine.tables.delimited import SEPARATORS, Expected, read_header
 from ..engine.tables.files import error_at
-from ..engine.tables.names import id_column, normalized, one_of
+from ..engine.tables.names import ITEM_SYNONYMS, id_column, normalized, one_of
 from ..engine.tables.table import Table, is_key
 from .defaults import FIELDS, Defaults
 from .flags import ENTRY_LISTS, LIST_OF_PROMPTS, is_free_text, read_value
-from .interactions import ITEMS, USERS, has_interactions
+from .interactions import USERS, has_interactions
 
 _PROMPTS, _OTHER_PROMPTS = ("prompt", "text"), ("messages", "history")
 PLACEHOLDER = re.compile(r"\{((?:[^\W\d][\w -]*)?)\}")  # Other braces, such as JSON's, are text.
@@ -28,21 +28,26 @@ def open_table(path: Path, template: str | None, own: str) -> Table:
     if not (placeholders := PLACEHOLDER.findall("{}" if template is None else template)):
         raise LoadError("--template needs {} or {column} where each row's text goes.")
     named = set(map(normalized, filter(None, placeholders))) | ({own} - {"id"})
-    return Table.open(path, Expected({*_PROMPTS, *_OTHER_PROMPTS, *named, *USERS, *ITEMS}))
+    names = {*_PROMPTS, *_OTHER_PROMPTS, *named}
+    header = read_header(path, Expected(names)) if path.suffix.lower() in SEPARATORS else names
+    if names.isdisjoint(map(normalized, header)):  # Among prompts, "user" is only a word.
+        names = {*USERS, *ITEM_SYNONYMS}
+    return Table.open(path, Expected(names))
 
 
 def holds_requests(table: Table, defaults: Defaults) -> bool:
-    """False if its rows are interactions. To a recommender, their `text` is only a review."""
-    prompts = {"prompt", *_OTHER_PROMPTS, *["text"] * (not defaults.recommends)}
+    """False if its rows are interactions."""
+    prompts = {*_sure_prompts(defaults), *_OTHER_PROMPTS}
     has_prompts = defaults.template is not None or prompts & set(map(normalized, table.names))
     return bool(has_prompts) or not has_interactions(table)
 
 
-def read_rows(table: Table, template: str | None, own: str) -> Iterator[tuple[int, str]]:
+def read_rows(table: Table, defaults: Defaults, own: str) -> Iterator[tuple[int, str]]:
     """Yields (line number, JSON) for each row."""
+    template = defaults.template
     parts = PLACEHOLDER.split("{}" if template is None else template)  # text, a name, text, …
     try:
-        columns = dict(_read_columns(table, parts, own))
+        columns = dict(_read_columns(table, parts, own, defaults))
     except InvalidRequest as error:
         raise LoadError(f"{table.path}: {error.message}") from error
     numbers = range(1, len(table.columns) + 1) if table.lines is None else table.lines.tolist()
@@ -51,7 +56,14 @@ def read_rows(table: Table, template: str | None, own: str) -> Iterator[tuple[in
         yield number, to_json(dict(zip(columns, row, strict=True)), inf_nan_mode="null").decode()
 
 
-def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[str, list[Any]]]:
+def _sure_prompts(defaults: Defaults) -> tuple[str, ...]:
+    """To a recommender, a `text` beside items is only a review."""
+    return ("prompt",) if defaults.recommends else _PROMPTS
+
+
+def _read_columns(
+    table: Table, parts: list[str], own: str, defaults: Defaults
+) -> Iterator[tuple[str, list[Any]]]:
     """Yields each request field with its value for every row.
 
     A column that is named after a field sets it, unless the template uses that column. Other
@@ -60,12 +72,12 @@ def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[st
     by_field = {normalized(name): name for name in table.names}
     is_bare = parts == ["", "", ""]
     sources = []
-    has_history = "history" in by_field and "prompt" not in by_field
+    has_history = "history" in by_field and by_field.keys().isdisjoint(_sure_prompts(defaults))
     if not (is_bare and ("messages" in by_field or has_history)):
         sources = [_source(table, placeholder) for placeholder in parts[1::2]]
         prompts = table.read(sources[0]).to_pylist() if is_bare else None
         yield "prompt", prompts or _fill(table, parts[::2], sources)
-    if own == "id" and (name := id_column(table.names, lambda n: is_key(table.columns[n]))):
+    if name := _id_column(table, has_history, may_guess=own == "id"):
         yield "id", list(map(whole, table.read(name, cells.ids).to_pylist()))
     for field, name in by_field.items():
         # Beside a prompt, a column such as a chat's history is no field.
@@ -75,6 +87,14 @@ def _read_columns(table: Table, parts: list[str], own: str) -> Iterator[tuple[st
             yield field, _each(table, name, table.read(name, cells.id_lists), _whole_ids)
         elif field in FIELDS and (field != "baseline" or _holds_lists(table, name)):
             yield field, _read_field(table, name, field)
+
+
+def _id_column(table: Table, has_history: bool, may_guess: bool) -> str | None:
+    name = one_of(table.names, ["id"], "id")
+    name = name or (one_of(table.names, USERS, "id") if has_history else None)
+    return name or (
+        id_column(table.names, lambda n: is_key(table.columns[n])) if may_guess else None
+    )
 
 
 def _holds_lists(table: Table, name: str) -> bool:

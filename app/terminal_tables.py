@@ -41,10 +41,12 @@ def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
         yield _searches_table(evaluation, k)
     if evaluation.comparisons:
         named = [(each.rule, each) for each in evaluation.comparisons]
-        yield _differences_table("rule", "minus exact", named)
+        yield _differences_table("rule", "minus exact", named, evaluation.cases)
     if evaluation.against:
         named_models = [(each.model, each) for each in evaluation.against]
-        yield _differences_table("against", "MODEL's gain", named_models)
+        yield _differences_table(
+            "against", "MODEL's gain", named_models, evaluation.against[0].cases
+        )
 
 
 def _searches_table(evaluation: Evaluation, k: int) -> Table:
@@ -67,10 +69,10 @@ def _searches_table(evaluation: Evaluation, k: int) -> Table:
 
 
 def _differences_table(
-    kind: str, difference: str, named: Iterable[tuple[str, Comparison | Against]]
+    kind: str, difference: str, named: Iterable[tuple[str, Comparison | Against]], cases: int
 ) -> Table:
     columns = _numbers(kind, "measure", difference, "95% interval")
-    caption = "Paired by case. An interval that holds 0 shows no difference."
+    caption = f"Paired over {counted(cases, 'case')}. An interval that holds 0 shows no difference."
     table = Table(*columns, caption=caption, caption_justify="left", box=None, padding=(0, 2))
     for name, paired in named:
         for measure in Quality._fields:

@@ -32,6 +32,8 @@ class Recommender:
         convert_fields(self, error=LoadError)
         if self.template.count("{}") != 1:
             raise LoadError("--template needs one {} where the history goes.")
+        if any("\ud800" <= char <= "\udfff" for char in self.template + self.separator):
+            raise LoadError("--template and --separator must be UTF-8 text.")
         if self.history_items is not None and self.history_items < 1:
             raise LoadError("--history-items must be at least 1.")
         if self.softmax_over not in (rules := get_args(SoftmaxOver)):

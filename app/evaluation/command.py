@@ -52,6 +52,8 @@ class EvalRun:
         for case in cases:
             for message in case.problems:
                 note(f"{file.place(case.line, case.id)}: {message}")
+        if any(run.lists.keys().isdisjoint(runs.exact.lists) for run in runs.against):
+            raise LoadError(f"No case could be ranked by both MODEL and {self.against}.")
         if self.out:
             self._write(runs, cases, self.out)
         return summarize(runs, cases, self.ks), any(case.is_scored for case in cases)

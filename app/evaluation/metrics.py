@@ -79,6 +79,7 @@ class Against:
 
     model: str
     search: SearchMetrics
+    cases: int  # that both models ranked, and that are paired
     recall: Difference
     ndcg: Difference
     mrr: Difference

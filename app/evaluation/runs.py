@@ -66,14 +66,23 @@ class Runs:
 def summarize(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Evaluation:
     searches, comparisons, against = [], [], []
     for k in ks:
-        exact, own = _measure(runs.exact, runs.exact, cases, k)
-        searches += [exact, *(_measure(run, runs.exact, cases, k)[0] for run in runs.beams)]
+        searches += [_measure(run, runs.exact, cases, k) for run in (runs.exact, *runs.beams)]
         for run in runs.rules:
-            means, other = _measure(run, runs.exact, cases, k)
-            comparisons.append(Comparison(run.name, means, *map(paired_difference, other, own)))
+            gains = map(
+                paired_difference, _qualities(run, cases, k), _qualities(runs.exact, cases, k)
+            )
+            comparisons.append(Comparison(run.name, _measure(run, runs.exact, cases, k), *gains))
         for run in runs.against:
-            means, other = _measure(run, runs.exact, cases, k)
-            against.append(Against(run.name, means, *map(paired_difference, own, other)))
+            # A case that a model refuses, as for an item that it lacks, says nothing of its skill.
+            both = [
+                case for case in cases if case.line in run.lists and case.line in runs.exact.lists
+            ]
+            gains = map(
+                paired_difference, _qualities(runs.exact, both, k), _qualities(run, both, k)
+            )
+            against.append(
+                Against(run.name, _measure(run, runs.exact, cases, k), len(both), *gains)
+            )
     problems = [Problem(case.line, message) for case in cases for message in case.problems]
     return Evaluation(searches, comparisons, against, max(ks), len(cases), problems)
 
@@ -92,20 +101,19 @@ def case_rows(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Iterator[Json
             yield row | {"problem": " ".join(case.problems) or None}
 
 
-def _measure(
-    run: Run, exact: Run, cases: list[Case], k: int
-) -> tuple[SearchMetrics, list[Sequence[float]]]:
-    """Also returns every case's recall, then every one's NDCG, and then MRR.
+def _qualities(run: Run, cases: list[Case], k: int) -> list[Sequence[float]]:
+    """Returns every case's recall, then every one's NDCG, and then MRR."""
+    return list(zip(*(run.quality(case, k) for case in cases), strict=True))
 
-    Quality is averaged over all cases, and the rest over the cases that have an exact list.
-    """
-    qualities: list[Sequence[float]] = list(zip(*(run.quality(c, k) for c in cases), strict=True))
+
+def _measure(run: Run, exact: Run, cases: list[Case], k: int) -> SearchMetrics:
+    """Averages quality over all cases, and the rest over the cases that have an exact list."""
     agreement = proven = 0.0
     for case in cases:
         if case.line in exact.lists:
             best, found = exact.found(case).keys[:k], run.found(case)
             agreement += len(set(found.keys[:k]).intersection(best)) / max(1, len(best))
             proven += min(1, found.proven / max(1, len(best)))
-    (recall, ndcg, mrr), count = map(fmean, qualities), max(1, len(exact.lists))
+    (recall, ndcg, mrr), count = map(fmean, _qualities(run, cases, k)), max(1, len(exact.lists))
     shares = agreement / count, proven / count, run.rows / count
-    return SearchMetrics(run.width, k, recall, ndcg, mrr, *shares, run.seconds), qualities
+    return SearchMetrics(run.width, k, recall, ndcg, mrr, *shares, run.seconds)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -100,14 +100,22 @@ class CodeReader:
         return list(map(sorted, codebooks)) if all(codebooks) and are_apart else []
 
     def _as_token_ids(self, numbers: Ints) -> list[Reading]:
-        """Levels share their code numbers, but each has tokens of its own."""
-        levels = [np.unique(level) for level in numbers.T]
-        ranges = self._heads or [range(self._vocabulary.size)] * len(levels)
-        fits = len(ranges) == len(levels) and all(
-            int(level[0]) in tokens and int(level[-1]) in tokens
-            for level, tokens in zip(levels, ranges, strict=True)
-        )
-        are_apart = sum(map(len, levels)) == len(np.unique(numbers))
+        """Levels share their code numbers, but each has tokens of its own.
+
+        Codes with their level's offset added look much the same. They are told by tokens that are
+        special, are no codes, or lie in another level's share of the vocabulary.
+        """
+        levels, usable = [set(level.tolist()) for level in numbers.T], self._usable()
+        each, left_over = divmod(len(usable), len(levels))
+        shares: Sequence[Collection[int]] = [usable] * len(levels)
+        if self._heads:
+            shares = self._heads
+        elif any(len(patterns) == len(levels) for patterns in series(self._families)):
+            shares = [self._vocabulary.added] * len(levels)
+        elif self._vocabulary.tokenizer is None and not left_over:
+            shares = [usable[at * each : (at + 1) * each] for at in range(len(levels))]
+        fits = len(shares) == len(levels) and all(map(set.issubset, levels, shares))
+        are_apart = sum(map(len, levels)) == len(set().union(*levels))
         return [Reading(numbers, [], "the numbers are token ids")] if fits and are_apart else []
 
     def _as_codes(self, codes: Ints, place: Callable[[int], str]) -> Reading:
@@ -176,14 +184,9 @@ class CodeReader:
         first, size = self._flags.first_code_token, self._flags.codebook_size
         if first is not None and size is not None:
             return first, size
-        total = self._vocabulary.size
-        start = (
-            next(token for token in count() if token not in self._special)
-            if first is None
-            else first
-        )
-        stop = next(token for token in count(total, -1) if token - 1 not in self._special)
-        each, left_over = divmod(stop - start, levels)
+        total, usable = self._vocabulary.size, self._usable()
+        start = usable.start if first is None else first
+        each, left_over = divmod(usable.stop - start, levels)
         # A size far above the greatest code would be chance: the rest may be tokens for users.
         is_likely = each <= greatest + 1 or each == 1 << greatest.bit_length() or first is not None
         if left_over or each < 1 or not (each == size if size else is_likely):
@@ -193,3 +196,9 @@ class CodeReader:
                 "ids, call them token_ids."
             )
         return start, each
+
+    def _usable(self) -> range:
+        """Returns the vocabulary without the special tokens at its two ends."""
+        start = next(token for token in count() if token not in self._special)
+        stops = count(self._vocabulary.size, -1)
+        return range(start, next(stop for stop in stops if stop - 1 not in self._special))

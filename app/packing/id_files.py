@@ -17,6 +17,7 @@ from ...engine.catalog.files.arrays import open_npy
 from ...engine.catalog.files.catalog_file import CATALOG_SUFFIXES, check_file
 from ...engine.catalog.files.tables import further_columns
 from ...engine.errors import InvalidRequest, LoadError, quote
+from ...engine.plain import whole
 from ...engine.tables import cells
 from ...engine.tables.delimited import Expected
 from ...engine.tables.files import TABLE_SUFFIXES, error_at, nonblank_lines, read_json
@@ -25,7 +26,8 @@ from ...engine.tables.table import Table, is_key
 from .torch_files import read_torch_file
 
 _TORCH_SUFFIXES = (".pt", ".pth")
-_HEADER = Expected({"id", "text", "token_ids", "tokens", "sid", "codes"}, ITEM_SYNONYMS)
+_CODE_COLUMNS = ("codes", "sid", "semantic_id", "token_ids")
+_HEADER = Expected({"id", "text", "tokens", *_CODE_COLUMNS}, ITEM_SYNONYMS)
 _NAME = "<[^<>\\s]+>"
 _NAMES, _NUMBERS = rf"({_NAME}[,\s]*)+", r"\[[\d,\s]+\]|\d+([,\s]+\d+)+"
 _COUNTER = re.compile(r"(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])|[0-9]+")
@@ -39,6 +41,7 @@ class CodeTable:
     place: Callable[[int], str]  # an item's place in the file
     ids: Any = None
     attributes: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     may_be_transposed: bool = False
 
 
@@ -121,40 +124,66 @@ def _read_titled(path: Path) -> CodeTable | None:
 
 
 def _read_table(table: Table, are_codes: bool) -> CodeTable | None:
-    names = table.names
-    if {"text", "tokens", *["token_ids"] * (not are_codes)}.intersection(map(normalized, names)):
+    if not len(table.columns):
+        raise InvalidRequest("It has no rows.")
+    if not (taken := _code_columns(table, are_codes)):
         return None
-    lists = [[name] for name in names if _holds(table, name, _NUMBERS, _is_list_of_numbers)]
-    lists += [[name] for name in names if _holds(table, name, _NAMES, lambda _: False)]
-    whole = [name for name in names if _holds(table, name, r"\d+(\.0)?", pa.types.is_integer)]
-    if not (found := lists or [columns for columns in series(whole) if len(columns) > 1]):
-        return None
-    if len(found) > 1:
-        listed = " or ".join(map(quote, found))
-        raise InvalidRequest(f"The codes could be in {listed}. Save the table with only one.")
-    [taken] = found
     for name in taken:
-        if (row := pc.index(table.columns[name].is_null(), True).as_py()) >= 0:
+        if (row := pc.index(table.columns[name].is_null(nan_is_null=True), True).as_py()) >= 0:
             raise error_at(table.path, table.place(row), f"the column {quote(name)} is empty")
-    if not lists:
-        codes = np.stack([table.read(name, cells.ids).cast(pa.int64()) for name in taken], axis=1)
-    elif _holds(table, taken[0], _NAMES, lambda _: False):
+    if len(taken) > 1:
+        rows = zip(*(map(whole, table.values(name).to_pylist()) for name in taken), strict=True)
+        codes = _as_array(table.path, list(map(list, rows)), table.place)
+    elif _holds_names(table, taken[0]):
         codes = cells.token_names(table.read(taken[0]))
     else:
         codes = _as_array(table.path, table.read(taken[0], _number_lists).to_pylist(), table.place)
-    others = [name for name in names if name not in taken]
+    others = [name for name in table.names if name not in taken]
     key = item_column(others, lambda name: is_key(table.columns[name]))
     ids = None if key is None else table.read(key, cells.ids)
-    return CodeTable(codes, table.place, ids, further_columns(table, [*taken, key or ""]))
+    notes = [f"The codes are in {quote(taken, 200)}, and the ids in {quote(key)}."] if key else []
+    return CodeTable(codes, table.place, ids, further_columns(table, [*taken, key or ""]), notes)
+
+
+def _code_columns(table: Table, are_codes: bool) -> list[str]:
+    """Returns the one column of lists, or each level's column. A catalog file has neither."""
+    names = {normalized(name): name for name in table.names}
+    if "tokens" in names or ("token_ids" in names and not are_codes):
+        return []
+    lists = [
+        name
+        for name in table.names
+        if _holds(table, name, _NUMBERS, _is_list_of_numbers) or _holds_names(table, name)
+    ]
+    if sure := [name for name in lists if normalized(name) in _CODE_COLUMNS]:
+        found = [[name] for name in sure]
+    else:
+        numbers = {name for name in table.names if _holds(table, name, r"\d+(\.0)?", _is_number)}
+        found = [[name] for name in lists if normalized(name) != "text"]
+        found += [each for each in series(table.names) if len(each) > 1 and numbers & set(each)]
+        found += [[names["text"]]] if found and "text" in names else []
+    if len(found) > 1:
+        listed = " or ".join(map(quote, found))
+        raise InvalidRequest(f"The items could be in {listed}. Save the table with only one.")
+    return found[0] if found else []
+
+
+def _holds_names(table: Table, name: str) -> bool:
+    column = table.columns[name]
+    is_text = column.type in (pa.string(), pa.large_string())
+    return is_text and any(re.fullmatch(_NAMES, c) for c in column.drop_null()[:1].to_pylist())
 
 
 def _holds(table: Table, name: str, pattern: str, is_type: Callable[[Any], bool]) -> bool:
-    """Whether a column has such a type, or begins with text of this pattern."""
+    """Whether a column has such a type or, in a text file, begins with a cell of this pattern."""
     column = table.columns[name]
-    if column.type not in (pa.string(), pa.large_string()):
+    if not table.is_text:
         return is_type(column.type)
-    first = column.drop_null()[:1].to_pylist()
-    return (table.is_text or pattern == _NAMES) and any(re.fullmatch(pattern, c) for c in first)
+    return any(re.fullmatch(pattern, cell) for cell in column.drop_null()[:1].to_pylist())
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _is_list_of_numbers(kind: Any) -> bool:

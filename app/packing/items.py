@@ -11,9 +11,9 @@ from ...engine.catalog.entries.dataframes import as_attributes
 from ...engine.catalog.entries.rows import encode_ids
 from ...engine.catalog.entries.table import EntryTable
 from ...engine.catalog.store import Catalogs
-from ...engine.errors import InvalidEntry, InvalidRequest, LoadError, quote
+from ...engine.errors import InvalidEntry, InvalidRequest, LoadError
 from ...engine.recommender import ITEMS
-from ...engine.tables.files import error_at
+from ...engine.tables.files import TABLE_SUFFIXES, error_at
 from ...engine.tokenizer.vocabulary import Vocabulary
 from .codebooks import CodeReader
 from .id_files import CodeTable
@@ -34,7 +34,11 @@ def build_items(
     vocabulary: Vocabulary,
 ) -> Items:
     """`table` has the file's codes, unless it is a catalog file."""
-    catalogs, codebooks, notes = Catalogs(vocabulary, max_bytes=1 << 62), [], []
+    catalogs, codebooks, notes = (
+        Catalogs(vocabulary, max_bytes=1 << 62),
+        [],
+        [*(table.notes if table else ())],
+    )
     try:
         if table is None:
             catalogs.put(ITEMS, path)
@@ -80,10 +84,10 @@ def _entries(table: CodeTable, field: str, lists: pa.Array) -> pa.Table:
 def _numbered(
     path: Path, catalog: Catalog, first_id: int | None, vocabulary: Vocabulary
 ) -> Catalog:
-    if first_id is None and (others := list(catalog.entries.schema)):
+    # A table's ids may be under an unknown name, or in an index that was not read.
+    if first_id is None and (catalog.entries.schema or path.suffix.lower() in TABLE_SUFFIXES):
         raise LoadError(
-            f"{path} has no column id beside {quote(others, 200)}. Name the ids id, or give "
-            "--first-id to number the rows."
+            f"{path} has no ids. Name their column id, or give --first-id to number the rows."
         )
     kinds, ids = encode_ids(range(first_id or 0, (first_id or 0) + catalog.size))
     rows = replace(catalog.entries.base, id_kinds=kinds, ids=ids)

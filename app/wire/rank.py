@@ -10,17 +10,17 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from ...engine import limits
 from ...engine.outputs.columns import fields_of
-from ...engine.params import AnyPrompt, Prompt, RankParams
+from ...engine.params import AnyPrompt, History, RankParams
 from ...engine.results import Attributes, End, Entry, Ranked, RankResult, RankUsage, SoftmaxOver
 from .body import Items, Json, Neutral, expects
 from .generate import GenerateRequest
 from .history import PromptOrHistory
 from .messages import Message, Messages, count_items
-from .search import Integer, PromptFields, TokenIds
+from .search import Int64, Integer, PromptFields
 
 _PARAMS = {field.name for field in fields(RankParams)}
 _BaselinePrompt = Annotated[
-    str | TokenIds | Messages, expects("text, a list of token ids or a list of messages")
+    str | Items[Int64 | str] | Messages, expects("text, a list of token ids or a list of messages")
 ]
 
 
@@ -88,10 +88,13 @@ class RankRequest(PromptOrHistory, PromptFields):
         given["baseline"] = self.baseline and list(map(self._as_prompt, self.baseline))
         return self.any_prompt(), RankParams(**given)
 
-    def _as_prompt(self, item: Any) -> Prompt:
-        """A chat of the baseline is rendered as the request's own is."""
-        is_chat = item and isinstance(item[0], Message)
-        return self.chat_of(item) if is_chat else item
+    def _as_prompt(self, item: Any) -> AnyPrompt:
+        """A chat of the baseline is rendered as the request's own is. Beside a history, a list is
+        one too.
+        """
+        if item and isinstance(item[0], Message):
+            return self.chat_of(item)
+        return History(item) if self.history is not None and isinstance(item, list) else item
 
 
 class RankedEntry(TypedDict):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import compress
+from operator import eq
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +31,7 @@ from .index.trie import Trie
 if TYPE_CHECKING:
     from .entries.attributes import Columns
 
+_SAMPLE = 1000  # entries
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -152,6 +155,14 @@ class Catalog:
     def objects(self, entries: Ints) -> list[dict[str, Any]]:
         """Returns these entries as an upload would give them."""
         return self.entries.objects(entries, self._vocabulary.name)
+
+    def mostly_agrees_with(self, other: "Catalog") -> bool:
+        """Whether most of the ids that both have stand for the same tokens, judged by a sample."""
+        live = np.flatnonzero(self.entries.rows != NONE)
+        own = live[:: max(1, len(live) // _SAMPLE)]
+        owners, theirs = other.entries.locate(self.entries.names(own))
+        alike = map(eq, self.contents(own[owners]), other.contents(theirs))
+        return 2 * len(set(compress(owners.tolist(), alike))) > len(set(owners.tolist()))
 
     def read_item(self, item: Any, number: int) -> Parsed:
         """Reads an item of a list such as `exclude`, which is an id or else an entry."""

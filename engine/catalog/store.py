@@ -161,12 +161,16 @@ class Catalogs:
         """Like `preload`, for the catalog of a recommender folder."""
         from .storage.archive import read_file
 
-        if self.versions.has_stored(ITEMS):
-            log.warning(
-                "Catalog %s: --catalog-dir has a later change or deletion than %s", ITEMS, folder
+        packed = read_file(Path(folder, ITEMS_FILE), self._builder)
+        if not self.versions.has_stored(ITEMS):
+            self._preload(ITEMS, packed)
+        elif (stored := self.versions.get(ITEMS)) and not stored.mostly_agrees_with(packed):
+            raise LoadError(
+                f"--catalog-dir has a catalog {ITEMS} whose tokens are not those of {folder}, so "
+                "it belongs to another model. Give each release a --catalog-dir of its own."
             )
         else:
-            self._preload(ITEMS, read_file(Path(folder, ITEMS_FILE), self._builder))
+            log.warning("Catalog %s: --catalog-dir has later changes than %s", ITEMS, folder)
 
     def preload_attributes(self, name: str, path: Path) -> Skipped:
         """Joins a file to a preloaded catalog by id. Returns the rows whose ids it lacks."""

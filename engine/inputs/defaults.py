@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..params import AnyPrompt, History, Params, RankParams
 from ..processors.specs import Spec, arguments_of, name_of
 from ..recommender import ITEMS, Recommender
+from .generation import is_free_text
 
 
 def with_defaults(
@@ -18,7 +19,7 @@ def with_defaults(
     specs, at = list(params.logits_processors), first_catalog(params)
     if at is not None:
         specs[at] = _filled(specs[at], recommender)
-    elif any(isinstance(prompt, History) for prompt in prompts):
+    elif is_free_text(params) or any(isinstance(prompt, History) for prompt in prompts):
         specs.append(_filled("catalog", recommender))
     return replace(params, logits_processors=specs)
 

@@ -38,7 +38,7 @@ class GenerationBuilder:
         self._draft_model, depth = resources.draft_model, resources.options.draft_tokens
         self._draft_depth = DEPTH if depth is None else depth
 
-        defaults = self._info.search if _is_free_text(params) else NO_DEFAULTS
+        defaults = self._info.search if is_free_text(params) else NO_DEFAULTS
         params = self.params = self._checked(defaults.fill(params), params.beam_width is not None)
         steps = most_steps(params, prompts)
         self._shared = SharedParts(
@@ -204,7 +204,7 @@ class GenerationBuilder:
         return Speculation(search, drafter, known, self._draft_depth)
 
 
-def _is_free_text(params: Params) -> bool:
+def is_free_text(params: Params) -> bool:
     """Returns whether something is generated, and nothing says which outputs are legal."""
     if params.max_tokens == 0 or params.constrain_after or params.allowed_token_ids is not None:
         return False

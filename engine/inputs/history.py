@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from ..catalog.catalog import Catalog
+from ..catalog.entries.forms import Content
 from ..catalog.entries.rows import name_of
 from ..catalog.store import Catalogs
 from ..core.request import SentIds
@@ -87,11 +88,14 @@ class HistoryReader:
         def prompt(count: int) -> Prompt:
             return self._format.prompt(newest[-count:], params.add_special_tokens is not False)
 
-        count = _most(lambda count: self._prompts.fits(prompt(count), params, room), len(newest))
+        kept = prompt(_most(lambda n: self._prompts.fits(prompt(n), params, room), len(newest)))
+        if params.exclude_history:  # A candidate may have no id, and go by its text or tokens.
+            contents = [] if named else catalog.contents(np.array(list(known.values())))
+            params = _excluding(params, [*known, *contents])
         types = set(map(type, history.ids))
         return ReadHistory(
-            prompt(count),
-            _excluding(params, list(known)) if params.exclude_history else params,
+            kept,
+            params,
             catalogs.pinned(name, catalog),
             SentIds(
                 types.pop() if named and len(types) == 1 else None,
@@ -135,14 +139,14 @@ def _most(fits: Callable[[int], bool], count: int) -> int:
     return max(1, low + bisect_left(range(low + 1, high), True, key=lambda n: not fits(n)))
 
 
-def _excluding(params: Params | RankParams, ids: list[int | str]) -> Params | RankParams:
+def _excluding(params: Params | RankParams, items: list[int | Content]) -> Params | RankParams:
     if isinstance(params, RankParams):
-        return replace(params, exclude=[*params.exclude, *ids])
+        return replace(params, exclude=[*params.exclude, *items])
     specs, at = list(params.logits_processors), first_catalog(params)
     assert at is not None
     args = arguments_of(specs[at])
     specs[at] = {
         "name": "catalog",
-        "args": {**args, "exclude": [*(args.get("exclude") or ()), *ids]},
+        "args": {**args, "exclude": [*(args.get("exclude") or ()), *items]},
     }
     return replace(params, logits_processors=specs)

@@ -46,8 +46,10 @@ class PromptFormat:
         markers = sorted(self._vocabulary.markers.ids.values())
         if not (markers and self._vocabulary.shares_ids):
             return False
-        items = [markers[:2], markers[-2:], markers[:2]]
-        return self._as_tokens(items, True) == self._vocabulary.encode_prompt(self._as_text(items))
+        codes = [codebook[0] for codebook in self._recommender.codebooks]
+        samples = ([item, item] for item in ([codes] if codes else [markers[:2], markers[-2:]]))
+        encode = self._vocabulary.encode_prompt
+        return all(self._as_tokens(each, True) == encode(self._as_text(each)) for each in samples)
 
     @cached_property
     def _parts(self) -> list[list[int]]:

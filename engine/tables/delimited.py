@@ -55,6 +55,13 @@ def read_delimited(path: Path, expected: Expected) -> Delimited:
     return reader.read(chain(head[title:], lines), title)
 
 
+def read_header(path: Path, expected: Expected) -> list[str]:
+    """Returns the names that `read_delimited` would find, without reading the rows."""
+    head = list(islice(read_lines(path), _TITLE_LINES))
+    title, separator = _find_header(head, path, expected)
+    return next(csv.reader([head[title][:8192]], delimiter=separator, skipinitialspace=True))
+
+
 def _find_header(head: list[str], path: Path, expected: Expected) -> tuple[int, str]:
     """Returns the number of lines above the header, and the separator."""
     rows = [

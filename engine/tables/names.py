@@ -5,7 +5,17 @@ from collections.abc import Callable, Collection, Sequence
 
 from ..errors import InvalidRequest, quote
 
-ITEM_SYNONYMS = ("item", "product", "pid")
+ITEM_SYNONYMS = (
+    "item",
+    "item_id",
+    "itemid",
+    "product",
+    "product_id",
+    "pid",
+    "movieid",
+    "asin",
+    "sku",
+)
 
 
 def normalized(name: object) -> str:
@@ -40,7 +50,8 @@ def id_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None
 
 def item_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | None:
     """Like `id_column`, for a table that is known to have a row for each item."""
-    return id_column(names, is_key) or one_of(names, ITEM_SYNONYMS, "id")
+    named = one_of(names, ["id"], "id") or one_of(names, ITEM_SYNONYMS, "id")
+    return named or id_column(names, is_key)
 
 
 def _only(fitting: list[str], role: str) -> str | None:

@@ -185,7 +185,7 @@ CASES = {
     "Entries that all boosts list together": [
         lambda n: rank(boost=[{"by": 1, "entries": ["a"] * part} for part in parts(n, 60_000)])
     ],
-    "Ids in `history`": [lambda n: rank(prompt=None, history=[0] * n)],
+    "Ids in `history`": [lambda n: rank(prompt=None, history=["a"] * n)],
     "Attributes in `max_per`": [capping],
     "Prompts in `baseline`": [lambda n: rank(baseline=["a"] * n)],
     "Entries under a `baseline`, those that are filtered out included": [

@@ -13,9 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from hornbeam.app.batch_files import AnswerFile
+from hornbeam.app.defaults import Defaults
+from hornbeam.app.request_files import RequestFile
 from hornbeam.app.table_writer import write_table
 from tests.app.commands import ENGINE, hornbeam
-from tests.app.packing.layouts import COUNT, save
+from tests.app.packing.layouts import CODES, COUNT, save
 
 _random = np.random.default_rng(0)
 BOUGHT = {
@@ -181,7 +183,7 @@ def test_an_interrupted_batch_answers_only_the_rest(folders, interactions, tmp_p
         ("a.csv", "user,item,time\n1,2,3\n1,,4\n", [], "line 3: the column 'item' is empty"),
         ("a.csv", "user,item,time\n1,2,3\n1,3,\n", [], "line 3: the column 'time' is empty"),
         ("a.csv", "user,item,time\n1,2,01/02/2024\n", [], "'01/02/2024' .* cannot be put in order"),
-        ("a.csv", "user,item,date,timestamp\n1,2,3,4\n", [], "could each be the time"),
+        ("a.csv", "user,item,purchase_time,releaseDate\n1,2,3,4\n", [], "could each be the time"),
         ("a.csv", "who,what\n1,2\n", [], "need the columns user and item"),
         ("a.json", '{"a": [1], "b": 2}', [], "key 'b': 2 is no list"),
         ("a.json", '{"a": [1], "a": [2]}', [], "more than once"),
@@ -241,6 +243,47 @@ def test_eval_holds_out_the_last_item_and_pairs_two_models(saved, folders, inter
         assert rows["id"].tolist() == list(BOUGHT)
         assert rows["rank"].fillna(21).tolist() == [min(rank, 21) for rank in ranks[items]]
         assert [found[0] for found in rows["expected"]] == [items[-1] for items in BOUGHT.values()]
+
+
+def test_cases_that_the_other_model_refuses_are_not_paired(saved, folders, interactions, tmp_path):
+    np.save(tmp_path / "fewer.npy", CODES[:-3])
+    hornbeam("pack", saved.checkpoint, tmp_path / "older", "--ids", tmp_path / "fewer.npy")
+    done = hornbeam(
+        "eval", folders[3], interactions(), "--against", tmp_path / "older", "--json", *ENGINE
+    )
+    [against] = json.loads(done.out)["against"]
+    assert against["cases"] == sum(max(items[:-1]) < COUNT - 3 for items in BOUGHT.values()) < 30
+
+
+@pytest.mark.parametrize(
+    ("content", "recommends", "expected"),
+    [
+        (
+            "role,topic,text\na,b,c\nuser,product,d\n",
+            False,
+            [{"prompt": "c", "id": 2}, {"prompt": "d", "id": 3}],
+        ),
+        ("text,history\na,b\n", False, [{"prompt": "a", "id": 2}]),
+        ('user,text,history\nann,a,"[1, 2]"\n', True, [{"id": "ann", "history": ["1", "2"]}]),
+        (
+            f"user,item,ts,watch_time\nu,a,{2**60 + 1},1\nu,b,{2**60},2\n",
+            False,
+            [{"id": "u", "history": ["b", "a"]}],
+        ),
+    ],
+)
+def test_a_tables_columns_say_what_its_rows_are(content, recommends, expected, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    lines = RequestFile(tmp_path / "a.csv", Defaults({}, None, False, recommends), own="id")
+    assert [json.loads(line.text) for line in lines] == expected
+
+
+def test_a_baseline_beside_a_history_is_histories(saved, folders):
+    flags = "--history", "[5]", "--baseline", '[[1, 2], ["3"]]', "--n", COUNT, "--json", *ENGINE
+    results = json.loads(hornbeam("rank", folders[3], *flags).out)["results"]
+    own, one, other = map(saved.ranking, ([5], [1, 2], [3]))
+    expected = {item: own[item] - (one[item] + other[item]) / 2 for item in own}
+    assert {r["entry"]: r["score"] for r in results} == pytest.approx(expected, abs=1e-4)
 
 
 def test_eval_counts_the_customers_who_have_nothing_to_hold_out(folders, tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...errors import InvalidRequest, quote
-from ...tables.names import id_column, may_name_ids, one_of
+from ...tables.names import id_column, item_column, may_name_ids, one_of
 
 CONTENT_FIELDS = ("text", "token_ids", "tokens")
 FIELDS = ("id", *CONTENT_FIELDS)
@@ -25,7 +25,8 @@ def find_fields(
     if needs_content and not any(found.values()):
         is_alone = has_sure_names and len(names) == 1 and not may_name_ids(names[0])
         found["text"] = names[0] if is_alone else one_of(names, TEXT_SYNONYMS, "text")
-    found = {"id": id_column(names, is_key), **found}
+    find_id = id_column if needs_content or any(found.values()) else item_column
+    found = {"id": find_id(names, is_key), **found}
     if not any(found[field] for field in (CONTENT_FIELDS if needs_content else FIELDS)):
         wanted = "text, token_ids or tokens" if needs_content else "id"
         message = f"The table has the columns {quote(names, 400)}; it needs {wanted}."

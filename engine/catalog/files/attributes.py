@@ -42,6 +42,7 @@ def read_attributes(path: Path) -> AttributeRows:
     try:
         if (key := item_column(table.names, lambda name: is_key(table.columns[name]))) is None:
             raise InvalidRequest(f"It has the columns {quote(table.names, 400)}; it needs id.")
+        log.info("%s: the ids are in %s", path, quote(key))
         rows: dict[bytes, int] = {}
         for row, given in enumerate(table.read(key, cells.ids).to_pylist()):
             if (first := rows.setdefault(name_of(read_id(given, row)), row)) != row:
@@ -77,6 +78,7 @@ def _as_columns(path: Path, places: list[str], objects: list[dict[str, Any]]) ->
         try:
             if name == "id":
                 values = [str(read_id(value, row)) for row, value in enumerate(values)]
+            name.encode()
             if (array := to_array(name, values, 0)) is not None:
                 columns[name] = array
         except InvalidEntry as error:

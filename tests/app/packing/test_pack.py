@@ -66,6 +66,8 @@ def test_beams_follow_the_folders_catalog_and_rule(tmp_path, out):
     pack(saved := save("GRID", tmp_path), out, "--history-items", 2)
     with Engine(str(out), Options(cache_tokens=1024)) as engine:
         result = engine.generate_sync(History(ROWS), Params(beam_width=COUNT))
+        from_tokens = engine.generate_sync(result.prompt_token_ids, Params(beam_width=COUNT))
+    assert from_tokens.outputs == result.outputs
     found = {output.entry: output.cumulative_logprob for output in result.outputs}
     assert found == pytest.approx(saved.ranking(ROWS[-2:]), abs=2e-4)
 
@@ -143,6 +145,10 @@ ID_FILES = {
     "lists.csv": lambda path: write_table(
         pd.DataFrame({"id": IDS, "title": "a", "semantic_id": CODES.tolist()}), path
     ),
+    "floats.parquet": lambda path: write_table(BY_LEVEL.astype({"Level 3": float}), path),
+    "beside_others.parquet": lambda path: write_table(
+        pd.DataFrame({"item": IDS, "maker_id": -IDS, "text": "a", "sid": CODES.tolist()}), path
+    ),
     "catalog.csv": lambda path: write_table(
         pd.DataFrame({"id": IDS, "token_ids": TOKENS.tolist()}), path
     ),
@@ -181,6 +187,8 @@ def test_level_tokens_settle_the_order_of_the_levels(repeats, tmp_path, out):
         ("TIGER", CODES[:, :2], [], "2 levels .* Give --first-code-token"),
         ("TIGER", CODES, ["--first-code-token", 2, "--codebook-size", 8], "need 26 tokens"),
         ("TIGER", np.array([[7, 0, 1], [2, 0, 1], [2, 3, 1]]), [], "several readings"),
+        ("TIGER", TOKENS - 1, [], "has the code"),
+        ("LETTER", TOKENS + 2, [], "has the code"),
         ("TIGER", CODES / 2, [], "whole numbers"),
         ("TIGER", CODES, ["--template", "Items: {}"], "need a tokenizer"),
         ("TIGER", CODES, ["--template", "Items:"], "needs one {}"),
@@ -204,9 +212,35 @@ def test_rows_are_numbered_only_where_no_column_could_be_the_ids(tmp_path, out):
     saved = save("TIGER", tmp_path)
     write_table(BY_LEVEL.rename(columns={"Item": "video"}), tmp_path / "a.csv")
     saved.flags[:] = ["--ids", tmp_path / "a.csv"]
-    assert "no column id beside ['video']" in refusal(saved, out)
+    assert "has no ids" in refusal(saved, out)
     write_table(BY_LEVEL, tmp_path / "a.csv")
     assert "has its own" in refusal(saved, out, "--first-id", 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("id,c0,c1,c2,size\n1,2,3,4,1 1 1\n", r"could be in \['size'] or \['c0', 'c1', 'c2']"),
+        ("id,c0,c1,c2\n1,NaN,3,4\n2,1,1,1\n", "line 2: .* is no list of codes"),
+        ("id,c0,c1,c2\n1,2,3,4\n2,1,1,\n", "line 3: the column 'c2' is empty"),
+        ("id,codes\n1,2 3 4\n2,1 1\n", "line 3: it has 2 codes"),
+        ("id,c0,c1,c2\n", "no rows"),
+    ],
+)
+def test_a_table_with_a_fault_or_two_readings_stops_it(content, words, tmp_path, out):
+    (tmp_path / "a.csv").write_text(content)
+    assert re.search(words, refusal(save("TIGER", tmp_path), out, "--ids", tmp_path / "a.csv"))
+
+
+def test_a_catalog_dir_of_another_release_stops_the_start(tmp_path, out):
+    options = Options(cache_tokens=1024, catalog_dir=tmp_path / "kept")
+    with Engine(str(FORMAT_1 / "folder"), options) as engine:
+        engine.catalogs.patch("items", {3: [1, 9, 23]})
+    Engine(str(FORMAT_1 / "folder"), options).close()
+    np.save(tmp_path / "new.npy", CODES[::-1])
+    pack(save("GRID", tmp_path), out, "--ids", tmp_path / "new.npy")
+    with pytest.raises(HornbeamError, match="belongs to another model"):
+        Engine(str(out), options)
 
 
 HEAD, BLOCK = "decoder.decoder_mlp.1.weight", "decoder.decoder.block.1.layer.2.mlp.model.2.bias"

@@ -96,6 +96,7 @@ def test_put_takes_a_path(catalogs, file):
     ("name", "content", "place"),
     [
         ("a.csv", "Item ID,Title\n3,Kim\n8,Gone\n", "line 3"),
+        ("a.csv", "sku,Title\n3,Kim\n8,Gone\n", "line 3"),
         ("a.json", '{"3": {"title": "Kim"}, "8": {"title": "Gone"}}', "key '8'"),
         ("a.jsonl", '{"item_id": 3, "title": "Kim"}\n{"item_id": 8, "title": "Gone"}', "line 2"),
     ],

@@ -68,6 +68,11 @@ def test_all_of_it_is_excluded_even_if_it_does_not_fit(engine):
     assert {output.entry: output.cumulative_logprob for output in outputs} == close(found)
 
 
+def test_candidates_without_ids_are_excluded_too(engine):
+    params = RankParams(candidates=names([1, 2]), exclude_history=True)
+    assert [found.entry for found in engine.rank_sync(History([1]), params).results] == names([2])
+
+
 def test_ids_come_back_in_the_type_of_the_historys(engine):
     engine.catalogs.put("mixed", dict(zip([7, "8", "007", "B1"], names(), strict=False)))
     for history, expected in (
