@@ -237,8 +237,9 @@ def evaluate_cases(
         raise typer.Exit(1)
 
 
-@cli.command()
+@cli.command(context_settings={"allow_extra_args": True})
 def pack(
+    context: typer.Context,
     checkpoint: Annotated[
         str,
         typer.Argument(help="A Hub name, a folder, or a T5's state dict.", metavar="CHECKPOINT"),
@@ -271,16 +272,15 @@ def pack(
     first_id: Annotated[
         int | None, typer.Option(help="The id of an array's first row. [default: 0]", metavar="N")
     ] = None,
-    more_level_tokens: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
 ) -> None:
     """Make a recommender folder from a checkpoint and its item ids."""
-    if more_level_tokens and len(level_tokens or ()) != 1:  # Several may follow a single flag.
-        raise HornbeamError(f"pack has no use for the argument {quote(more_level_tokens[0])}.")
+    if context.args and len(level_tokens or ()) != 1:  # Several may follow a single flag.
+        raise HornbeamError(f"pack has no use for the argument {quote(context.args[0])}.")
     import_engine()
     from .packing import folder
     from .packing.codebooks import CodeFlags
 
-    patterns = [*(level_tokens or ()), *(more_level_tokens or ())]
+    patterns = [*(level_tokens or ()), *context.args]
     codes = CodeFlags(patterns, first_code_token, codebook_size)
     asked = {
         "history_items": history_items,

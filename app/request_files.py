@@ -48,6 +48,10 @@ class RequestFile:
             raise LoadError(f"Cannot copy {path} to TMPDIR: {error.strerror}.") from error
         except PydanticSerializationError as error:
             raise LoadError(f"{path} holds a value that no request can: {error}") from error
+        if self.path.suffix.lower() in TABLE_SUFFIXES:
+            import pyarrow as pa
+
+            pa.default_memory_pool().release_unused()  # Otherwise Arrow keeps the table's memory.
 
     def __iter__(self) -> Iterator[Line]:
         self._spool.seek(0)

@@ -100,10 +100,8 @@ def _read_pretrained(name: str) -> Network:
 
 def _save(network: Network, folder: Path) -> None:
     # transformers refuses to save settings that it loads, such as a temperature without sampling.
-    settings, network.module.generation_config = (
-        network.module.generation_config,
-        GenerationConfig(),
-    )
+    settings = network.module.generation_config
+    network.module.generation_config = GenerationConfig()
     network.module.save_pretrained(folder)
     settings.to_json_file(folder / "generation_config.json")
     if network.tokenizer is not None:
@@ -117,9 +115,8 @@ def _sample_prompt(recommender: Recommender, catalog: Catalog, vocabulary: Vocab
         raise LoadError(f"The template or separator {vocabulary.speller.why_not(name)}.")
     if vocabulary.tokenizer is None and (recommender.template, recommender.separator) != ("{}", ""):
         raise LoadError("--template and --separator need a tokenizer, and the model has none.")
-    ids = vocabulary.encode_prompt(
-        PromptFormat(recommender, vocabulary).prompt(catalog.contents(entries))
-    )
+    prompt = PromptFormat(recommender, vocabulary).prompt(catalog.contents(entries))
+    ids = vocabulary.encode_prompt(prompt)
     kept = f"the newest {most} items" if most else "all the items that fit"
     notes = [f"It holds {kept}; --history-items should match the training."]
     notes.append(f"The history {quote(catalog.labels(entries))} gives the tokens {ids}")

@@ -34,11 +34,8 @@ def build_items(
     vocabulary: Vocabulary,
 ) -> Items:
     """`table` has the file's codes, unless it is a catalog file."""
-    catalogs, codebooks, notes = (
-        Catalogs(vocabulary, max_bytes=1 << 62),
-        [],
-        [*(table.notes if table else ())],
-    )
+    catalogs = Catalogs(vocabulary, max_bytes=1 << 62)
+    codebooks, notes = [], table.notes.copy() if table else []
     try:
         if table is None:
             catalogs.put(ITEMS, path)
@@ -54,9 +51,8 @@ def build_items(
             catalogs.put(ITEMS, _entries(table, "token_ids", lists))
             notes.append(f"Each has {tokens.shape[1]} codes, and {reading.meaning}.")
         catalog = catalogs.get(ITEMS)
-        codebooks = codebooks or reader.codebooks_of(catalog)
-        for declared in codebooks, reader.codebooks_of(catalog):  # Flags may contradict the heads.
-            Codebooks(declared, vocabulary).check_items(catalog, "entries")
+        shown = reader.codebooks_of(catalog)
+        Codebooks(shown, vocabulary).check_items(catalog, "entries")  # Flags may contradict heads.
     except InvalidRequest as error:
         if table and isinstance(error, InvalidEntry):
             raise error_at(path, table.place(error.index), f"the item {error.reason}") from error
@@ -70,7 +66,7 @@ def build_items(
         raise LoadError(f"--first-id is for a file without ids, and {path} has its own.")
     if schema := catalog.entries.schema:
         notes.append(f"Their attributes are {', '.join(schema)}.")
-    return Items(catalog, codebooks, [f"{catalog.size:,} items.", *notes])
+    return Items(catalog, codebooks or shown, [f"{catalog.size:,} items.", *notes])
 
 
 def _entries(table: CodeTable, field: str, lists: pa.Array) -> pa.Table:

@@ -74,34 +74,31 @@ class HistoryReader:
         known = _first_entries(history.ids, catalog)
         unknown = [id for id in dict.fromkeys(history.ids) if id not in known]
         if unknown and not (params.skip_unknown and known):
-            advice = (
-                "It has none of them." if params.skip_unknown else "skip_unknown leaves it out."
-            )
+            advice = "Nor is any other." if params.skip_unknown else "skip_unknown leaves it out."
             message = f"history has {quote(unknown[0])}, which is no id of the catalog {name}."
             raise InvalidRequest(f"{message} {advice}", "history")
 
-        room = self._room(params, catalog, args.get("end", "auto"))
         entries = [known[id] for id in history.ids if id in known]
+        prompt = self._newest_that_fit(entries, catalog, params, args.get("end", "auto"))
+        if params.exclude_history:  # A candidate may have no id, and go by its text or tokens.
+            contents = [] if named else catalog.contents(np.array(list(known.values())))
+            params = _excluding(params, [*known, *contents])
+        types = set(map(type, history.ids))
+        id_type = types.pop() if named and len(types) == 1 else None
+        sent = SentIds(id_type, unknown if params.skip_unknown else None)
+        return ReadHistory(prompt, params, catalogs.pinned(name, catalog), sent)
+
+    def _newest_that_fit(
+        self, entries: list[int], catalog: Catalog, params: Params | RankParams, end: str
+    ) -> Prompt:
+        room = self._room(params, catalog, end)
         newest = catalog.contents(np.array(entries[-min(room, self._most_items or room) :]))
 
         @cache
         def prompt(count: int) -> Prompt:
             return self._format.prompt(newest[-count:], params.add_special_tokens is not False)
 
-        kept = prompt(_most(lambda n: self._prompts.fits(prompt(n), params, room), len(newest)))
-        if params.exclude_history:  # A candidate may have no id, and go by its text or tokens.
-            contents = [] if named else catalog.contents(np.array(list(known.values())))
-            params = _excluding(params, [*known, *contents])
-        types = set(map(type, history.ids))
-        return ReadHistory(
-            kept,
-            params,
-            catalogs.pinned(name, catalog),
-            SentIds(
-                types.pop() if named and len(types) == 1 else None,
-                unknown if params.skip_unknown else None,
-            ),
-        )
+        return prompt(_most(lambda n: self._prompts.fits(prompt(n), params, room), len(newest)))
 
     def _room(self, params: Params | RankParams, catalog: Catalog, end: str) -> int:
         """Returns the most tokens of a prompt. A decoder's context must also hold the next item."""
@@ -144,9 +141,7 @@ def _excluding(params: Params | RankParams, items: list[int | Content]) -> Param
         return replace(params, exclude=[*params.exclude, *items])
     specs, at = list(params.logits_processors), first_catalog(params)
     assert at is not None
-    args = arguments_of(specs[at])
-    specs[at] = {
-        "name": "catalog",
-        "args": {**args, "exclude": [*(args.get("exclude") or ()), *items]},
-    }
+    args = dict(arguments_of(specs[at]))
+    args["exclude"] = [*(args.get("exclude") or ()), *items]
+    specs[at] = {"name": "catalog", "args": args}
     return replace(params, logits_processors=specs)

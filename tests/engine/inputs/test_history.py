@@ -128,7 +128,7 @@ def test_a_baseline_of_histories_follows_the_ids(engine):
     ("ids", "params", "field", "words"),
     [
         ([1, 99], RankParams(catalog="items"), "history", "has 99, .* skip_unknown"),
-        ([99], RankParams(catalog="items", skip_unknown=True), "history", "none of them"),
+        ([99], RankParams(catalog="items", skip_unknown=True), "history", "Nor is any other"),
         ([], RankParams(catalog="items"), "history", "is empty"),
         ([True], RankParams(catalog="items"), "history", "holds True"),
         ([[1]], RankParams(catalog="items"), "history", r"holds \[1]"),
