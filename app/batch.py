@@ -180,7 +180,8 @@ class BatchRun:
                 ranking = await self._rank(engine, fields)
                 if self._writes_text:
                     return self._as_text(line, _best_entry(ranking), ranking.warning)
-                return Answer(to_json({**ranking_json(model, ranking), **named}).decode())
+                ranked = {**ranking_json(model, ranking), **named}
+                return Answer(to_json(ranked).decode(), is_unproven=_is_unproven(ranked))
             params, result = await self._generate(engine, fields, index)
         except HornbeamError as error:
             return self._failure(line, error, named)
@@ -250,7 +251,7 @@ class BatchRun:
         if response.keys().isdisjoint(("outputs", "results", "error")):
             return None
         cut_off = text.count('"finish_reason":"length"')  # Within a string, quotes are escaped.
-        return Answer(text, failed="error" in response, cut_off=cut_off)
+        return Answer(text, "error" in response, cut_off, _is_unproven(response))
 
 
 async def generate_one(
@@ -268,6 +269,10 @@ def _is_text(lines: RequestFile) -> bool:
     return suffix == ".txt" and not any(_OPENS_AN_OBJECT.match(line.text) for line in lines)
 
 
+def _is_unproven(response: Json) -> bool:
+    return "results" in response and response["proven"] < max(1, len(response["results"]))
+
+
 def _best_entry(ranking: RankResult) -> str:
     if not ranking.results:  # Its warning says why.
         return ""
@@ -279,6 +284,9 @@ def _summary(tally: Tally) -> str:
     sentences = [f"{tally.answered} answered, {tally.failed} failed."]
     if tally.cut_off:
         sentences.append(f"{counted(tally.cut_off, 'output')} cut off at max_tokens.")
+    if tally.unproven:
+        lists = counted(tally.unproven, "list")
+        sentences.append(f"Not wholly proven: {lists}. Raise --max-rows, or see their warning.")
     if tally.joined:
         sentences.append(f"Line breaks became spaces in {counted(tally.joined, 'output')}.")
     return " ".join(sentences)

@@ -25,6 +25,7 @@ class Answer:
     text: str  # a line of OUT
     failed: bool = False
     cut_off: int = 0  # outputs that ended at `max_tokens`
+    is_unproven: bool = False  # a ranking that ended before it had proven its list
     is_joined: bool = False  # Line breaks in the text were replaced by spaces.
     is_blank: bool = False  # The input line was blank.
 
@@ -34,12 +35,14 @@ class Tally:
     answered: int = 0
     failed: int = 0
     cut_off: int = 0
+    unproven: int = 0
     joined: int = 0
 
     def add(self, answer: Answer) -> None:
         self.answered += not (answer.failed or answer.is_blank)
         self.failed += answer.failed
         self.cut_off += answer.cut_off
+        self.unproven += answer.is_unproven
         self.joined += answer.is_joined
 
 

@@ -13,6 +13,7 @@ from ..engine.arrays import Ints, offsets
 from ..engine.errors import InvalidRequest, LoadError, quote
 from ..engine.plain import whole
 from ..engine.tables import cells
+from ..engine.tables.dates import LIKE_A_DATE
 from ..engine.tables.files import error_at, read_json
 from ..engine.tables.names import ITEM_SYNONYMS, normalized, one_of
 from ..engine.tables.table import Table
@@ -20,7 +21,7 @@ from .terminal import note
 
 USERS = ("user", "user_id", "userid", "uid", "customer", "customer_id", "reviewerid")
 _TIMES = ("time", "timestamp", "ts", "time_ms", "unixreviewtime")
-_MAY_BE_TIME = re.compile(r"(?!watch|play|dwell|read).*(time|timestamp|date|_at)")  # no duration
+_TIME_NAME = re.compile(r"(?!watch|play|dwell|read).*(time|timestamp|date|_at)")  # no duration
 
 
 class Customer(NamedTuple):
@@ -43,7 +44,7 @@ def has_interactions(table: Table) -> bool:
 
 def read_table(table: Table) -> Iterator[Customer]:
     """Customers come in the order of their first rows. Rows of one time keep the file's order."""
-    times = list(filter(_MAY_BE_TIME.fullmatch, map(normalized, table.names)))
+    times = [normalized(name) for name in table.names if _may_be_time(table, name)]
     try:
         user, item = one_of(table.names, USERS, "user"), one_of(table.names, ITEM_SYNONYMS, "item")
         time = one_of(table.names, _TIMES, "time") or one_of(table.names, times, "time")
@@ -63,6 +64,11 @@ def read_table(table: Table) -> Iterator[Customer]:
         number = first + 1 if table.lines is None else int(table.lines[first])
         history = list(map(item_ids.__getitem__, bought[own].tolist()))
         yield Customer(number, whole(customer.as_py()), history)
+
+
+def _may_be_time(table: Table, name: str) -> bool:
+    first = next(iter(table.columns[name][:1].to_pylist()), "")
+    return bool(_TIME_NAME.fullmatch(normalized(name)) or re.match(LIKE_A_DATE, str(first)))
 
 
 def _encoded(table: Table, name: str) -> Any:

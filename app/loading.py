@@ -92,7 +92,7 @@ def _paths(pairs: list[str]) -> dict[str, Path]:
 
 def _is_superseded(catalogs: "Catalogs", name: str, path: Path) -> bool:
     if is_stored := catalogs.versions.has_stored(name):
-        message = "Catalog %s: %s is not read, since --catalog-dir has a later change or deletion"
+        message = "Catalog %s: %s is not read, since --catalog-dir has changed or deleted it"
         log.warning(message, name, path)
     return is_stored
 

@@ -57,6 +57,9 @@ def _searches_table(evaluation: Evaluation, k: int) -> Table:
     caption = f"{counted(evaluation.cases, 'case')}."
     if faulty := len({problem.line for problem in evaluation.problems}):
         caption += f" Problems in {faulty:,}: what could not be found counts as missed."
+    rankings = [s for s in evaluation.searches if not s.width] + [search for _, search in others]
+    if not faulty and any(search.k == k and search.proven < 1 for search in rankings):
+        caption += " A list that is not wholly proven may not be the best: raise --max-rows."
     names = Column("search" if others else "width", justify="right", overflow="fold")
     table = Table(names, *columns, caption=Text(caption), caption_justify="left", box=None)
     named = [(str(search.width or "exact"), search) for search in evaluation.searches]

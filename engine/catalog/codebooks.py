@@ -61,9 +61,10 @@ class Codebooks:
             if len(odd := np.setdiff1d(used[level["first_token"] : level["stop_token"]], codebook)):
                 tokens = trie.nodes["token"][bounds[depth + 1] : bounds[depth + 2]]
                 whose = entry(bounds[depth + 1] + int((tokens == odd[0]).argmax()))
-                token, first, last = map(self._vocabulary.name, (odd[0], *codebook[[0, -1]]))
+                token, first = map(self._vocabulary.name, (odd[0], codebook[0]))
                 return (
-                    f"{whose} has {token} as its code of level {depth} (from 0), and this "
-                    f"recommender's codebook for that is {first} to {last}."
+                    f"{whose} has {token} at level {depth} (from 0), where this recommender's "
+                    f"codebook has {len(codebook)} tokens that begin with {first}. An entry holds "
+                    "tokens, not code numbers."
                 )
         return None

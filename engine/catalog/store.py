@@ -170,7 +170,7 @@ class Catalogs:
                 "it belongs to another model. Give each release a --catalog-dir of its own."
             )
         else:
-            log.warning("Catalog %s: --catalog-dir has later changes than %s", ITEMS, folder)
+            log.warning("Catalog %s: --catalog-dir has changed it, and wins over %s", ITEMS, folder)
 
     def preload_attributes(self, name: str, path: Path) -> Skipped:
         """Joins a file to a preloaded catalog by id. Returns the rows whose ids it lacks."""

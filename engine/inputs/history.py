@@ -71,6 +71,7 @@ class HistoryReader:
                 "history",
             )
         catalog = catalogs.get(name)
+        _refuse_ids_as_candidates(args.get("entries"), catalog)
         known = _first_entries(history.ids, catalog)
         unknown = [id for id in dict.fromkeys(history.ids) if id not in known]
         if unknown and not (params.skip_unknown and known):
@@ -124,6 +125,17 @@ def _first_entries(ids: Sequence[int | str], catalog: Catalog) -> dict[int | str
     owners, entries = catalog.entries.locate(list(map(name_of, distinct)))
     pairs = sorted(zip(entries.tolist(), owners.tolist(), strict=True), reverse=True)
     return {distinct[owner]: entry for entry, owner in pairs}
+
+
+def _refuse_ids_as_candidates(candidates: object, catalog: Catalog) -> None:
+    """The model would score their digits as text."""
+    if isinstance(candidates, list) and not catalog.has_words:
+        bare = [item for item in candidates[:_FEW_IDS] if type(item) in (int, str)]
+        for id in _first_entries(bare, catalog):
+            message = (
+                f"{quote(id)} is an item's id. To rank some items by id, send them as include."
+            )
+            raise InvalidRequest(message, "candidates")
 
 
 def _most(fits: Callable[[int], bool], count: int) -> int:

@@ -57,6 +57,6 @@ def item_column(names: Sequence[str], is_key: Callable[[str], bool]) -> str | No
 def _only(fitting: list[str], role: str) -> str | None:
     if len(fitting) > 1:
         listed = " and ".join(map(quote, fitting[:5]))
-        message = f"The columns {listed} could each be the {role}. Name only one {role}."
+        message = f"The columns {listed} could each be the {role}. Name the right one {role}."
         raise InvalidRequest(message, "entries")
     return fitting[0] if fitting else None

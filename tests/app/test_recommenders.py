@@ -44,7 +44,7 @@ FILES = {
         + SHUFFLED.assign(time=DATES.dt.strftime("%d.%m.%Y")).to_csv(
             sep=";",
             index=False,
-            header=["Customer ID", "movieId", "Order date"],
+            header=["Customer ID", "movieId", "Ordered on"],
             lineterminator="\r\n",
         )
     ),
@@ -156,6 +156,13 @@ def test_a_batch_has_a_row_for_each_customer_and_place(
     assert found == {user: best(saved, items, without=items)[:4] for user, items in BOUGHT.items()}
     assert table["rank"].tolist() == [1, 2, 3, 4] * 30
     assert (table["entry"].dtype == np.int64) == name.endswith((".json", ".parquet"))
+
+
+def test_lists_that_are_not_proven_are_counted(folders, interactions, tmp_path):
+    flags = "--max-rows", 3, *ENGINE
+    done = hornbeam("batch", folders[3], interactions(), tmp_path / "top.jsonl", *flags)
+    assert "Not wholly proven: 30 lists" in done.err
+    assert "--max-rows" in hornbeam("eval", folders[3], interactions(), *flags).out
 
 
 def test_an_interrupted_batch_answers_only_the_rest(folders, interactions, tmp_path):

@@ -108,7 +108,7 @@ def test_a_level_is_the_tokenizers_whole_codebook(tmp_path, out):
 @pytest.mark.parametrize(
     ("tokens", "words"),
     [
-        ([1, 2, 3], "'new' has <id 2> as its code of level 1"),
+        ([1, 2, 3], "'new' has <id 2> at level 1"),
         ([1, 9], "'new' has 2 tokens"),
         ([1, 9, 17, 2], "4 tokens"),
     ],
@@ -194,7 +194,7 @@ def test_level_tokens_settle_the_order_of_the_levels(repeats, tmp_path, out):
         ("TIGER", CODES, ["--template", "Items:"], "needs one {}"),
         ("TIGER", CODES, ["--level-tokens", "<a_{}>"] * 3, "no token such as <a_{}>"),
         ("GRID", CODES[:, :2], [], "2 levels, and the model 3 heads"),
-        ("GRID", CODES, ["--first-code-token", 1, "--codebook-size", 8], "codebook for that is"),
+        ("GRID", CODES, ["--first-code-token", 1, "--codebook-size", 8], "codebook has 8 tokens"),
         ("LETTER", CODES[:, :2], [], "Give --level-tokens"),
         ("LETTER", CODES + 1, [], "has the code 8"),
         ("LETTER", np.array([["<a_1>", "<b_99>"]]), [], "row 0 .*<b_99>"),

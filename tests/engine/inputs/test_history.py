@@ -134,6 +134,7 @@ def test_a_baseline_of_histories_follows_the_ids(engine):
         ([[1]], RankParams(catalog="items"), "history", r"holds \[1]"),
         ("17", RankParams(catalog="items"), "history", "must be a list"),
         ({1, 2}, RankParams(catalog="items"), "history", "must be a list"),
+        ([1], RankParams(candidates=["2", "3"]), "candidates", "send them as include"),
         ([1], Params(), "history", "needs a named catalog"),
         (
             [1],
