@@ -60,8 +60,7 @@ def read_table(table: Table) -> Iterator[Customer]:
     bought, bounds = items.indices.to_numpy()[rows], offsets(np.bincount(owners))
     for at, customer in enumerate(users.dictionary):
         own = slice(bounds[at], bounds[at + 1])
-        first = int(rows[own].min())
-        number = first + 1 if table.lines is None else int(table.lines[first])
+        number = int(table.numbers[rows[own].min()])
         history = list(map(item_ids.__getitem__, bought[own].tolist()))
         yield Customer(number, whole(customer.as_py()), history)
 
@@ -78,12 +77,12 @@ def _encoded(table: Table, name: str) -> Any:
 
 def _times(table: Table, name: str) -> Ints:
     column = _filled(table, name, table.read(name))
-    if column.type in (pa.string(), pa.large_string()):
+    if cells.are_text(column):
         try:  # Nanoseconds since 1970 are too large for the doubles of `values`.
             column = column.cast(pa.int64())
         except pa.ArrowInvalid:
             column = _filled(table, name, table.values(name))
-    if column.type in (pa.string(), pa.large_string()):
+    if cells.are_text(column):
         column = cells.instants(column.cast(pa.large_string()))
         if (row := pc.index(column.is_null(), True).as_py()) >= 0:
             cell = f"{quote(table.columns[name][row].as_py())} in the column {quote(name)}"
@@ -100,6 +99,5 @@ def _filled(table: Table, name: str, column: Any) -> Any:
             "name a column of lists of items history."
         )
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
-        raise error_at(table.path, table.place(row), f"the column {quote(name)} is empty")
+    table.refuse_gaps(name, column)
     return column

@@ -50,8 +50,8 @@ def read_rows(table: Table, defaults: Defaults, own: str) -> Iterator[tuple[int,
         columns = dict(_read_columns(table, parts, own, defaults))
     except InvalidRequest as error:
         raise LoadError(f"{table.path}: {error.message}") from error
-    numbers = range(1, len(table.columns) + 1) if table.lines is None else table.lines.tolist()
-    columns.setdefault("id", list(numbers))
+    numbers = list(map(int, table.numbers))
+    columns.setdefault("id", numbers)
     for number, *row in zip(numbers, *columns.values(), strict=True):
         yield number, to_json(dict(zip(columns, row, strict=True)), inf_nan_mode="null").decode()
 
@@ -91,10 +91,11 @@ def _read_columns(
 
 def _id_column(table: Table, has_history: bool, may_guess: bool) -> str | None:
     name = one_of(table.names, ["id"], "id")
-    name = name or (one_of(table.names, USERS, "id") if has_history else None)
-    return name or (
-        id_column(table.names, lambda n: is_key(table.columns[n])) if may_guess else None
-    )
+    if not name and has_history:
+        name = one_of(table.names, USERS, "id")
+    if not name and may_guess:
+        name = id_column(table.names, lambda other: is_key(table.columns[other]))
+    return name
 
 
 def _holds_lists(table: Table, name: str) -> bool:

@@ -11,6 +11,7 @@ from .cases import Case, Key, key_of
 from .metrics import (
     Against,
     Comparison,
+    Difference,
     Evaluation,
     Problem,
     Quality,
@@ -64,25 +65,18 @@ class Runs:
 
 
 def summarize(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Evaluation:
+    exact = runs.exact
     searches, comparisons, against = [], [], []
     for k in ks:
-        searches += [_measure(run, runs.exact, cases, k) for run in (runs.exact, *runs.beams)]
+        searches += [_measure(run, exact, cases, k) for run in (exact, *runs.beams)]
         for run in runs.rules:
-            gains = map(
-                paired_difference, _qualities(run, cases, k), _qualities(runs.exact, cases, k)
-            )
-            comparisons.append(Comparison(run.name, _measure(run, runs.exact, cases, k), *gains))
+            gains = _gains(run, exact, cases, k)
+            comparisons.append(Comparison(run.name, _measure(run, exact, cases, k), *gains))
         for run in runs.against:
             # A case that a model refuses, as for an item that it lacks, says nothing of its skill.
-            both = [
-                case for case in cases if case.line in run.lists and case.line in runs.exact.lists
-            ]
-            gains = map(
-                paired_difference, _qualities(runs.exact, both, k), _qualities(run, both, k)
-            )
-            against.append(
-                Against(run.name, _measure(run, runs.exact, cases, k), len(both), *gains)
-            )
+            both = [case for case in cases if case.line in run.lists and case.line in exact.lists]
+            gains = _gains(exact, run, both, k)
+            against.append(Against(run.name, _measure(run, exact, cases, k), len(both), *gains))
     problems = [Problem(case.line, message) for case in cases for message in case.problems]
     return Evaluation(searches, comparisons, against, max(ks), len(cases), problems)
 
@@ -104,6 +98,10 @@ def case_rows(runs: Runs, cases: list[Case], ks: Sequence[int]) -> Iterator[Json
 def _qualities(run: Run, cases: list[Case], k: int) -> list[Sequence[float]]:
     """Returns every case's recall, then every one's NDCG, and then MRR."""
     return list(zip(*(run.quality(case, k) for case in cases), strict=True))
+
+
+def _gains(run: Run, over: Run, cases: list[Case], k: int) -> Iterator[Difference]:
+    return map(paired_difference, _qualities(run, cases, k), _qualities(over, cases, k))
 
 
 def _measure(run: Run, exact: Run, cases: list[Case], k: int) -> SearchMetrics:

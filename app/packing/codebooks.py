@@ -10,12 +10,12 @@ import numpy as np
 
 from ...engine.arrays import NONE, Ints
 from ...engine.catalog.catalog import Catalog
+from ...engine.catalog.files.arrays import LONG_ID
 from ...engine.errors import LoadError, quote
 from ...engine.model.loaded import ModelInfo
 from ...engine.tokenizer.vocabulary import Vocabulary
 from .id_files import CodeTable, series
 
-_MOST_LEVELS = 16  # An array's longer side is its items.
 _LAST_NUMBER = re.compile(r"(.*?)(0|[1-9][0-9]{0,6})(\D*)")
 _FLAGS = "--first-code-token and --codebook-size"
 
@@ -27,17 +27,18 @@ class CodeFlags:
     codebook_size: int | None
 
     def __post_init__(self) -> None:
-        if self.level_tokens and (self.first_code_token, self.codebook_size) != (None, None):
+        if self.level_tokens and self._has_range:
             raise LoadError(f"Give either --level-tokens, or {_FLAGS}.")
         for pattern in self.level_tokens:
             if pattern.count("{}") != 1:
                 raise LoadError(f"--level-tokens needs one {{}} for the code in {quote(pattern)}.")
 
     def __bool__(self) -> bool:
-        return bool(self.level_tokens) or (self.first_code_token, self.codebook_size) != (
-            None,
-            None,
-        )
+        return bool(self.level_tokens) or self._has_range
+
+    @property
+    def _has_range(self) -> bool:
+        return (self.first_code_token, self.codebook_size) != (None, None)
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class CodeReader:
         layouts = [table.codes]
         if table.may_be_transposed:
             layouts = sorted([table.codes, table.codes.T], key=lambda codes: codes.shape[1])
-            layouts = layouts[: 1 + (layouts[1].shape[1] <= _MOST_LEVELS)]
+            layouts = layouts[: 1 + (layouts[1].shape[1] <= LONG_ID)]
         readings, failures = [], []
         for numbers in layouts:
             readings += [] if self._flags else self._as_token_ids(numbers)
@@ -87,7 +88,7 @@ class CodeReader:
         """Returns the codebooks that the model's heads or the tokens' names show, or else none."""
         if self._heads:
             return list(map(list, self._heads))
-        records, tokens = next(iter(catalog.tries.values())).levels
+        records, tokens = catalog.first_trie.levels
         if records["has_end"][:-1].any() or catalog.has_words:
             return []
         codebooks = []
@@ -96,8 +97,7 @@ class CodeReader:
             whole = (set(each.values()) for each in self._families.values())
             codebooks.append(next(filter(used.issubset, whole), used if len(used) == 1 else set()))
         # A family that several levels share may be one codebook, or be divided among them.
-        are_apart = sum(map(len, codebooks)) == len(set().union(*codebooks))
-        return list(map(sorted, codebooks)) if all(codebooks) and are_apart else []
+        return list(map(sorted, codebooks)) if all(codebooks) and _are_apart(codebooks) else []
 
     def _as_token_ids(self, numbers: Ints) -> list[Reading]:
         """Levels share their code numbers, but each has tokens of its own.
@@ -115,8 +115,9 @@ class CodeReader:
         elif self._vocabulary.tokenizer is None and not left_over:
             shares = [usable[at * each : (at + 1) * each] for at in range(len(levels))]
         fits = len(shares) == len(levels) and all(map(set.issubset, levels, shares))
-        are_apart = sum(map(len, levels)) == len(set().union(*levels))
-        return [Reading(numbers, [], "the numbers are token ids")] if fits and are_apart else []
+        if fits and _are_apart(levels):
+            return [Reading(numbers, [], "the numbers are token ids")]
+        return []
 
     def _as_codes(self, codes: Ints, place: Callable[[int], str]) -> Reading:
         codebooks, meaning = self._codebooks(codes.shape[1], int(codes.max()))
@@ -202,3 +203,7 @@ class CodeReader:
         start = next(token for token in count() if token not in self._special)
         stops = count(self._vocabulary.size, -1)
         return range(start, next(stop for stop in stops if stop - 1 not in self._special))
+
+
+def _are_apart(levels: list[set[int]]) -> bool:
+    return sum(map(len, levels)) == len(set().union(*levels))

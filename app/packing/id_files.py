@@ -28,8 +28,7 @@ from .torch_files import read_torch_file
 _TORCH_SUFFIXES = (".pt", ".pth")
 _CODE_COLUMNS = ("codes", "sid", "semantic_id", "token_ids")
 _HEADER = Expected({"id", "text", "tokens", *_CODE_COLUMNS}, ITEM_SYNONYMS)
-_NAME = "<[^<>\\s]+>"
-_NAMES, _NUMBERS = rf"({_NAME}[,\s]*)+", r"\[[\d,\s]+\]|\d+([,\s]+\d+)+"
+_NUMBERS = r"\[[\d,\s]+\]|\d+([,\s]+\d+)+"
 _COUNTER = re.compile(r"(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])|[0-9]+")
 
 
@@ -107,19 +106,15 @@ def _read_titled(path: Path) -> CodeTable | None:
     if all(len(row) == 1 for row in rows.values()):
         return None
     for number, row in rows.items():
-        if len(row) < 3 or not re.fullmatch(_NAMES, row[0]):
+        if len(row) < 3 or not re.fullmatch(cells.MARKERS, row[0]):
             problem = f"{quote(row, 200)} is not tokens such as <a_1><b_2>, a title and an id"
             raise error_at(path, f"line {number}", problem)
-    numbers = list(rows)
+    numbers, titles = list(rows), ["\t".join(row[1:-1]).strip() or None for row in rows.values()]
     return CodeTable(
-        pa.array([re.findall(_NAME, row[0]) for row in rows.values()]),
+        pa.array([re.findall(cells.MARKER, row[0]) for row in rows.values()]),
         lambda row: f"line {numbers[row]}",
         [row[-1].strip() for row in rows.values()],
-        {
-            "title": pa.array(
-                ["\t".join(row[1:-1]).strip() or None for row in rows.values()], pa.string()
-            )
-        },
+        {"title": pa.array(titles, pa.string())},
     )
 
 
@@ -129,8 +124,7 @@ def _read_table(table: Table, are_codes: bool) -> CodeTable | None:
     if not (taken := _code_columns(table, are_codes)):
         return None
     for name in taken:
-        if (row := pc.index(table.columns[name].is_null(nan_is_null=True), True).as_py()) >= 0:
-            raise error_at(table.path, table.place(row), f"the column {quote(name)} is empty")
+        table.refuse_gaps(name, table.columns[name])
     if len(taken) > 1:
         rows = zip(*(map(whole, table.values(name).to_pylist()) for name in taken), strict=True)
         codes = _as_array(table.path, list(map(list, rows)), table.place)
@@ -170,15 +164,16 @@ def _code_columns(table: Table, are_codes: bool) -> list[str]:
 
 def _holds_names(table: Table, name: str) -> bool:
     column = table.columns[name]
-    is_text = column.type in (pa.string(), pa.large_string())
-    return is_text and any(re.fullmatch(_NAMES, c) for c in column.drop_null()[:1].to_pylist())
+    return cells.are_text(column) and _begins_with(column, cells.MARKERS)
 
 
 def _holds(table: Table, name: str, pattern: str, is_type: Callable[[Any], bool]) -> bool:
     """Whether a column has such a type or, in a text file, begins with a cell of this pattern."""
     column = table.columns[name]
-    if not table.is_text:
-        return is_type(column.type)
+    return _begins_with(column, pattern) if table.is_text else is_type(column.type)
+
+
+def _begins_with(column: Any, pattern: str) -> bool:
     return any(re.fullmatch(pattern, cell) for cell in column.drop_null()[:1].to_pylist())
 
 

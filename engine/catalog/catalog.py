@@ -58,6 +58,10 @@ class Catalog:
         self.has_words = counts[TEXT] > 0  # a text that no marker begins
 
     @property
+    def first_trie(self) -> Trie:
+        return next(iter(self.tries.values()))
+
+    @property
     def prefixes(self) -> list[str]:
         return list(dict.fromkeys(prefix.text for prefix in self.tries))
 
@@ -94,7 +98,7 @@ class Catalog:
         """True if every entry is token ids, token names or added tokens, and none is prose."""
         if not self.has_text or (self.has_tokens and not self.has_words):
             return True
-        vocabulary, tokens = self._vocabulary, next(iter(self.tries.values())).nodes["token"][1:-1]
+        vocabulary, tokens = self._vocabulary, self.first_trie.nodes["token"][1:-1]
         return all(
             vocabulary.pieces[token].isspace()
             for some in (tokens[:256], tokens)  # A few are enough to show prose.
@@ -158,7 +162,7 @@ class Catalog:
 
     def mostly_agrees_with(self, other: "Catalog") -> bool:
         """Whether most of the ids that both have stand for the same tokens, judged by a sample."""
-        live = np.flatnonzero(self.entries.rows != NONE)
+        live = self.entries.after(NONE, self.entries.size)
         own = live[:: max(1, len(live) // _SAMPLE)]
         owners, theirs = other.entries.locate(self.entries.names(own))
         alike = map(eq, self.contents(own[owners]), other.contents(theirs))
@@ -249,7 +253,7 @@ class Catalog:
 
     def _find_trie(self, prefix: Prefix) -> Trie | None:
         if not self.has_text:
-            return next(iter(self.tries.values()))
+            return self.first_trie
         if prefix not in self.tries and not (self.has_words or prefix.before_all):
             prefix = Prefix("")
         return self.tries.get(prefix)

@@ -40,7 +40,7 @@ class Codebooks:
     def check_items(self, catalog: Catalog, field: str) -> None:
         """Refuses an entry that is not one code of each level. It would spoil every request."""
         if self._tokens:
-            trie = next(iter(catalog.tries.values()))
+            trie = catalog.first_trie
             if misfit := self._misfit(catalog, trie, shortest=len(self._tokens)):
                 raise InvalidRequest(misfit, field)
 

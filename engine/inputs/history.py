@@ -72,8 +72,9 @@ class HistoryReader:
             )
         catalog = catalogs.get(name)
         _refuse_ids_as_candidates(args.get("entries"), catalog)
-        known = _first_entries(history.ids, catalog)
-        unknown = [id for id in dict.fromkeys(history.ids) if id not in known]
+        distinct = list(dict.fromkeys(history.ids))
+        known = _first_entries(distinct, catalog)
+        unknown = [id for id in distinct if id not in known]
         if unknown and not (params.skip_unknown and known):
             advice = "Nor is any other." if params.skip_unknown else "skip_unknown leaves it out."
             message = f"history has {quote(unknown[0])}, which is no id of the catalog {name}."
@@ -121,21 +122,18 @@ def _catalog_arguments(params: Params | RankParams) -> Arguments:
 
 def _first_entries(ids: Sequence[int | str], catalog: Catalog) -> dict[int | str, int]:
     """Maps each id that the catalog has to its entry. Of aliases, that is the first."""
-    distinct = list(dict.fromkeys(ids))
-    owners, entries = catalog.entries.locate(list(map(name_of, distinct)))
+    owners, entries = catalog.entries.locate(list(map(name_of, ids)))
     pairs = sorted(zip(entries.tolist(), owners.tolist(), strict=True), reverse=True)
-    return {distinct[owner]: entry for entry, owner in pairs}
+    return {ids[owner]: entry for entry, owner in pairs}
 
 
 def _refuse_ids_as_candidates(candidates: object, catalog: Catalog) -> None:
     """The model would score their digits as text."""
     if isinstance(candidates, list) and not catalog.has_words:
         bare = [item for item in candidates[:_FEW_IDS] if type(item) in (int, str)]
-        for id in _first_entries(bare, catalog):
-            message = (
-                f"{quote(id)} is an item's id. To rank some items by id, send them as include."
-            )
-            raise InvalidRequest(message, "candidates")
+        if ids := list(_first_entries(list(dict.fromkeys(bare)), catalog)):
+            advice = "To rank some items by id, send them as include."
+            raise InvalidRequest(f"{quote(ids[0])} is an item's id. {advice}", "candidates")
 
 
 def _most(fits: Callable[[int], bool], count: int) -> int:

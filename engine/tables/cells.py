@@ -39,7 +39,8 @@ _BEFORE_CAST = {r"(\.\d{6})\d+": r"\1", " UTC$": "Z", r" ([+-][\d:]+)$": r"\1"}
 _TOKEN_ID = "[0-9]{1,18}"
 # A bare 1,234 is refused: a spreadsheet writes one number so.
 _TOKEN_IDS = rf"{_TOKEN_ID}((\s*,)?\s+{_TOKEN_ID})*|\[\s*({_TOKEN_ID}[,\s]+)*({_TOKEN_ID}\s*)?\]"
-_MARKERS = r"(<[^<>\s]+>[,\s]*)+"
+MARKER = r"<[^<>\s]+>"
+MARKERS = rf"({MARKER}[,\s]*)+"
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _QUOTED_LIST = rf"\[\s*(({_QUOTED})[,\s]*)*\]"  # of JSON, Python or NumPy
 
@@ -108,7 +109,7 @@ def token_names(column: Column) -> Column:
     are_broken = pc.and_(are_listed, pc.invert(_matches(column, _QUOTED_LIST)))
     _refuse(are_broken, 'is no list such as <a_1> <b_2> or ["<a_1>", "<b_2>"]')
     apart = pc.replace_substring(pc.replace_substring(column, ">,", ">"), "><", "> <")
-    words = pc.utf8_split_whitespace(pc.if_else(_matches(column, _MARKERS), apart, column))
+    words = pc.utf8_split_whitespace(pc.if_else(_matches(column, MARKERS), apart, column))
     return pc.coalesce(_quoted_lists(_keep(column, are_listed)), words)
 
 
@@ -122,6 +123,10 @@ def instants(column: Column) -> Column:
     zoned = _keep(cells, _matches(cells, ZONED_TIME)).cast(utc)
     local = _keep(cells, _matches(cells, LOCAL_TIME)).cast(pa.timestamp("us"))
     return pc.coalesce(zoned, local.cast(utc))
+
+
+def are_text(column: Column) -> bool:
+    return column.type in (pa.string(), pa.large_string())
 
 
 def are_gaps(column: Column) -> Column:

@@ -51,6 +51,11 @@ class Table:
     def is_text(self) -> bool:
         return self.lines is not None
 
+    @property
+    def numbers(self) -> range | Ints:
+        """Each row's line in a text file, or else its place, from 1."""
+        return range(1, len(self.columns) + 1) if self.lines is None else self.lines
+
     def place(self, row: int) -> str:
         return f"row {row} (from 0)" if self.lines is None else f"line {self.lines[row]}"
 
@@ -81,6 +86,11 @@ class Table:
                 message = "%s, %s: the column %s is read as numbers, such as %s here"
                 log.info(message, self.path, self.place(row), quote(name), found[row])
         return found
+
+    def refuse_gaps(self, name: str, column: Column) -> None:
+        """`column` is that of `name`, as it is or as it was read."""
+        if (row := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
+            raise error_at(self.path, self.place(row), f"the column {quote(name)} is empty")
 
     def _about(self, name: str, bad: BadCell) -> str:
         cell = self.columns[name][bad.row].as_py()

@@ -88,7 +88,7 @@ class Columns:
         indices = pa.array(rows, mask=rows == NONE)
         arrays = dict(self.arrays)
         for name, array in other.arrays.items():
-            old = arrays.get(name, pa.nulls(len(rows), array.type))
+            old = arrays[name] if name in arrays else pa.nulls(len(rows), array.type)
             if old.type != array.type:
                 reason = mixed_kinds(name, _KIND_OF_TYPE[array.type], _KIND_OF_TYPE[old.type])
                 raise InvalidRequest(f"It {reason}.", "entries")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import LoadError
 
-_LONG_ID = 16  # tokens. More columns than this, and than rows, suggest a transposed array.
+LONG_ID = 16  # tokens. More columns than this, and than rows, suggest a transposed array.
 
 
 def open_npy(path: Path) -> Any:
@@ -25,7 +25,7 @@ def open_npy(path: Path) -> Any:
 def read_npy(path: Path) -> Iterator[tuple[str, object]]:
     if (array := open_npy(path)).ndim != 2:
         raise LoadError(f"{path} has the shape {array.shape}. Save it as [entries, tokens].")
-    if array.shape[1] > max(len(array), _LONG_ID):
+    if array.shape[1] > max(len(array), LONG_ID):
         rows, columns = array.shape
         raise LoadError(
             f"{path} has the shape {array.shape}: {rows} entries of {columns} tokens, or {columns} "

@@ -44,8 +44,8 @@ def _find_synonyms(objects: list[Any], needs_content: bool) -> dict[str, str]:
     """Maps keys such as `item_id` to the fields that they stand for."""
 
     def is_key(name: str) -> bool:
-        values = {str(each[name]) for each in objects if each.get(name) is not None}
-        return needs_content and len(values) == size
+        values = (str(each[name]) for each in objects if each.get(name) is not None)
+        return needs_content and len(set(values)) == size
 
     if not (size := len(objects)) or not all(isinstance(each, dict) for each in objects):
         return {}

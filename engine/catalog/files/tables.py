@@ -76,7 +76,7 @@ def _within_limits(table: Table, names: list[str]) -> list[str]:
         kept.remove(name)
 
     kept = [name for name in names if table.columns[name].null_count < len(table.columns)]
-    texts = (n for n in kept if table.columns[n].type in (pa.string(), pa.large_string()))
+    texts = (name for name in kept if cells.are_text(table.columns[name]))
     sizes = {name: pc.binary_length(table.columns[name]).fill_null(0).to_numpy() for name in texts}
     while np.max(totals := sum(sizes.values()), initial=0) > (most := limits.ATTRIBUTE_BYTES):
         row = int(np.argmax(totals))
