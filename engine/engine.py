@@ -1,40 +1,35 @@
-"""The one door to the engine, and the thread behind it."""
+"""The one door to the engine."""
 
-import logging
-import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, overload
 
+from torch import Tensor, nn
+
 from .catalog.store import Catalogs
 from .core.request import Request
 from .core.step import Core
-from .errors import Unavailable
 from .frontend.admission import Admission
 from .frontend.baselines import Baselines
 from .frontend.blocking import wait_for
 from .frontend.budget import Lease
-from .frontend.calls import call_for_each, checked_params, plain_prompt
+from .frontend.calls import call_for_each, checked_params, checked_setup, plain_prompt
 from .frontend.cost import cost_of
 from .frontend.job import GenerationJob, Job, job_for
+from .frontend.thread import EngineThread
 from .inputs.builder import Resources
 from .inputs.defaults import with_defaults
 from .inputs.intake import Intake
-from .kernels.cpu.threads import choose_threads, restore_default_threads, use_threads
 from .options import Options
 from .outputs.report import report_on
 from .params import AnyPrompt, Params, RankParams
 from .processors.registry import Registry
 from .recommender import Recommender
 from .results import Progress, RankResult, Result, Stats
-from .search.base import BeamSnapshot
-
-log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -45,40 +40,39 @@ class Engine:
     ...     result = await engine.generate("The capital of France is", Params(beam_width=4))
     """
 
-    def __init__(self, model: str, options: Options | None = None) -> None:
-        self.options = options or Options()
+    def __init__(
+        self, model: str | nn.Module, options: Options | None = None, *, tokenizer: Any = None
+    ) -> None:
+        """`model` is a Hub name, a folder, or a transformers or peft module, which is copied."""
+        self.options = checked_setup(model, options, tokenizer)
         self.processors = Registry(self.options.plugins)
-        self._recommender = Recommender.read(model)
-        self.on_step: Callable[[int], None] | None = None  # is told each pass's logit rows
-        self._jobs: dict[Request, Job[Any]] = {}
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._failure: Unavailable | None = None
-        self._step_began: float | None = None
-        self.admission = Admission(self.options.max_queue, self._queued, self._check_alive)
-
-        # The model loads on the thread that will run it: OpenMP keeps a pool for each thread,
-        # and a second pool would make the first one sleep between kernels.
-        loaded: Future[Core] = Future()
-        run = partial(self._run, model, choose_threads(self.options.threads), loaded)
-        self._thread = threading.Thread(target=run, name="hornbeam-engine", daemon=True)
-        self._thread.start()
-        try:
-            core = self._core = loaded.result()
-        finally:
-            restore_default_threads()
-        self.info = core.model.info
-        self.vocabulary = core.model.vocabulary
+        self._recommender = None if isinstance(model, nn.Module) else Recommender.read(model)
+        load = partial(Core.load, model, self.options, tokenizer)
+        thread = self._thread = EngineThread(load, self.options.threads)
+        self.admission = Admission(self.options.max_queue, self._queued, thread.check_alive)
+        self.info, self.vocabulary = thread.core.model.info, thread.core.model.vocabulary
         recommender = self._recommender or Recommender()
         with ExitStack() as on_failure:
-            on_failure.callback(self._inbox.put, None)
+            on_failure.callback(thread.stop)
             self.catalogs = Catalogs.open(self.vocabulary, self.options, recommender.codebooks)
             on_failure.callback(self.catalogs.close)
             if self._recommender:
-                self.catalogs.preload_items(model)
+                self.catalogs.preload_items(str(model))
             on_failure.pop_all()
-        resources = Resources.of(core, self.processors, self.catalogs, self.options)
+        resources = Resources.of(thread.core, self.processors, self.catalogs, self.options)
         self._intake = Intake(resources, recommender)
         self._baselines = Baselines(self._intake, self.admission, self._start)
+        # It is held to queue requests or a change of weights, which so come in one order.
+        self._queuing = threading.Lock()
+
+    @property
+    def on_step(self) -> Callable[[int], None] | None:
+        """A function that is told each pass's logit rows."""
+        return self._thread.on_step
+
+    @on_step.setter
+    def on_step(self, report: Callable[[int], None] | None) -> None:
+        self._thread.on_step = report
 
     async def generate(self, prompt: AnyPrompt, params: Params | None = None) -> Result:
         return await (await self.submit(prompt, params)).result()
@@ -164,17 +158,45 @@ class Engine:
         finish = None
         if isinstance(params, RankParams) and params.baseline:
             finish = partial(self._baselines.attach, params, tenant)
-        requests, lease = await self.admission.prepare(prepare, cost, len(prompts), finish)
-        jobs = [self._job(request, lazy) for request in requests]
-        if lease:
-            _release_after(jobs, lease)
-        for request, job in zip(requests, jobs, strict=True):
-            self._enqueue(request, job, arrived)
-        return jobs
+        while True:
+            version = self._baselines.version
+            requests, lease = await self.admission.prepare(prepare, cost, len(prompts), finish)
+            jobs = [self._job(request, lazy) for request in requests]
+            with self._queuing:
+                if not finish or version == self._baselines.version:
+                    if lease:
+                        _release_after(jobs, lease)
+                    for request, job in zip(requests, jobs, strict=True):
+                        request.submitted = arrived
+                        self._thread.enqueue(request, job)
+                    return jobs
+            if lease:  # The weights changed under its baseline, so it begins again.
+                lease.release()
+
+    def update_weights(self, weights: nn.Module | Mapping[str, Tensor]) -> None:
+        """Copies in the weights of a module or state dict, once the open requests have ended.
+
+        Weights that do not fit the model are refused before anything changes.
+        """
+        state = self._thread.core.model.source.replace(weights)
+        self._change_weights(partial(self._thread.lifecycle.update, state))
+
+    @contextmanager
+    def asleep(self) -> Iterator[None]:
+        """Frees the cache and the weights for the length of a block, and refuses requests.
+
+        At its end, the weights are read again from where they last came, as they are then.
+        """
+        try:
+            self._change_weights(self._thread.lifecycle.sleep)
+            yield
+        finally:
+            if not self._thread.failure:
+                self._change_weights(self._thread.lifecycle.wake)
 
     def stats(self) -> Stats:
         waiting, baselines = self.admission.waiting, self._baselines.nbytes
-        stats = self._core.scheduler.stats
+        stats = self._thread.core.scheduler.stats
         return replace(stats, requests_waiting=waiting, baseline_bytes=baselines)
 
     def check_health(self, patience: float) -> str | None:
@@ -183,19 +205,14 @@ class Engine:
         A step that has run for more than `patience` seconds counts as hung, for good: every
         open request gets an error, so that nobody waits for a thread that will not return.
         """
-        began = self._step_began
-        if began is not None and time.monotonic() - began > patience:
-            self._fail(f"The engine hangs: one step has run for more than {patience:g} s.")
-        return self._failure.message if self._failure else None
+        self._thread.check_progress(patience)
+        return self._thread.failure.message if self._thread.failure else None
 
     def close(self) -> None:
         """Stops after the current step. Open requests get an error."""
-        healthy = self._failure is None
-        self._fail("The engine has been shut down.")
-        self._inbox.put(None)
+        wait = self._thread.stop()
         self.catalogs.close()
-        if healthy:
-            self._thread.join()
+        wait()
 
     def __enter__(self) -> Self:
         return self
@@ -203,74 +220,23 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _change_weights(self, change: Callable[[], None]) -> None:
+        with self._queuing:
+            done = self._thread.between_requests(change)
+            self._baselines.forget()
+        done.result()
+
     def _job(self, request: Request, lazy: bool = False) -> Job[Any]:
-        return job_for(request, report_on(request, self.vocabulary, lazy), self._withdraw)
+        return job_for(request, report_on(request, self.vocabulary, lazy), self._thread.withdraw)
 
     def _start(self, request: Request) -> Job[Any]:
-        self._enqueue(request, job := self._job(request), time.monotonic())
+        request.submitted = time.monotonic()
+        self._thread.enqueue(request, job := self._job(request))
         return job
 
-    def _enqueue(self, request: Request, job: Job[Any], arrived: float) -> None:
-        request.submitted = arrived
-        self._jobs[request] = job
-        self._inbox.put(partial(self._core.scheduler.add, request))
-        if self._failure:  # It came too late for `_check_alive` to see.
-            job.post(self._failure)
-
     def _queued(self) -> int:
-        jobs = len(self._jobs) - len(self._baselines.rankings)
-        return max(0, jobs - self._core.scheduler.stats.requests_running)
-
-    def _check_alive(self) -> None:
-        if self._failure:
-            raise Unavailable(self._failure.message)
-
-    def _withdraw(self, request: Request) -> None:
-        if job := self._jobs.pop(request, None):
-            job.post(Unavailable("The request was cancelled."))
-            self._inbox.put(partial(self._core.scheduler.remove, request))
-
-    def _fail(self, message: str) -> None:
-        self._failure = self._failure or Unavailable(message)
-        for job in self._jobs.copy().values():
-            job.post(self._failure)
-
-    def _run(self, model: str, threads: int, loaded: Future[Core]) -> None:
-        try:
-            use_threads(threads)
-            core = Core.load(model, self.options)
-        except BaseException as error:
-            loaded.set_exception(error)
-            return
-        loaded.set_result(core)
-        try:
-            while self._read_inbox(core):
-                self._step(core)
-                if core.failure:
-                    self._fail(core.failure)
-                    return
-        except BaseException:
-            log.exception("The engine's thread died")
-            self._fail("The engine's thread died; the server's log has the cause.")
-
-    def _read_inbox(self, core: Core) -> bool:
-        """Sleeps while there is nothing to do. False means stop."""
-        while core.scheduler.idle or not self._inbox.empty():
-            if (command := self._inbox.get()) is None:
-                return False
-            command()
-        return True
-
-    def _step(self, core: Core) -> None:
-        self._step_began = time.monotonic()
-        updates = core.step()
-        self._step_began = None
-        if self.on_step and core.last_rows:
-            self.on_step(core.last_rows)
-        for request, update in updates:
-            look_up = self._jobs.get if isinstance(update, BeamSnapshot) else self._jobs.pop
-            if job := look_up(request, None):
-                job.post(update)
+        jobs = len(self._thread.jobs) - len(self._baselines.rankings)
+        return max(0, jobs - self._thread.core.scheduler.stats.requests_running)
 
 
 def _release_after(jobs: Sequence[Job[Any]], lease: Lease) -> None:

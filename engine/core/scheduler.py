@@ -39,6 +39,9 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._waiting and not len(self.running)
 
+    def requests(self) -> list[Request]:
+        return [*self.running.in_order, *self._waiting]
+
     def add(self, request: Request) -> None:
         self._waiting.append(request)
 

@@ -3,9 +3,10 @@
 import logging
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch import nn
 
 from ..arrays import Ints
 from ..cache.slots import Slots
@@ -51,7 +52,7 @@ class Core:
         warm_up()
 
     @classmethod
-    def load(cls, name: str, options: Options) -> Self:
+    def load(cls, model: str | nn.Module, options: Options, tokenizer: Any | None = None) -> Self:
         draft = None
         if options.draft_model:  # It loads first: the model's cache takes what memory is left.
             size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
@@ -59,7 +60,7 @@ class Core:
                 options, cache_tokens=size, adapter=None, enable_generation_config=False
             )
             draft = load_model(options.draft_model, draft_options)
-        return cls(load_model(name, options), options, draft)
+        return cls(load_model(model, options, tokenizer), options, draft)
 
     @torch.no_grad()
     def step(self) -> list[tuple[Request, Update]]:

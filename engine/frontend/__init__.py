@@ -1,3 +1,3 @@
-"""What a caller's thread or event loop runs: jobs, admission, thread pools and blocking calls.
+"""What a caller's thread or event loop runs: jobs, admission, threads and blocking calls.
 It may import `inputs`, `outputs` and everything below them.
 """

@@ -46,6 +46,13 @@ class Baselines:
         self._lock, self.nbytes = threading.RLock(), 0
         # These take no places in the queue. The requests that wait for them have theirs.
         self.rankings: set[Request] = set()
+        self.version = 0  # of the weights
+
+    def forget(self) -> None:
+        """Starts afresh for new weights. A baseline that is in use goes when its users do."""
+        with self._lock:
+            self._kept.clear()
+            self.version, self.nbytes = self.version + 1, 0
 
     async def attach(self, params: RankParams, tenant: str, requests: Sequence[Request]) -> None:
         """Gives each request's ranking its baseline."""
@@ -93,7 +100,7 @@ class Baselines:
         finally:
             with self._lock:
                 kept.users -= 1
-                if not kept.users:
+                if not kept.users and self._kept.get(key) is kept:
                     self._put_back(key, kept)
 
     def _put_back(self, key: Hashable, kept: _Kept) -> None:

@@ -1,13 +1,18 @@
-"""The prompts and parameters of a call from Python, for one request or for many."""
+"""The arguments of a call from Python, for one request or for many."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from os import PathLike
 from typing import Any, TypeVar
 
-from ..errors import HornbeamError, InvalidRequest, quote
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import HornbeamError, InvalidRequest, LoadError, quote
 from ..inputs.padding import refuse_padded_batch, rows_of, unpadded
 from ..model.loaded import ModelInfo
+from ..options import Options
 from ..params import AnyPrompt, Chat, History, Params, RankParams, nth_seed
 from ..plain import integers, is_table
 from .blocking import CONCURRENCY, for_each, wait_for
@@ -43,6 +48,20 @@ def checked_params(params: object, kind: type[P]) -> P:
     if not isinstance(params, kind):
         raise InvalidRequest(f"params must be {kind.__name__}(...), not {quote(params)}.", "params")
     return params
+
+
+def checked_setup(model: object, options: object, tokenizer: object) -> Options:
+    """Checks the arguments of `Engine`, and returns its options."""
+    if not isinstance(model, str | PathLike | nn.Module):
+        raise LoadError(f"model must be a name, a folder or a module, not {quote(model)}.", "model")
+    if not isinstance(options, Options | None):
+        given = type(options).__name__
+        message = f"options must be Options(...), not a {given}. Pass a tokenizer as tokenizer=."
+        raise LoadError(message, "options")
+    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+        message = f"tokenizer must be one of transformers, not {quote(tokenizer)}."
+        raise LoadError(message, "tokenizer")
+    return options or Options()
 
 
 def call_for_each(

@@ -79,7 +79,7 @@ def _results(
     yield "swiglu", kernels.projection(Weights(weight, activation="swiglu"))(x)
     yield "residual", kernels.projection(Weights(weight))(x, draw(tokens, 192))
     logits = torch.empty(tokens, 192, device=device)
-    head, columns = kernels.head(Weights(weight, draw(192), norm)), np.arange(3, 192, 5)
+    head, columns = kernels.projection(Weights(weight, draw(192), norm)).head, np.arange(3, 192, 5)
     head(x, logits)
     yield "head", logits.clone()
     head(-x, logits, columns)

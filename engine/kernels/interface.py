@@ -13,6 +13,8 @@ from ..arrays import Array, Floats, Ints, expand
 
 T = TypeVar("T")
 
+BIAS_MARGIN = 16
+
 
 @dataclass(frozen=True)
 class AttentionMetadata(Generic[T]):
@@ -41,12 +43,16 @@ class Scoring:
     scale: float
     window: int = 0  # a query sees keys less than this far behind it; 0 is no limit
     softcap: float = 0.0
-    bias: Tensor | None = None  # float [heads, 2R + 1], at R + clip(key - query position, -R, R)
+    # float32 [heads, 2R + 1], at R + clip(key - query position, -R, R). Each row begins and ends
+    # with `BIAS_MARGIN` equal values, so that a CPU can clip a whole vector of keys at once.
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation."""
+    """RMS normalisation. Kernels make no copy of a weight that has their activations' type, so
+    it can be updated in place. The same goes for `Scoring.bias`.
+    """
 
     weight: Tensor
     eps: float
@@ -74,14 +80,26 @@ class Rotary:
     key_norm: Norm | None = None
 
 
-class Projection(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """[tokens, in] -> [tokens, out], added to `residual` in place if there is one."""
-
-
 class Head(Protocol):
     def __call__(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
         """Writes float32 logits. Given sorted `columns`, it may leave all others as they are."""
+
+
+class Projection(Protocol):
+    """It may keep the tensors that it is made from, and `load` then overwrites them."""
+
+    @property
+    def head(self) -> Head:
+        """The same multiply, as an output head."""
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[tokens, in] -> [tokens, out], added to `residual` in place if there is one."""
+
+    def load(self, matrices: Sequence[Tensor], bias: Tensor | None) -> None:
+        """Copies in new values, of any type and device. `matrices` are the weight's rows."""
+
+    def release(self) -> None:
+        """Frees the weight's memory. The projection must not run until the next `load`."""
 
 
 class Attend(Protocol):
@@ -175,8 +193,6 @@ class Kernels(Protocol):
     activations: torch.dtype
 
     def projection(self, weights: Weights) -> Projection: ...
-
-    def head(self, weights: Weights) -> Head: ...
 
     def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         """Plans one pass's attention, once for all layers."""

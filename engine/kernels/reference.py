@@ -17,7 +17,6 @@ from .interface import (
     NO_CANDIDATE,
     Attend,
     AttentionMetadata,
-    Head,
     Norm,
     Normalize,
     Op,
@@ -30,6 +29,7 @@ from .interface import (
     Support,
     Weights,
 )
+from .storage import refilled, release
 from .transfer import upload
 
 _PIECE = 1 << 22  # Work is chunked so that a temporary tensor has about this many elements.
@@ -42,10 +42,7 @@ class ReferenceKernels:
         self.activations = dtype
 
     def projection(self, weights: Weights) -> Projection:
-        return partial(_project, weights)
-
-    def head(self, weights: Weights) -> Head:
-        return partial(_head, weights)
+        return Linear(weights)
 
     def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         return partial(_attend, host, device)
@@ -64,6 +61,33 @@ class ReferenceKernels:
 
     def program(self, ops: Sequence[Op]) -> Program:
         return partial(run_eagerly, self, ops)
+
+
+class Linear:
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return _project(self.weights, x, residual)
+
+    def head(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
+        weights = self.weights
+        if columns is None:
+            out.copy_(_project(weights, x))
+            return
+        (index,) = upload([columns], x.device)
+        bias = None if weights.bias is None else weights.bias[index]
+        out[:, index] = _project(Weights(weights.weight[index], bias, weights.norm), x).float()
+
+    def load(self, matrices: Sequence[Tensor], bias: Tensor | None) -> None:
+        parts = refilled(self.weights.weight).split([len(matrix) for matrix in matrices])
+        for part, matrix in zip(parts, matrices, strict=True):
+            part.copy_(matrix)
+        if self.weights.bias is not None and bias is not None:
+            self.weights.bias.copy_(bias)
+
+    def release(self) -> None:
+        release(self.weights.weight)
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -85,15 +109,6 @@ def activate(y: Tensor, weights: Weights, residual: Tensor | None) -> Tensor:
 def _project(weights: Weights, x: Tensor, residual: Tensor | None = None) -> Tensor:
     y = functional.linear(rms_norm(x, weights.norm), weights.weight, weights.bias)
     return activate(y, weights, residual)
-
-
-def _head(weights: Weights, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
-    if columns is None:
-        out.copy_(_project(weights, x))
-        return
-    (index,) = upload([columns], x.device)
-    bias = None if weights.bias is None else weights.bias[index]
-    out[:, index] = _project(Weights(weights.weight[index], bias, weights.norm), x).float()
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -9,36 +9,33 @@ add to it are centred at load, and each norm's shift is folded into the next pro
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..kernels.interface import Kernels, Norm, Scoring, Weights
-from .decoder import weights_of
+from ..kernels.interface import Activation, Projection, Scoring
 from .encoder_decoder import EncoderDecoder, Stack
 from .layers import AttentionBlock, FeedForward, TransformerLayer
+from .weight_store import WeightStore
 
 Embed = Callable[[Tensor, Tensor], Tensor]  # (tokens, positions) -> embeddings
 
 
-def convert(model: Any, kernels: Kernels) -> EncoderDecoder:
+def convert(model: Any, store: WeightStore) -> EncoderDecoder:
     encoder, decoder = model.model.encoder, model.model.decoder
-    head = weights_of(model.lm_head)
     if hasattr(model, "final_logits_bias"):
-        head = replace(head, bias=model.final_logits_bias[0].to(head.weight.dtype))
+        dtype = model.dtype
+        del model.lm_head.bias  # It was a parameter that is None.
+        model.lm_head.bias = store.derived(lambda: model.final_logits_bias[0].to(dtype, copy=True))
     crosses = [layer.encoder_attn for layer in decoder.layers]
     return EncoderDecoder(
-        _stack(encoder, kernels),
-        [
-            kernels.projection(_after(_last_norm(encoder), weights_of(cross.k_proj, cross.v_proj)))
-            for cross in crosses
-        ],
-        _stack(decoder, kernels),
-        kernels.head(_after(_last_norm(decoder), head)),
-        kernels,
+        _stack(encoder, store),
+        [_after(_last_norm(encoder), store, cross.k_proj, cross.v_proj) for cross in crosses],
+        _stack(decoder, store),
+        _after(_last_norm(decoder), store, model.lm_head).head,
+        store.kernels,
         model.device,
     )
 
@@ -48,8 +45,8 @@ def _last_norm(stack: Any) -> nn.LayerNorm | None:
     return getattr(stack, "layer_norm", None)
 
 
-def _stack(stack: Any, kernels: Kernels) -> Stack:
-    dtype, norms_first = kernels.activations, _last_norm(stack) is not None
+def _stack(stack: Any, store: WeightStore) -> Stack:
+    dtype, norms_first = store.kernels.activations, _last_norm(stack) is not None
     # Some models scale inside the embedding module. Only BART and mBART norm their embeddings.
     words, places, scale = stack.embed_tokens, _positions(stack), getattr(stack, "embed_scale", 1.0)
     norm = getattr(stack, "layernorm_embedding", nn.Identity()).to(dtype)
@@ -59,7 +56,7 @@ def _stack(stack: Any, kernels: Kernels) -> Stack:
         return x - x.mean(1, keepdim=True) if norms_first else x
 
     first = stack.layers[0].self_attn
-    layers = [_layer(layer, kernels, norms_first) for layer in stack.layers]
+    layers = [_layer(layer, store, norms_first) for layer in stack.layers]
     return Stack(embed, layers, first.num_heads, first.head_dim)
 
 
@@ -86,21 +83,21 @@ def _positions(stack: Any) -> Embed:
     return embed
 
 
-def _layer(layer: Any, kernels: Kernels, norms_first: bool) -> TransformerLayer:
-    def reading(norm: Any, *linears: Any) -> Weights:
-        return _after(norm if norms_first else None, weights_of(*linears))
-
-    def adding(linear: Any) -> Weights:
-        return _centred(weights_of(linear)) if norms_first else weights_of(linear)
+def _layer(layer: Any, store: WeightStore, norms_first: bool) -> TransformerLayer:
+    def pre_norm(norm: Any) -> Any:
+        return norm if norms_first else None
 
     def post_norm(norm: Any) -> Any:
-        return None if norms_first else norm.to(kernels.activations)
+        return None if norms_first else norm.to(store.kernels.activations)
+
+    def adding(linear: Any) -> Projection:
+        return store.projection(linear, adjust=_centred if norms_first else None)
 
     def attention(module: Any, inputs: list[Any], norm: Any) -> AttentionBlock:
         return AttentionBlock(
-            kernels.projection(reading(norm, *inputs)),
+            _after(pre_norm(norm), store, *inputs),
             Scoring(module.scaling),
-            kernels.projection(adding(module.out_proj)),
+            adding(module.out_proj),
             post_norm=post_norm(norm),
         )
 
@@ -112,25 +109,31 @@ def _layer(layer: Any, kernels: Kernels, norms_first: bool) -> TransformerLayer:
         cross_attention = attention(cross, [cross.q_proj], layer.encoder_attn_layer_norm)
     norm, is_relu = layer.final_layer_norm, type(layer.activation_fn) is nn.ReLU
     feed_forward = FeedForward(
-        kernels.projection(
-            replace(reading(norm, layer.fc1), activation="relu" if is_relu else None)
-        ),
-        kernels.projection(adding(layer.fc2)),
+        _after(pre_norm(norm), store, layer.fc1, activation="relu" if is_relu else None),
+        adding(layer.fc2),
         None if is_relu else layer.activation_fn,
         post_norm(norm),
     )
     return TransformerLayer(self_attention, feed_forward, cross_attention)
 
 
-def _after(norm: nn.LayerNorm | None, weights: Weights) -> Weights:
-    """Returns `weights` with the layer norm folded in before it. The input's mean must be 0."""
+def _after(
+    norm: nn.LayerNorm | None,
+    store: WeightStore,
+    *linears: Any,
+    activation: Activation | None = None,
+) -> Projection:
+    """Returns a projection with the layer norm folded in before it. The input's mean must be 0."""
     if norm is None:
-        return weights
-    bias = functional.linear(norm.bias.data, weights.weight, weights.bias)
-    return Weights(weights.weight, bias, Norm(norm.weight.data, norm.eps))
+        return store.projection(*linears, activation=activation)
+
+    def shifted(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return weight, functional.linear(norm.bias.to(weight.dtype), weight, bias)
+
+    return store.projection(*linears, norm=store.norm(norm), activation=activation, adjust=shifted)
 
 
-def _centred(weights: Weights) -> Weights:
-    """Returns `weights` adjusted so that each output row has a mean of 0."""
-    assert weights.bias is not None
-    return Weights(weights.weight - weights.weight.mean(0), weights.bias - weights.bias.mean())
+def _centred(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Adjusts a layer so that each row of its output has a mean of 0."""
+    assert bias is not None
+    return weight - weight.mean(0), bias - bias.mean()

@@ -1,6 +1,6 @@
 """The load-time check: a packed, chunked and forked run must equal the model's plain pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -32,15 +32,11 @@ class Check:
     """Records transformers' logits on construction, before a runner takes the model apart."""
 
     def __init__(self, model: Any, tokenizer: Any | None, context: int) -> None:
-        tokens = _tokens(model, tokenizer)
-        has_encoder, longest = model.config.is_encoder_decoder, max(1, min(9, context - 1))
-        self._cases = [
-            _Case(tokens[:longest] if has_encoder else EMPTY, tokens[:longest], tokens[9:12]),
-            _Case(tokens[3:7] if has_encoder else EMPTY, tokens[12:16][:longest], tokens[16:18]),
-        ]
-        self._expected, self._context = self._plain_logits(model), context
+        self._cases, self._context = _cases(model, tokenizer, context), context
+        plain = partial(_plain_logits, model, model.device, self._cases)
+        self._expected = plain()
         with _narrow_windows(model, context) as has_windows:
-            self._expected_narrow = self._plain_logits(model) if has_windows else self._expected
+            self._expected_narrow = plain() if has_windows else self._expected
 
     @property
     def vocab_size(self) -> int:
@@ -58,10 +54,6 @@ class Check:
         is_rounding = narrow_error < _difference(self._expected, self._expected_narrow) / 2
         return error if is_rounding else max(error, narrow_error)
 
-    def _plain_logits(self, model: Any) -> Tensor:
-        rows = [_plain(model, case, tip) for case in self._cases for tip in case.tips]
-        return torch.stack(rows).float()
-
     def _packed_logits(self, runner: Runner, cache: Sequence[Tensor]) -> Tensor:
         slots = np.arange(SLOTS).reshape(2, -1)
         first, second = map(_passes, self._cases, slots)
@@ -71,6 +63,27 @@ class Check:
         actual = torch.empty_like(self._expected)
         runner.head(runner.forward(batch_of([first[2], second[2]]), cache), actual)
         return actual
+
+
+def tolerance(weight_bytes: int) -> float:
+    """Returns the error that rounding may cause, with weights of this size."""
+    return {1: 0.3, 2: 0.2}.get(weight_bytes, 2e-3)
+
+
+def error_of(forward: Callable[..., Any], device: torch.device, model: Any) -> float:
+    """Returns the error of another forward pass than the model's, measured as a runner's is."""
+    cases = _cases(model, None, _CHUNK + 1)
+    expected = _plain_logits(model, model.device, cases)
+    return _difference(_plain_logits(forward, device, cases).to(expected), expected)
+
+
+def _cases(model: Any, tokenizer: Any | None, context: int) -> list[_Case]:
+    tokens = _tokens(model, tokenizer)
+    has_encoder, longest = model.config.is_encoder_decoder, max(1, min(9, context - 1))
+    return [
+        _Case(tokens[:longest] if has_encoder else EMPTY, tokens[:longest], tokens[9:12]),
+        _Case(tokens[3:7] if has_encoder else EMPTY, tokens[12:16][:longest], tokens[16:18]),
+    ]
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
@@ -119,9 +132,14 @@ def _tokens(model: Any, tokenizer: Any | None) -> Ints:
     return np.resize(np.array(tokenizer.encode(_TEXT), np.int32) % size, _LENGTH)
 
 
-def _plain(model: Any, case: _Case, tip: int) -> Tensor:
+def _plain_logits(model: Callable[..., Any], device: torch.device, cases: list[_Case]) -> Tensor:
+    rows = [_plain(model, device, case, tip) for case in cases for tip in case.tips]
+    return torch.stack(rows).float()
+
+
+def _plain(model: Callable[..., Any], device: torch.device, case: _Case, tip: int) -> Tensor:
     def ids(tokens: Ints) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.long, device=model.device)[None]
+        return torch.tensor(tokens, dtype=torch.long, device=device)[None]
 
     target = ids(np.append(case.prompt, tip))
     if len(case.source):

@@ -93,9 +93,7 @@ class Checkpoint:
         base, adapter, config = self.base, self.adapter, self.config
         tokenizer = _read_tokenizer(base, config)
         generation = (adapter and _read_generation_config(adapter)) or _read_generation_config(base)
-        network = _read_weights(base, config, dtype, allow_unused)
-        if adapter:
-            network = merge_adapter(network, base, adapter)
+        network = self.read_network(dtype, allow_unused)
         if generation:
             network.generation_config = generation
         if adapter and adapter != base and adapter.find(*_TOKENIZER):
@@ -109,6 +107,14 @@ class Checkpoint:
                     "them; save it with save_embedding_layers=True"
                 )
         return network, tokenizer
+
+    def read_network(self, dtype: torch.dtype, allow_unused: bool = True) -> Any:
+        network = _read_weights(self.base, self.config, dtype, allow_unused)
+        return merge_adapter(network, self.base, self.adapter) if self.adapter else network
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
 def named_base(adapter: Source) -> Source | None:
@@ -177,11 +183,10 @@ def _read_tokenizer(source: Source, config: Any) -> Any | None:
 
 
 def _read_weights(source: Source, config: Any, dtype: torch.dtype, allow_unused: bool) -> Any:
-    auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     # transformers would attach an adapter that lies beside the weights, without merging it or
     # making room for its tokens. It finds none if it is sent to look in another folder.
     elsewhere = {"subfolder": "no-adapter"} if source.find(_ADAPTER_CONFIG) else None
-    network, report = auto.from_pretrained(
+    network, report = auto_class(config).from_pretrained(
         source.name,
         revision=source.revision,
         dtype=dtype,

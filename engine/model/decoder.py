@@ -13,21 +13,22 @@ from transformers.pytorch_utils import Conv1D
 
 from ..arrays import Ints
 from ..errors import LoadError
-from ..kernels.interface import Inputs, Kernels, Projection, Scoring, Weights
+from ..kernels.interface import Inputs, Kernels, Projection, Scoring
 from .batch import Batch, to_device
 from .runner import CacheShape, LayerShape
 from .support import layer_configs
+from .weight_store import WeightStore
 
 
 class Decoder:
-    def __init__(self, model: Any, kernels: Kernels) -> None:
+    def __init__(self, model: Any, store: WeightStore) -> None:
         config = model.config.get_text_config()
-        self._kernels, self._device = kernels, model.device
+        self._kernels, self._device = store.kernels, model.device
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / getattr(
             config, "logits_scaling", 1
         )
-        self._head = kernels.head(weights_of(model.get_output_embeddings()))
+        self._head = store.projection(model.get_output_embeddings()).head
         self._body = model.base_model
         model.set_attn_implementation(_ATTENTION)
         survey = _Survey(sliding_windows(config))
@@ -38,10 +39,8 @@ class Decoder:
         self._layers, self.cache_shape = survey.layers, CacheShape(tuple(survey.shapes))
         for module in self._body.modules():
             if type(module) in (nn.Linear, Conv1D):
-                projection = kernels.projection(weights_of(module))
-                module.forward = partial(_project, projection, kernels.activations)
-                # The projection holds what it needs; some modules still ask for the dtype.
-                module.weight = nn.Parameter(module.weight.new_empty(0), requires_grad=False)
+                projection = store.projection(module)
+                module.forward = partial(_project, projection, store.kernels.activations)
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         (inputs,) = to_device([batch], self._kernels, self._device)
@@ -165,13 +164,6 @@ AttentionInterface.register(_ATTENTION, _attend)
 def _project(projection: Projection, dtype: torch.dtype, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
     return torch.unflatten(projection(rows), 0, x.shape[:-1]).to(x.dtype)
-
-
-def weights_of(*linears: Any) -> Weights:
-    """Concatenates `Linear` or `Conv1D` modules into the weights of one fused projection."""
-    weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in linears]
-    bias = None if linears[0].bias is None else torch.cat([m.bias.data for m in linears])
-    return Weights(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
 
 
 def sliding_windows(config: Any) -> list[int]:

@@ -1,17 +1,17 @@
 """The Llama family's forward pass, as a program of Hornbeam's own kernels."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Inputs, Kernels, Norm, Rotary, Scoring
+from ..kernels.interface import Inputs, Rotary, Scoring
 from .batch import Batch, to_device
-from .decoder import sliding_windows, weights_of
+from .decoder import sliding_windows
 from .layers import AttentionBlock, FeedForward, TransformerLayer, decoder_ops
 from .runner import CacheShape, Stage
+from .weight_store import WeightStore
 
 
 def can_fuse(config: Any) -> bool:
@@ -21,25 +21,22 @@ def can_fuse(config: Any) -> bool:
 
 
 class FusedDecoder:
-    def __init__(self, model: Any, kernels: Kernels, context: int) -> None:
+    def __init__(self, model: Any, store: WeightStore, context: int) -> None:
         body, config = model.model, model.config
         head_dim = body.layers[0].self_attn.head_dim
         self.cache_shape = CacheShape.uniform(
             len(body.layers), config.num_key_value_heads, head_dim
         )
-        self._kernels, self._device = kernels, model.device
+        self._kernels, self._device = store.kernels, model.device
         self._embedding: Tensor = body.embed_tokens.weight.data
-        self.head = kernels.head(replace(weights_of(model.lm_head), norm=rms(body.norm)))
+        self.head = store.projection(model.lm_head, norm=store.norm(body.norm)).head
 
         positions = torch.arange(context, device=model.device)[None]
         cos, sin = body.rotary_emb(positions.float(), positions)
         table = torch.cat([cos[0, :, : head_dim // 2], sin[0, :, : head_dim // 2]], dim=1)
-        # Each layer is freed once it is converted, so the weights are never all held twice.
-        layers = [
-            _convert(body.layers.pop(0), kernels, table, window)
-            for window in sliding_windows(config)
-        ]
-        self._program = kernels.program(decoder_ops(layers))
+        pairs = zip(body.layers, sliding_windows(config), strict=True)
+        layers = [_convert(layer, store, table, window) for layer, window in pairs]
+        self._program = store.kernels.program(decoder_ops(layers))
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         (inputs,) = to_device([batch], self._kernels, self._device)
@@ -53,26 +50,20 @@ class FusedDecoder:
         return self._program(x, cache, inputs)
 
 
-def _convert(layer: Any, kernels: Kernels, table: Tensor, window: int) -> TransformerLayer:
+def _convert(layer: Any, store: WeightStore, table: Tensor, window: int) -> TransformerLayer:
     attention, mlp = layer.self_attn, layer.mlp
-    qkv = weights_of(attention.q_proj, attention.k_proj, attention.v_proj)
-    gate_up = replace(weights_of(mlp.gate_proj, mlp.up_proj), activation="swiglu")
-    head_norms = (
-        [rms(attention.q_norm), rms(attention.k_norm)] if hasattr(attention, "q_norm") else []
-    )
+    qkv = attention.q_proj, attention.k_proj, attention.v_proj
+    head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+    norm = store.norm(layer.post_attention_layernorm)
     return TransformerLayer(
         AttentionBlock(
-            kernels.projection(replace(qkv, norm=rms(layer.input_layernorm))),
+            store.projection(*qkv, norm=store.norm(layer.input_layernorm)),
             Scoring(attention.scaling, window),
-            kernels.projection(weights_of(attention.o_proj)),
-            Rotary(table, *head_norms),
+            store.projection(attention.o_proj),
+            Rotary(table, *map(store.norm, head_norms)),
         ),
         FeedForward(
-            kernels.projection(replace(gate_up, norm=rms(layer.post_attention_layernorm))),
-            kernels.projection(weights_of(mlp.down_proj)),
+            store.projection(mlp.gate_proj, mlp.up_proj, norm=norm, activation="swiglu"),
+            store.projection(mlp.down_proj),
         ),
     )
-
-
-def rms(module: Any) -> Norm:
-    return Norm(module.weight.data, module.variance_epsilon)

@@ -1,5 +1,6 @@
 """A model that is ready to run: its runner, its cache and what is known about it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,9 @@ from ..tokenizer.vocabulary import Vocabulary
 from .batch import Batch
 from .generation_config import SearchDefaults
 from .runner import Runner
+from .state_dict import StateDict
+from .weight_source import WeightSource
+from .weight_store import WeightStore
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,40 @@ class Model:
         info: ModelInfo,
         vocabulary: Vocabulary,
         runner: Runner,
+        weights: WeightStore,
+        source: WeightSource,
         cache_tokens: int,
         piece_rows: int,
     ) -> None:
         self.info, self.vocabulary, self.runner = info, vocabulary, runner
+        self.weights, self.source = weights, source
         self.device = torch.device(info.device)
         self.cache_tokens = cache_tokens
-        self.cache = allocate_cache(runner, cache_tokens, info)
         self.piece_rows = piece_rows  # the most logit rows to hold at once
-        # Kept between steps: faulting in fresh pages would cost a CPU half as much as the head.
-        self._logits = torch.empty(piece_rows, info.vocab_size, device=self.device)
+        self.cache: list[Tensor]
+        self._eager = runner
+        self._capture: Callable[[list[Tensor]], Runner] = lambda _: runner
+        self._allocate()
+
+    def add_graphs(self, capture: Callable[[list[Tensor]], Runner]) -> None:
+        """`capture(cache)` returns a runner of CUDA graphs. They hold the addresses of the weights
+        and the cache, so they outlast an update, but not a `release`.
+        """
+        self._capture, self.runner = capture, capture(self.cache)
+
+    def load(self, weights: StateDict) -> None:
+        """Overwrites the weights. When it returns, their source is free to change."""
+        weights.wait()
+        self.weights.load(weights)
+        if not self.cache:
+            self._allocate()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def release(self) -> None:
+        """Frees nearly all of its memory, until the next `load`."""
+        self.runner, self.cache, self._logits = self._eager, [], torch.empty(0)
+        self.weights.release()
 
     def forward(self, batch: Batch) -> Tensor:
         return self.runner.forward(batch, self.cache)
@@ -62,6 +90,12 @@ class Model:
             out = self._logits.new_empty(len(hidden), self.info.vocab_size)
         self.runner.head(hidden, out, columns)
         return out
+
+    def _allocate(self) -> None:
+        cache = allocate_cache(self._eager, self.cache_tokens, self.info)
+        # Kept between steps: faulting in fresh pages would cost a CPU half as much as the head.
+        self._logits = torch.empty(self.piece_rows, self.info.vocab_size, device=self.device)
+        self.runner, self.cache = self._capture(cache), cache
 
 
 def allocate_cache(runner: Runner, slots: int, info: ModelInfo) -> list[Tensor]:

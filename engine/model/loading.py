@@ -1,13 +1,16 @@
-"""Loads a `Model` from a Hub name or a folder, and checks it against transformers."""
+"""Loads a `Model` from a Hub name, a folder or a module, and checks it against transformers."""
 
 import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..errors import LoadError
 from ..kernels.check import check_kernels
@@ -26,19 +29,24 @@ from .encoder_decoder import EncoderDecoder
 from .fused import FusedDecoder, can_fuse
 from .generation_config import NO_DEFAULTS, SearchDefaults
 from .graphs import Graphed
+from .in_memory import InMemory
 from .loaded import Model, ModelInfo, allocate_cache
 from .memory import default_cache_tokens, most_tokens, piece_rows
 from .runner import Runner
 from .spans import Span, batch_of
-from .support import T5_FAMILY, layer_configs
+from .support import T5_FAMILY, drop_towers, layer_configs
+from .weight_source import Origin, WeightSource
+from .weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 
 
-def load_model(name: str, options: Options) -> Model:
-    device = choose_device(options.device)
-    with naming_model(name), torch.no_grad():
-        model = _load(name, options, device)
+def load_model(given: str | nn.Module, options: Options, tokenizer: Any | None = None) -> Model:
+    """`tokenizer` takes the place of a checkpoint's own. Neither it nor a module is changed."""
+    if isinstance(given, nn.Module):
+        model = _load_module(given, options, deepcopy(tokenizer))
+    else:
+        model = _load_checkpoint(given, options, deepcopy(tokenizer))
     gc.collect()
     give_back_memory()
     return model
@@ -53,25 +61,33 @@ def naming_model(name: str) -> Iterator[None]:
         raise LoadError(f"Cannot load the model {name}: {reason}") from error
 
 
-def _load(name: str, options: Options, device: torch.device) -> Model:
-    checkpoint = Checkpoint.find(name, options.adapter)
-    dtype = choose_dtype(options.dtype, device, checkpoint.stored_dtype())
-    network, tokenizer = checkpoint.read(dtype)
-    if tokenizer is None:
-        if options.chat_template:
-            raise LoadError("it has no tokenizer, which --chat-template needs")
-        if not is_recommender_folder(name):
+@torch.no_grad()
+def _load_checkpoint(name: str, options: Options, tokenizer: Any | None) -> Model:
+    device = choose_device(options.device)
+    with naming_model(name):
+        checkpoint = Checkpoint.find(name, options.adapter)
+        dtype = choose_dtype(options.dtype, device, checkpoint.stored_dtype())
+        network, own = checkpoint.read(dtype)
+        tokenizer = own if tokenizer is None else tokenizer
+        if tokenizer is None and not is_recommender_folder(name):
             log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
-    _drop_towers(network)
-    _copy_what_stays(network)
-    return prepare_model(name, network.to(device), tokenizer, options)
+        drop_towers(network)
+        _copy_what_stays(network)
+        origin = Origin(naming_model(name)(partial(checkpoint.read_network, dtype)))
+        return _prepare(name, network.to(device), tokenizer, options, origin)
 
 
-def _drop_towers(network: Any) -> None:
-    """Only text is served, so a checkpoint's image and audio encoders need no memory."""
-    for name in "vision_tower", "audio_tower":
-        if hasattr(network.base_model, name):
-            setattr(network.base_model, name, None)
+@torch.no_grad()
+def _load_module(module: nn.Module, options: Options, tokenizer: Any | None) -> Model:
+    with naming_model(name := type(module).__name__):
+        if options.adapter is not None:
+            raise LoadError("adapter goes with a checkpoint; pass a peft module instead")
+        found = InMemory(module)
+        device = choose_device(found.device if options.device == "auto" else options.device)
+        found.saved.wait()
+        network = found.read(choose_dtype(options.dtype, device, found.stored_dtype()), device)
+        origin = Origin(lambda: module, found.peft_layers, found.unused, has_trainer=True)
+        return _prepare(name, network, tokenizer, options, origin)
 
 
 def _copy_what_stays(network: Any) -> None:
@@ -81,23 +97,28 @@ def _copy_what_stays(network: Any) -> None:
     """
     for module in network.modules():
         for weight in module.parameters(recurse=False):
-            if weight.ndim < 2 or isinstance(module, torch.nn.Embedding):
+            if weight.ndim < 2 or isinstance(module, nn.Embedding):
                 weight.data = weight.data.clone()
 
 
-def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Options) -> Model:
+def _prepare(
+    name: str, network: Any, tokenizer: Any | None, options: Options, origin: Origin
+) -> Model:
     """Builds and checks a `Model` from a transformers model with eager attention.
 
     `network` is taken apart in the process.
     """
+    if tokenizer is None and options.chat_template:
+        raise LoadError("it has no tokenizer, which --chat-template needs")
     network.eval().requires_grad_(False)
     context = context_length(network.config, options.max_context)
     plain = check.Check(network, tokenizer, context)
     info = describe(name, network, tokenizer, plain.vocab_size, context, options)
     device, dtype = network.device, network.dtype
     kernels = model_kernels(device, dtype, options)
+    store = WeightStore(network, kernels)
     with _naming_failure(network):
-        runner = _runner(network, kernels, options, context)
+        runner = _runner(network, store, options, context)
     if triton := runs_triton(device, dtype, options):
         heads = layer_configs(network.config)[0].num_attention_heads
         for shape in dict.fromkeys(runner.cache_shape.each):
@@ -105,19 +126,21 @@ def prepare_model(name: str, network: Any, tokenizer: Any | None, options: Optio
 
     with _naming_failure(network):
         error = plain.error(runner, allocate_cache(runner, check.SLOTS, info))
-    exact = network.dtype.itemsize >= 4 and not options.quantize
-    if not error < (2e-3 if exact else 0.3 if options.quantize else 0.2):
+    if not error < check.tolerance(1 if options.quantize else dtype.itemsize):
         advice = "; try --no-enable-model-kernels" if options.enable_model_kernels else ""
         raise LoadError(f"a packed run differs from its plain forward pass by {error:.1%}{advice}")
 
     vocabulary = vocabulary_of(tokenizer, info, options.chat_template)
     rows = piece_rows(info, options)
-    cache_tokens = options.cache_tokens or default_cache_tokens(runner, info, options)
+    cache_tokens = options.cache_tokens or default_cache_tokens(
+        runner, info, options, origin.has_trainer
+    )
     log.info(
         "Loaded %s on %s in %s: context %d, cache %d tokens",
         *(name, info.device, info.dtype, context, cache_tokens),
     )
-    model = Model(info, vocabulary, runner, cache_tokens, rows)
+    source = WeightSource(origin, store.expected, may_round=options.dtype != "auto")
+    model = Model(info, vocabulary, runner, store, source, cache_tokens, rows)
     if triton:
         _compile_sparse_head(model)
         if options.enable_cuda_graphs:
@@ -159,18 +182,19 @@ def _add_graphs(model: Model, kernels: Kernels, options: Options) -> None:
     if not isinstance(model.runner, FusedDecoder | EncoderDecoder):
         log.info("No CUDA graphs: they cover Llama, Mistral, Qwen and the encoder-decoders")
         return
-    model.runner = Graphed(model.runner, kernels, model.cache, most_tokens(model.info, options))
+    tokens = most_tokens(model.info, options)
+    model.add_graphs(partial(Graphed, model.runner, kernels, most_tokens=tokens))
 
 
-def _runner(network: Any, kernels: Kernels, options: Options, context: int) -> Runner:
-    log.info("Forward pass: %s", kernels.description)
+def _runner(network: Any, store: WeightStore, options: Options, context: int) -> Runner:
+    log.info("Forward pass: %s", store.kernels.description)
     if network.config.model_type in T5_FAMILY:
-        return t5.convert(network, kernels)
+        return t5.convert(network, store)
     if network.config.is_encoder_decoder:
-        return bart.convert(network, kernels)
+        return bart.convert(network, store)
     if options.enable_model_kernels and can_fuse(network.config):
-        return FusedDecoder(network, kernels, context)
-    return Decoder(network, kernels)
+        return FusedDecoder(network, store, context)
+    return Decoder(network, store)
 
 
 def describe(

@@ -29,7 +29,7 @@ def require_peft(adapter: str) -> None:
 def merge_adapter(network: Any, base: Source, adapter: Source) -> Any:
     """Returns `network` with the adapter merged into its weights."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):  # peft draws weights.
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_merge` handles tying.
             warnings.filterwarnings("ignore", ".*already merged")
             network = _merge(network, base, adapter)
@@ -64,10 +64,9 @@ def _merge(network: Any, base: Source, adapter: Source) -> Any:
 
     _untie_adapted_layers(adapted)
     if network.dtype.itemsize == 2:
-        generator = torch.Generator().manual_seed(0)
         for layer in adapted.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):
-                _merge_into_16_bits(layer, generator)
+                _merge_into_16_bits(layer)
     merged = adapted.merge_and_unload()
     for name, weight in merged.named_parameters():
         if not weight.isfinite().all():
@@ -75,22 +74,27 @@ def _merge(network: Any, base: Source, adapter: Source) -> Any:
     return merged
 
 
-def _merge_into_16_bits(layer: Any, generator: torch.Generator) -> None:
-    """Merges one LoRA layer into 16-bit weights with stochastic rounding.
+def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds a merged weight to 16 bits, the same way every time.
 
     A briefly trained adapter moves a weight by less than the step to the next 16-bit value, so
     rounding to the nearest would undo the training. This keeps each change on average.
     """
+    nearest = exact.to(dtype)
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    generator = torch.Generator(exact.device).manual_seed(0)
+    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return torch.where(draws < error / (other.float() - nearest), other, nearest)
+
+
+def _merge_into_16_bits(layer: Any) -> None:
     base = layer.get_base_layer()
     dtype = next(base.parameters()).dtype
     base.float()
     layer.merge()
     for weight in base.parameters():
-        exact, nearest = weight.data, weight.data.to(dtype)
-        error = exact - nearest
-        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
-        draws = torch.rand(exact.shape, generator=generator)
-        weight.data = torch.where(draws < error / (other.float() - nearest), other, nearest)
+        weight.data = round_stochastically(weight.data, dtype)
 
 
 def _compare_bases(trained_on: str | None, base: Source, config: Any) -> None:

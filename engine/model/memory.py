@@ -16,6 +16,8 @@ from .spans import Span, batch_of
 _MOST_CACHE_TOKENS = 1 << 20
 _CPU_SHARE = 0.25  # of free memory; the rest is for catalogs, logits and other programs
 _CUDA_SHARE = 0.9  # of what a step leaves; the rest is for fragmentation and kernels' code
+# A trainer may not have allocated its gradients, optimizer states and activations yet.
+_SHARE_BESIDE_TRAINER, _MOST_TOKENS_BESIDE_TRAINER = 0.05, 1 << 17
 _CPU_PIECE_BYTES = 128 << 20
 _CUDA_PIECE_SHARE = 1 / 64  # of the GPU's total memory
 # The logits, and what processors and a sampler's sort make of them, take up to 8 times their size.
@@ -36,9 +38,14 @@ def most_tokens(info: ModelInfo, options: Options) -> int:
     return max(batch_limits.batch_tokens, options.max_beam_width)
 
 
-def default_cache_tokens(runner: Runner, info: ModelInfo, options: Options) -> int:
+def default_cache_tokens(
+    runner: Runner, info: ModelInfo, options: Options, has_trainer: bool
+) -> int:
     slot = runner.cache_shape.values_per_slot * getattr(torch, info.dtype).itemsize
-    if info.device == "cpu":
+    if has_trainer:
+        free = free_memory() if info.device == "cpu" else torch.cuda.mem_get_info(info.device)[0]
+        room = min(free * _SHARE_BESIDE_TRAINER, slot * _MOST_TOKENS_BESIDE_TRAINER)
+    elif info.device == "cpu":
         room = free_memory() * _CPU_SHARE
     else:
         room = _cuda_room(runner, info, options) * _CUDA_SHARE

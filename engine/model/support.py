@@ -12,6 +12,7 @@ from ..errors import LoadError
 
 DEEP_T5 = "hornbeam_deep_t5"
 T5_FAMILY = ("t5", "mt5", "umt5", DEEP_T5)
+TOWERS = ("vision_tower", "audio_tower")
 _BART_FAMILY = ("bart", "marian", "mbart", "m2m_100", "pegasus")
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "hybrid"}
 _RECURRENT_MODELS = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"}
@@ -65,6 +66,13 @@ def refuse_unsupported(config: Any) -> None:
         raise LoadError(f"{kind} is not a single stack of attention layers")
     if not getattr(model_class, "_supports_attention_backend", False):
         raise LoadError(f"transformers' {kind} does not let its attention be replaced")
+
+
+def drop_towers(network: Any) -> None:
+    """Only text is served, so a checkpoint's image and audio encoders need no memory."""
+    for name in TOWERS:
+        if hasattr(network.base_model, name):
+            setattr(network.base_model, name, None)
 
 
 def layer_configs(config: Any) -> list[Any]:

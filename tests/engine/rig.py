@@ -112,7 +112,8 @@ def processor(name, /, **args):
 def _model(name, options):
     loaded = load_once(name, **{field: getattr(options, field) for field in _LOADING})
     rows = piece_rows(loaded.info, options)
-    model = Model(loaded.info, loaded.vocabulary, loaded.runner, options.cache_tokens, rows)
+    parts = loaded.info, loaded.vocabulary, loaded.runner, loaded.weights, loaded.source
+    model = Model(*parts, options.cache_tokens, rows)
     for layer in model.cache:  # Reading a slot that nobody wrote spoils the answer.
         layer.fill_(math.nan)
     return model

@@ -113,7 +113,7 @@ def test_a_lost_device_fails_the_engine(engine, gate):
     async def main():
         job = await engine.submit(PROMPT, HELD)
         await gate.wait()
-        engine._core.failure = "The device is lost."
+        engine._thread.core.failure = "The device is lost."
         gate.opened.set()
         for waiting in job.result(), engine.generate(PROMPT):
             with pytest.raises(Unavailable, match="device is lost"):

@@ -13,7 +13,6 @@ from ..eager import run_eagerly
 from ..interface import (
     Attend,
     AttentionMetadata,
-    Head,
     Inputs,
     Op,
     Program,
@@ -51,10 +50,7 @@ class CpuKernels:
         self._stores: dict[tuple[Rotary | None, int, int], Executable] = {}
 
     def projection(self, weights: Weights) -> Projection:
-        return self._pack(weights)
-
-    def head(self, weights: Weights) -> Head:
-        return self._pack(weights).head
+        return OneDnnLinear(weights) if self._onednn else PanelLinear(weights, self._space)
 
     def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         return AttentionPlanner(host, device, self._space, self._attentions)
@@ -83,9 +79,6 @@ class CpuKernels:
             for is_torch, run in groupby(ops, lambda op: isinstance(op, Transform))
         ]
         return partial(_run_parts, parts)
-
-    def _pack(self, weights: Weights) -> PanelLinear | OneDnnLinear:
-        return OneDnnLinear(weights) if self._onednn else PanelLinear(weights, self._space)
 
 
 def _run_parts(

@@ -33,13 +33,16 @@ class Workspace:
         self._chunk = _aligned(0)
         self._scratch: dict[str, Array] = {}
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """Returns a contiguous copy in a large shared array, so that NumPy requests huge pages."""
-        size = -(-tensor.nbytes // _LINE) * _LINE
+    def allocate(self, size: int) -> Array:
+        """Returns whole cache lines of a large shared array, so that NumPy requests huge pages."""
         if size > len(self._chunk):
             self._chunk = _aligned(max(size, _CHUNK_BYTES))
-        memory, self._chunk = self._chunk[: tensor.nbytes], self._chunk[size:]
-        return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        memory, self._chunk = self._chunk[:size], self._chunk[size:]
+        return memory
+
+    def release(self) -> None:
+        """Frees the scratch memory. A shared array goes with the last piece cut from it."""
+        self._chunk, self._scratch = _aligned(0), {}
 
     def scratch(self, use: str, rows: int, columns: int) -> Array:
         """Returns a float32 buffer that is valid until the next call with the same `use`.

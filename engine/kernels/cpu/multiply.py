@@ -50,7 +50,8 @@ def multiply(
     # The work is one list of tiles: by panel, and then down the rows.
     panels, tiles = array_at(op.panels, (ANY,), np.int64), -(-rows // ROWS)
     count = op.panel_count * tiles
-    panel_bytes = depth * PANEL * (2 if op.is_narrow else weights_like.itemsize)
+    first_panel, is_narrow = array_at(op.weights, (2,), np.int64)
+    panel_bytes = depth * PANEL * (2 if is_narrow else weights_like.itemsize)
     # Each tile of a panel fetches its share of the next one, so memory and arithmetic overlap.
     prefetch_rate = -(-panel_bytes // (tiles * words * 4))
     # The first tile of a narrow panel leaves a float32 copy for the rest. A lone tile needs none:
@@ -73,13 +74,13 @@ def multiply(
         for row in range(first, first + height):
             for at in range(0, PANEL, LANES):
                 prefetch(out, (row, column + at))
-        shape, address = (words, PANEL * per_word), op.weights + panel * panel_bytes
+        shape, address = (words, PANEL * per_word), first_panel + panel * panel_bytes
         rows_of = height - 1, sums, staged, first
-        if narrow_like is not None and op.is_narrow and (tile == 0 or item == start):
+        if narrow_like is not None and is_narrow and (tile == 0 or item == start):
             narrow = array_at(address, shape, narrow_like.dtype)
             _tile(*rows_of, narrow, 0, words, ahead, prefetch_rate, stretch, copy)
         else:
-            if op.is_narrow:
+            if is_narrow:
                 address, ahead = wide, ahead + address - wide
             weights = array_at(address, shape, weights_like.dtype)
             _tile(*rows_of, weights, 0, words, ahead, prefetch_rate, stretch)

@@ -5,14 +5,12 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...arrays import Ints
 from ..interface import AttentionMetadata, Scoring
 from .attention import TILE_ROWS
 from .executor import Executable
 from .memory import Workspace
-from .primitives import LANES
 from .records import ATTEND, HEADS, MERGE_SPLITS, Fields
 
 _LEAST_KEYS = 128  # the fewest keys in a split
@@ -70,8 +68,7 @@ def attention_instructions(scoring: Scoring, width: int) -> list[Fields]:
     attend = Fields(
         opcode=ATTEND, scale=scoring.scale, window=scoring.window, softcap=scoring.softcap
     )
-    if scoring.bias is not None:  # Padded, so that any vector of it can be read without clipping.
-        bias = functional.pad(scoring.bias.float(), (LANES, LANES), "replicate")
-        attend |= Fields(bias=bias, reach=bias.shape[1] // 2)
+    if scoring.bias is not None:
+        attend |= Fields(bias=scoring.bias.float(), reach=scoring.bias.shape[1] // 2)
     in_place = Fields(source=HEADS, target=HEADS, source_width=width, target_width=width)
     return [attend | in_place, Fields(opcode=MERGE_SPLITS) | in_place]

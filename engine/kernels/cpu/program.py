@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,9 +76,9 @@ def store_instruction(rotary: Rotary | None, qkv_width: int, query_width: int) -
     fields = Fields(opcode=STORE_KV, target=HEADS, source_width=qkv_width, target_width=query_width)
     if rotary:
         fields |= Fields(rotary=rotary.table.float())
-        if norms := [norm for norm in (rotary.query_norm, rotary.key_norm) if norm]:
-            rows = [[*norm.weight.tolist(), norm.eps] for norm in norms]
-            fields |= Fields(head_norms=np.array(rows, np.float32))
+        if (query := rotary.query_norm) and (key := rotary.key_norm):
+            fields |= Fields(norm=query.weight.float(), eps=query.eps)
+            fields |= Fields(key_norm=key.weight.float(), key_eps=key.eps)
     return fields
 
 

@@ -38,8 +38,7 @@ INSTRUCTION = np.dtype(
         # MULTIPLY
         ("norm", np.intp),  # [source_width], or 0
         ("eps", np.float64),
-        ("weights", np.intp),  # [all panels, words of depth, PANEL * values in a word]
-        ("is_narrow", np.int64),  # whether float32 weights are held as bfloat16; see `tile.py`
+        ("weights", np.intp),  # [2] int64, which an update may change: see `PanelLinear`
         ("affine", np.intp),  # [all panels, 2, PANEL]: each column's scale, then its bias
         ("panels", np.intp),  # [panel_count] int64: those to compute
         ("panel_count", np.int64),
@@ -50,7 +49,8 @@ INSTRUCTION = np.dtype(
         ("is_cross", np.int64),  # which of the two METADATA applies
         # STORE_KV
         ("rotary", np.intp),  # `Rotary.table`, or 0
-        ("head_norms", np.intp),  # [2, dim + 1] for queries and keys, weights and then eps; or 0
+        ("key_norm", np.intp),  # [dim], or 0. The queries' is `norm`.
+        ("key_eps", np.float64),
         # ATTEND, as in `Scoring`
         ("scale", np.float64),
         ("window", np.int64),

@@ -27,11 +27,11 @@ def rotate_and_store(
     heads = qkv.shape[1] // dim - 2 * kv_heads
     positions, slots = int32s(batch.positions), int32s(batch.slots)
     table = array_at(op.rotary, (ANY, dim), np.float32)
-    norms = array_at(op.head_norms, (2, dim + 1), np.float32)
     for row in range(low, high):
         for head in range(heads + kv_heads):
-            if op.head_norms:
-                _normalize(qkv, row, head * dim, norms, 0 if head < heads else 1)
+            norm, eps = (op.norm, op.eps) if head < heads else (op.key_norm, op.key_eps)
+            if norm:
+                _normalize(qkv, row, head * dim, array_at(norm, (dim,), np.float32), eps)
             if op.rotary:
                 _rotate(qkv, row, head * dim, table, positions[start + row])
         for at in range(0, heads * dim, LANES):
@@ -46,15 +46,15 @@ def rotate_and_store(
 
 
 @jit_inline
-def _normalize(x: Array, row: int, column: int, norms: Array, kind: int) -> None:
-    dim, squares = norms.shape[1] - 1, full(0)
+def _normalize(x: Array, row: int, column: int, norm: Array, eps: float) -> None:
+    dim, squares = len(norm), full(0)
     for at in range(0, dim, LANES):
         values = load(x, (row, column + at), dim - at)
         squares += values * values
-    scale = 1 / math.sqrt(total(squares) / dim + norms[kind, dim])
+    scale = 1 / math.sqrt(total(squares) / dim + eps)
     for at in range(0, dim, LANES):
         values = load(x, (row, column + at), dim - at) * scale
-        store(x, (row, column + at), values * load(norms, (kind, at), dim - at), dim - at)
+        store(x, (row, column + at), values * load(norm, at, dim - at), dim - at)
 
 
 @jit_inline

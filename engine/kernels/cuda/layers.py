@@ -15,7 +15,6 @@ from ..eager import run_eagerly
 from ..interface import (
     Attend,
     AttentionMetadata,
-    Head,
     Norm,
     Op,
     Program,
@@ -23,6 +22,7 @@ from ..interface import (
     Rotary,
     Weights,
 )
+from ..reference import Linear
 from ..transfer import upload
 from .attention import TreeAttention
 
@@ -38,10 +38,7 @@ class TritonKernels:
         self._programs = 2 * multiprocessors  # as many attention tiles as run at once
 
     def projection(self, weights: Weights) -> Projection:
-        return partial(_project, weights)
-
-    def head(self, weights: Weights) -> Head:
-        return partial(_head, weights)
+        return _Linear(weights)
 
     def attention(self, host: AttentionMetadata[Ints], device: AttentionMetadata[Tensor]) -> Attend:
         return TreeAttention(device, self._programs)
@@ -71,35 +68,38 @@ def _cover(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def _project(weights: Weights, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    x = _normed(x, weights.norm)
-    if residual is not None and weights.bias is None and weights.activation is None:
-        return residual.addmm_(x, weights.weight.T)
-    y = functional.linear(x, weights.weight, weights.bias)
-    if weights.activation == "relu":
-        y.relu_()
-    elif weights.activation == "swiglu":
-        both, width = y, y.shape[1] // 2
-        y = both.new_empty(len(both), width)
-        _swiglu[(len(y), triton.cdiv(width, _GATES))](both, y, width, _GATES)
-    return y if residual is None else residual.add_(y)
+class _Linear(Linear):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        weights = self.weights
+        x = _normed(x, weights.norm)
+        if residual is not None and weights.bias is None and weights.activation is None:
+            return residual.addmm_(x, weights.weight.T)
+        y = functional.linear(x, weights.weight, weights.bias)
+        if weights.activation == "relu":
+            y.relu_()
+        elif weights.activation == "swiglu":
+            both, width = y, y.shape[1] // 2
+            y = both.new_empty(len(both), width)
+            _swiglu[(len(y), triton.cdiv(width, _GATES))](both, y, width, _GATES)
+        return y if residual is None else residual.add_(y)
 
-
-def _head(weights: Weights, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
-    x = _normed(x, weights.norm)
-    if columns is not None:
-        (listed,) = upload([columns.astype(np.int32)], x.device)
-        _head_columns[(triton.cdiv(len(x), _HEAD_TILE), triton.cdiv(len(columns), _HEAD_TILE))](
-            x.contiguous(), weights.weight.contiguous(), weights.bias, listed, out, out.stride(0),
-            len(x), len(columns), x.shape[1], _HEAD_TILE,
-        )  # fmt: skip
-        return
-    if x.is_cuda and x.dtype != out.dtype:  # cuBLAS hands over its float32 sums unrounded.
-        torch.mm(x, weights.weight.T, out_dtype=out.dtype, out=out)
-    else:
-        torch.mm(x.float(), weights.weight.T.float(), out=out)
-    if weights.bias is not None:
-        out.add_(weights.bias)
+    def head(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:
+        weights = self.weights
+        x = _normed(x, weights.norm)
+        if columns is not None:
+            (listed,) = upload([columns.astype(np.int32)], x.device)
+            tiles = triton.cdiv(len(x), _HEAD_TILE), triton.cdiv(len(columns), _HEAD_TILE)
+            _head_columns[tiles](
+                x.contiguous(), weights.weight.contiguous(), weights.bias, listed, out,
+                out.stride(0), len(x), len(columns), x.shape[1], _HEAD_TILE,
+            )  # fmt: skip
+            return
+        if x.is_cuda and x.dtype != out.dtype:  # cuBLAS hands over its float32 sums unrounded.
+            torch.mm(x, weights.weight.T, out_dtype=out.dtype, out=out)
+        else:
+            torch.mm(x.float(), weights.weight.T.float(), out=out)
+        if weights.bias is not None:
+            out.add_(weights.bias)
 
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:

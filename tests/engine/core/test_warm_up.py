@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from numba.core.dispatcher import Dispatcher
 
 from hornbeam.engine import Engine, Options, Params, RankParams
 from hornbeam.engine.errors import NoLegalOutput
+from tests.engine.model.modules import load
 from tests.engine.rig import processor
 from tests.engine.strategies import CONSTRAINTS, PLUGINS, THOUGHT
 
@@ -79,6 +81,10 @@ def first_life(engine):
                 )
     outgrown = engine.generate_sync([9], Params(beam_width=64, max_tokens=400, ignore_eos=True))
     assert "outgrew" in outgrown.warning
+    for dtype in torch.bfloat16, torch.float32:
+        engine.update_weights(load(engine.info.name, dtype))
+    with engine.asleep():
+        pass
     second_life(engine)
 
 
@@ -113,7 +119,7 @@ def serve(model, options):
         pytest.param("bart", {"quantize": "int8"}, marks=pytest.mark.slow),
     ],
 )
-def test_no_request_upload_or_patch_compiles_anything(tiny, tmp_path, architecture, options):
+def test_no_request_upload_patch_or_update_compiles_anything(tiny, tmp_path, architecture, options):
     options = options | {"device": "cpu", "catalog_dir": str(tmp_path)}
     code = f"from {__name__} import serve; serve({tiny(architecture)!r}, {options})"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[3])

@@ -116,7 +116,10 @@ def test_the_prefix_cache_keeps_only_a_digest_of_a_salt(engine):
 
     assert [cached("s" * 100_000 + end) for end in "aba"] == [0, 0, 19]
     assert (
-        max(len(namespace.salt) for namespace, _ in engine._core.slots.prefixes.root.children) == 32
+        max(
+            len(namespace.salt) for namespace, _ in engine._thread.core.slots.prefixes.root.children
+        )
+        == 32
     )
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 
 from hornbeam.engine.arrays import offsets
 from hornbeam.engine.kernels import reference
@@ -19,6 +20,7 @@ from hornbeam.engine.kernels.cpu.memory import Workspace
 from hornbeam.engine.kernels.cpu.projections import OneDnnLinear, PanelLinear
 from hornbeam.engine.kernels.cpu.select import select
 from hornbeam.engine.kernels.interface import (
+    BIAS_MARGIN,
     AttentionMetadata,
     Inputs,
     Norm,
@@ -99,7 +101,7 @@ def test_weights_that_fit_16_bits_take_half_the_room_and_change_no_result(
     narrow = PanelLinear(Weights(weight), space)
     weight[-1, -1] = 1 + 2**-20  # It has no bfloat16, and bears only on the last output.
     wide = PanelLinear(Weights(weight), space)
-    sizes = [each.instruction.values["weights"].nbytes for each in (narrow, wide)]
+    sizes = [each.memory.nbytes for each in (narrow, wide)]
     assert 2 * sizes[0] == sizes[1]
     assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
 
@@ -115,7 +117,7 @@ def test_int8_sums_cannot_overflow():
 def test_sparse_head_gives_the_full_heads_values(seed, columns):
     draw, columns = drawing(seed), np.array(sorted(columns), np.int64)
     head, x = (
-        CpuKernels(torch.float32, False).head(Weights(draw(1000, 24), draw(1000))),
+        CpuKernels(torch.float32, False).projection(Weights(draw(1000, 24), draw(1000))).head,
         draw(7, 24),
     )
     full, sparse = torch.empty(7, 1000), torch.full((7, 1000), math.nan)
@@ -173,7 +175,10 @@ def test_attention_equals_reference(
     )
     cache[:, :, 500] = math.nan  # never written, and next to slots that are
     scoring = Scoring(
-        2 * dim**-0.5, window, softcap, draw(kv_heads * group, 19) if has_bias else None
+        2 * dim**-0.5,
+        window,
+        softcap,
+        pad(draw(kv_heads * group, 19), [BIAS_MARGIN] * 2, "replicate") if has_bias else None,
     )
     tensors = AttentionMetadata(*map(torch.from_numpy, vars(metadata).values()))
     kernels = CpuKernels(dtype, False)

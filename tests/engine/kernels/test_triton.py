@@ -181,7 +181,7 @@ def test_projections_norm_activate_and_add_in_place(tokens, activation, dtype):
 def test_logits_are_not_rounded_to_the_weights_dtype(dtype):
     x, weights = draw(3, 40, dtype=dtype), Weights(draw(51, 40, dtype=dtype), draw(51, dtype=dtype))
     logits = torch.empty(3, 51, device=DEVICE)
-    both(dtype)[0].head(weights)(x, logits)
+    both(dtype)[0].projection(weights).head(x, logits)
     assert_close(logits, (x.double() @ weights.weight.double().T + weights.bias).float())
 
 
@@ -192,7 +192,7 @@ def test_the_sparse_head_computes_the_listed_columns_alone(dtype):
         Weights(draw(99, 70, dtype=dtype), draw(99, dtype=dtype)),
     )
     logits, columns = torch.full((35, 99), torch.nan, device=DEVICE), np.arange(0, 99, 2)
-    both(dtype)[0].head(weights)(x, logits, columns)
+    both(dtype)[0].projection(weights).head(x, logits, columns)
     expected = (x.double() @ weights.weight.double().T + weights.bias).float()
     assert_close(logits[:, ::2], expected[:, ::2])
     assert logits[:, 1::2].isnan().all()

@@ -86,7 +86,7 @@ def launch_qwen(tokens):
     )
     weights = Weights(empty(32, 2048), norm=Norm(empty(2048), 1e-6), activation="swiglu")
     kernels.projection(weights)(empty(tokens, 2048))
-    head = kernels.head(Weights(empty(48, 2048)))
+    head = kernels.projection(Weights(empty(48, 2048))).head
     head(empty(tokens, 2048), torch.empty(tokens, 48), np.arange(tokens))
     rows, masks = np.arange(tokens), np.zeros((tokens - 1, 4748), np.uint32)
     bounds, counts = np.arange(tokens + 1), np.full(tokens, tokens)

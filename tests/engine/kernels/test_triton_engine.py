@@ -11,12 +11,13 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 
 from triton.runtime.interpreter import InterpretedFunction
 
-from hornbeam.engine import Options
+from hornbeam.engine import Engine, Options
 from hornbeam.engine.errors import LoadError
 from hornbeam.engine.kernels import devices
 from hornbeam.engine.kernels.cuda import attention, layers, select
 from hornbeam.engine.model import graphs
 from hornbeam.engine.model.loading import load_model
+from tests.engine.model import modules
 from tests.engine.oracles import assert_ranked_as, transformers_beams
 from tests.engine.rig import Rig
 from tests.engine.search.rank.brute_force import capped, true_ranking
@@ -81,6 +82,25 @@ def test_a_whole_beam_search_equals_transformers(tiny, folder, architecture):
     expected = transformers_beams(folder, PROMPT, 4, 4)
     assert [output.token_ids for output in outputs] == [beam.token_ids for beam in expected]
     assert [o.score for o in outputs] == pytest.approx([e.score for e in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "t5"])
+def test_graphs_outlast_an_update_and_are_captured_again_after_sleep(tiny, architecture):
+    small = (
+        {"num_layers": 1, "num_heads": 1} if architecture == "t5" else {"num_key_value_heads": 1}
+    )
+    module = modules.load(tiny(architecture, **small))
+    with Engine(module, Options(**OPTIONS, enable_beam_search_kernel=False)) as engine:
+        model = engine._thread.core.model
+        runner = model.runner
+        engine.update_weights(modules.train(module))
+        assert model.runner is runner
+        expected = modules.true_logprobs(module, PROMPT)
+        assert modules.logprobs(engine, PROMPT) == pytest.approx(expected, abs=1e-3)
+        with engine.asleep():
+            pass
+        assert isinstance(model.runner, graphs.Graphed)
+        assert modules.logprobs(engine, PROMPT) == pytest.approx(expected, abs=1e-3)
 
 
 def test_rankings_under_each_rule_share_a_batch_and_equal_brute_force(folder):

@@ -13,6 +13,7 @@ from hornbeam.engine.model.batch import to_device
 from hornbeam.engine.model.fused import FusedDecoder
 from hornbeam.engine.model.graphs import Graphed, bucket
 from hornbeam.engine.model.spans import Span, batch_of
+from hornbeam.engine.model.weight_store import WeightStore
 from tests.engine.oracles import assert_same_answer
 from tests.engine.rig import Rig
 
@@ -22,7 +23,8 @@ SLOTS = 300
 @pytest.fixture(scope="module")
 def decoder(tiny):
     network = AutoModelForCausalLM.from_pretrained(tiny("qwen3"), dtype=torch.float64)
-    return FusedDecoder(network.requires_grad_(False), ReferenceKernels(torch.float64), 512)
+    store = WeightStore(network.requires_grad_(False), ReferenceKernels(torch.float64))
+    return FusedDecoder(network, store, 512)
 
 
 def passes():
