@@ -6,8 +6,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..engine.errors import quote
+from ..engine.evaluation.metrics import Quality
 from ..engine.results import RankResult, Result
-from .evaluation.metrics import Against, Comparison, Difference, Evaluation, Quality
+from .evaluation.metrics import Against, Comparison, Difference, Evaluation
 from .terminal import counted
 
 

@@ -1,5 +1,6 @@
 """Hornbeam's engine, for use without HTTP. These names are its whole public interface."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import HornbeamError
@@ -20,17 +21,24 @@ __all__ = [
     "RankParams",
     "RankResult",
     "Result",
+    "evaluate",
     "to_dataframe",
+    "to_tensors",
 ]
 
 if TYPE_CHECKING:
     from .engine import Engine
+    from .evaluation.evaluate import evaluate
+    from .outputs.tensors import to_tensors
 else:
+    _LATE = {
+        "Engine": ".engine",
+        "evaluate": ".evaluation.evaluate",
+        "to_tensors": ".outputs.tensors",
+    }
 
-    def __getattr__(name: str) -> type:
-        """`Engine` brings in torch, which takes seconds. A server opens its port before that."""
-        if name != "Engine":
+    def __getattr__(name: str) -> object:
+        """These bring in torch, which takes seconds. A server opens its port before that."""
+        if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .engine import Engine
-
-        return Engine
+        return getattr(import_module(_LATE[name], __name__), name)

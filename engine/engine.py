@@ -48,7 +48,9 @@ class Engine:
         self.processors = Registry(self.options.plugins)
         self._recommender = None if isinstance(model, nn.Module) else Recommender.read(model)
         load = partial(Core.load, model, self.options, tokenizer)
-        thread = self._thread = EngineThread(load, self.options.threads)
+        thread = self._thread = EngineThread(
+            load, self.options.threads, isinstance(model, nn.Module)
+        )
         self.admission = Admission(self.options.max_queue, self._queued, thread.check_alive)
         self.info, self.vocabulary = thread.core.model.info, thread.core.model.vocabulary
         recommender = self._recommender or Recommender()
@@ -125,6 +127,7 @@ class Engine:
         arrived: float | None = None,
         lazy: bool = False,
         tenant: str = "",
+        apart: bool = False,
     ) -> list[GenerationJob]: ...
 
     @overload
@@ -135,6 +138,7 @@ class Engine:
         arrived: float | None = None,
         *,
         tenant: str = "",
+        apart: bool = False,
     ) -> list[Job[RankResult]]: ...
 
     async def submit_all(
@@ -144,16 +148,18 @@ class Engine:
         arrived: float | None = None,
         lazy: bool = False,
         tenant: str = "",
+        apart: bool = False,
     ) -> list[Any]:
         """Queues a job for each prompt, or none at all. Every request enters here.
 
         Timings count from `arrived`, by the monotonic clock. Only requests of the same `tenant`
-        share cached prompts. `lazy` is as in `report_on`.
+        share cached prompts. `lazy` is as in `report_on`. The limits on a response's size apply
+        to all the prompts together, unless they are answered `apart`.
         """
         arrived = arrived or time.monotonic()
         if self._recommender:
             params = with_defaults(params, prompts, self._recommender)
-        prepare = partial(self._intake.prepare, prompts, params, tenant)
+        prepare = partial(self._intake.prepare, prompts, params, tenant, apart=apart)
         cost = cost_of(prompts, params, self.vocabulary, self.catalogs, self._intake.histories)
         finish = None
         if isinstance(params, RankParams) and params.baseline:

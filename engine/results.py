@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 FinishReason = Literal["stop", "length"]
 End = Literal["eos", "boundary", "none"]
@@ -100,6 +100,8 @@ class Result:
     trace: list[TraceStep] | None = None
     catalog_version: int | None = None  # of the named catalog that the request ran on
     unknown: list[int | str] | None = None  # under `skip_unknown`, the ids that were left out
+    # For `to_tensors`: an array [outputs, steps], if the search knew the model's own values.
+    _token_logprobs: ClassVar[Any] = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,6 +81,7 @@ class SamplingState(Record):
     renormalize: Flag
     temperature: F32  # 1 if there is none
     draws: Flag
+    draws_from_list: Flag  # It draws from a catalog, and no edit or report needs its other tokens.
     seed: I64
     narrows: Flag  # It has a top_k, a top_p or a min_p.
     top_k: I32  # 0 if there is none

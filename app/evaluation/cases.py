@@ -1,42 +1,26 @@
 """Reads the file of cases. A faulty line still counts as a case, and records its problem."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...engine.errors import HornbeamError, InvalidRequest, LoadError, Unavailable, quote
-from ...engine.params import AnyPrompt, RankParams
-from ...engine.plain import whole
-from ...engine.results import Entry
+from ...engine.errors import HornbeamError, InvalidRequest, LoadError, Unavailable
+from ...engine.evaluation.cases import Case, Ranking, read_case
 from ...engine.tables.files import error_at
 from ..calibration import Calibration
 from ..defaults import Defaults, read_object
 from ..request_files import RequestFile
+from ..wire.body import Json
 from ..wire.rank import RankRequest
 
 if TYPE_CHECKING:
     from ...engine.engine import Engine
 
-Key = str | tuple[int | str, ...]
-
-
-def key_of(entry: Entry) -> Key:
-    """Returns a key to compare ids by. 7 and "7" are the same id, as they are in `include`."""
-    return tuple(entry) if isinstance(entry, list) else str(entry)
-
-
-@dataclass
-class Case:
-    line: int
-    id: object = None
-    request: tuple[AnyPrompt, RankParams] | None = None  # None if the line is not a valid request
-    expected: dict[Key, Entry] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    is_scored: bool = False  # True if it was ranked and its catalog has an expected id.
-
 
 def read_cases(file: RequestFile, model: str, k: int) -> list[Case]:
-    cases = [_read_case(number, row, file.defaults, model, k) for number, row in file if row]
+    translate = partial(_translate, file.defaults, model, k)
+    cases = [read_case(number, partial(read_object, row), translate) for number, row in file if row]
     if not cases:
         raise LoadError(f"{file.path} holds no case.")
     if not any(case.request and case.expected for case in cases):
@@ -73,37 +57,8 @@ async def calibrate_cases(engine: "Engine", cases: list[Case]) -> None:
             case.problems.append(error.message)
 
 
-def _read_case(number: int, row: str, defaults: Defaults, model: str, k: int) -> Case:
-    case = Case(number)
-    try:
-        fields = read_object(row)
-        case.id = fields.pop("id", None)
-        try:
-            case.expected = _read_expected(fields.pop("expected", None))
-        except InvalidRequest as error:
-            case.problems.append(error.message)
-        if not (defaults.recommends or defaults.kind_of(fields) is RankRequest):
-            raise InvalidRequest(
-                "The case needs a catalog or candidates, one --catalog, or --rank."
-            )
-        prompt, params = defaults.request(RankRequest, fields, model).translate()
-        case.request = prompt, replace(params, n=min(k, params.n or k))
-    except HornbeamError as error:
-        case.problems.append(error.message)
-    return case
-
-
-def _read_expected(value: object) -> dict[Key, Entry]:
-    if value is None or value == []:
-        raise InvalidRequest("The case has no expected id.")
-    entries = map(_read_id, value if isinstance(value, list) else [value])
-    return {key_of(entry): entry for entry in entries}
-
-
-def _read_id(value: object) -> Entry:
-    """Validates an expected id. An entry without an id is named by its text or its token list."""
-    if isinstance(value := whole(value), str | int) and not isinstance(value, bool):
-        return value
-    if isinstance(value, list) and set(map(type, value)) in ({int}, {str}):
-        return value
-    raise InvalidRequest(f"expected holds {quote(value)}; give an id or a list of ids.")
+def _translate(defaults: Defaults, model: str, k: int, fields: Json) -> Ranking:
+    if not (defaults.recommends or defaults.kind_of(fields) is RankRequest):
+        raise InvalidRequest("The case needs a catalog or candidates, one --catalog, or --rank.")
+    prompt, params = defaults.request(RankRequest, fields, model).translate()
+    return prompt, replace(params, n=min(k, params.n or k))

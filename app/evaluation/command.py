@@ -11,17 +11,19 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from ...engine.errors import LoadError, quote
+from ...engine.evaluation.cases import Case
+from ...engine.evaluation.metrics import Run
+from ...engine.evaluation.searches import Searcher
 from ...engine.recommender import ITEMS, is_recommender_folder
 from ...engine.tables.files import TABLE_SUFFIXES
 from ..loading import check_model, load_in_terminal
 from ..request_files import RequestFile
 from ..settings import EngineSettings
-from ..terminal import note
-from .cases import Case, calibrate_cases, check_for_beams, check_for_comparing, read_cases
+from ..terminal import note, showing_progress
+from .cases import calibrate_cases, check_for_beams, check_for_comparing, read_cases
 from .metrics import Evaluation
 from .rules import other_rules
-from .runs import Run, Runs, case_rows, summarize
-from .searches import run_against, run_searches
+from .runs import Runs, case_rows, summarize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +64,10 @@ class EvalRun:
         with load_in_terminal(self.settings) as engine:
             if self.calibrate:
                 asyncio.run(calibrate_cases(engine, cases))
-            rules = other_rules(cases, self.softmax_rules)
-            return asyncio.run(run_searches(engine, cases, self.widths, rules, self.concurrency))
+            rules = other_rules(cases, self.softmax_rules).items()
+            searcher = Searcher(engine, cases, self.concurrency, showing_progress)
+            exact, beams = searcher.exact(), list(map(searcher.beams, self.widths))
+            return Runs(exact, beams, [searcher.ranking(*rule) for rule in rules])
 
     def _search_other(self, model: str, cases: list[Case]) -> Run:
         own: dict[str, object] = {"model": model, "adapter": None}
@@ -72,7 +76,7 @@ class EvalRun:
             own |= {"catalog": catalogs, "catalog_dir": None, "catalog_dir_read_only": False}
         gc.collect()
         with load_in_terminal(self.settings.model_copy(update=own)) as engine:
-            return asyncio.run(run_against(engine, model, cases, self.concurrency))
+            return Searcher(engine, cases, self.concurrency, showing_progress).ranking(model, {})
 
     def _write(self, runs: Runs, cases: list[Case], out: Path) -> None:
         from ..table_writer import write_table  # Commands start faster without pyarrow.

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from ...engine.errors import LoadError, quote
+from ...engine.evaluation.cases import Case
 from ...engine.results import SoftmaxOver
-from .cases import Case
 
 Rules = Mapping[str, Mapping[str, object]]  # by name: the fields of `RankParams` that it replaces
 

@@ -1,8 +1,6 @@
 """The arguments of a call from Python, for one request or for many."""
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -13,15 +11,14 @@ from ..errors import HornbeamError, InvalidRequest, LoadError, quote
 from ..inputs.padding import refuse_padded_batch, rows_of, unpadded
 from ..model.loaded import ModelInfo
 from ..options import Options
-from ..params import AnyPrompt, Chat, History, Params, RankParams, nth_seed
+from ..params import AnyPrompt, Chat, History, RankParams
 from ..plain import integers, is_table
-from .blocking import CONCURRENCY, for_each, wait_for
+from .blocking import answer_each, concurrency_of
 from .job import Job
+from .progress import showing_progress
 
 P = TypeVar("P")
 R = TypeVar("R")
-
-_TOGETHER = 32  # prompts
 
 
 def plain_prompt(prompt: Any) -> AnyPrompt:
@@ -65,7 +62,7 @@ def checked_setup(model: object, options: object, tokenizer: object) -> Options:
 
 
 def call_for_each(
-    submit: Callable[[list[AnyPrompt], P], Awaitable[Sequence[Job[R]]]],
+    submit: Callable[..., Awaitable[Sequence[Job[R]]]],
     prompts: Iterable[AnyPrompt],
     params: Any,
     kind: type[P],
@@ -78,30 +75,23 @@ def call_for_each(
     if len(each) != len(listed):
         message = f"There are {len(listed)} prompts and {len(each)} params. Give one, or one each."
         raise InvalidRequest(message, "params")
-    each, results = list(_with_own_seeds(each)), dict[int, R]()
-    # Rankings with the same params go in groups, which share one intake. Generations go alone,
-    # since the limits on a response's size would apply to a group's sum.
-    concurrency = min(CONCURRENCY, max_queue or CONCURRENCY)
-    size = min(_TOGETHER, concurrency) if isinstance(params, RankParams) else 1
-
-    async def answer(indices: range) -> None:
-        at = indices[0]
-        jobs: Sequence[Job[R]] = ()
+    for at, one in enumerate(each):
         try:
-            jobs = await submit(listed[at : indices.stop], checked_params(each[at], kind))
-            for at, job in zip(indices, jobs, strict=True):
-                results[at] = await job.result()
+            checked_params(one, kind)
         except HornbeamError as error:
-            if jobs or len(indices) == 1:
-                raise _naming_prompt(error, at) from error.__cause__
-            # Submitted apart, they show which of them is to blame.
-            await for_each((range(n, n + 1) for n in indices), answer, len(indices))
-        finally:
-            for job in jobs:
-                job.cancel()
+            raise _naming_prompt(error, at) from None
+    requests, results = list(zip(listed, each, strict=True)), dict[int, R]()
 
-    groups = (range(at, min(at + size, len(listed))) for at in range(0, len(listed), size))
-    wait_for(for_each(groups, answer, concurrency // size))
+    def receive(at: int, answer: R | HornbeamError) -> None:
+        if isinstance(answer, HornbeamError):
+            raise _naming_prompt(answer, at)
+        results[at] = answer
+        advance()
+
+    with showing_progress(
+        "Ranking" if kind is RankParams else "Generating", len(listed)
+    ) as advance:
+        answer_each(submit, requests, receive, concurrency_of(max_queue))
     return [results[index] for index in range(len(listed))]
 
 
@@ -122,15 +112,6 @@ def _plain_prompts(prompts: Any, info: ModelInfo) -> list[AnyPrompt]:
     if len(bare_rows) == len(listed):
         refuse_padded_batch(bare_rows, info)
     return listed
-
-
-def _with_own_seeds(each: Iterable[Any]) -> Iterator[Any]:
-    uses = Counter[int]()
-    for params in each:
-        if isinstance(params, Params) and (seed := params.seed) is not None:
-            params = replace(params, seed=nth_seed(seed, uses[seed]))
-            uses[seed] += 1
-        yield params
 
 
 def _naming_prompt(error: HornbeamError, index: int) -> HornbeamError:

@@ -14,15 +14,17 @@ from ..core.lifecycle import Lifecycle
 from ..core.request import Request
 from ..core.step import Core
 from ..errors import Unavailable
-from ..kernels.cpu.threads import choose_threads, restore_default_threads, use_threads
+from ..kernels.cpu.threads import choose_threads, end_team, restore_default_threads, use_threads
 from ..search.base import BeamSnapshot
 from .job import Job
 
 log = logging.getLogger(__name__)
 
+_IDLE_SECONDS = 0.01
+
 
 class EngineThread:
-    def __init__(self, load: Callable[[], Core], threads: int | None) -> None:
+    def __init__(self, load: Callable[[], Core], threads: int | None, has_trainer: bool) -> None:
         """Blocks until the model has loaded."""
         self.on_step: Callable[[int], None] | None = None  # is told each pass's logit rows
         self.jobs: dict[Request, Job[Any]] = {}
@@ -30,6 +32,7 @@ class EngineThread:
         self._changes: set[Future[None]] = set()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
+        self._has_trainer = has_trainer
 
         # The model loads on the thread that will run it: OpenMP keeps a pool for each thread,
         # and a second pool would make the first one sleep between kernels.
@@ -55,6 +58,7 @@ class EngineThread:
 
     def between_requests(self, change: Callable[[], None]) -> Future[None]:
         """Makes a change after all earlier requests have ended, and before any later one begins."""
+        self._has_trainer = True
         self._changes.add(done := Future[None]())
         self._inbox.put(partial(self._change, change, done))
         self.check_alive()
@@ -101,11 +105,19 @@ class EngineThread:
             while not self.failure:
                 if not (self.core.scheduler.idle or self._inbox.qsize()):
                     self._step()
-                elif command := self._inbox.get():  # It sleeps here while there is nothing to do.
+                elif command := self._next_command():
                     command()
         except BaseException:
             log.exception("The engine's thread died")
             self._fail("The engine's thread died; the server's log has the cause.")
+
+    def _next_command(self) -> Callable[[], None] | None:
+        """Sleeps while there is nothing to do, and then leaves the cores to any trainer."""
+        if self._has_trainer:
+            with suppress(queue.Empty):
+                return self._inbox.get(timeout=_IDLE_SECONDS)
+            end_team()
+        return self._inbox.get()
 
     def _add(self, request: Request) -> None:
         if not (refusal := self.lifecycle.refusal):

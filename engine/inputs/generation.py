@@ -33,6 +33,7 @@ class GenerationBuilder:
     def __init__(
         self, params: Params, resources: Resources, prompts: int, checkpoint: Checkpoint
     ) -> None:
+        """So many `prompts` share each response."""
         self._info, self._vocabulary = resources.model.info, resources.model.vocabulary
         self._options, self._registry = resources.options, resources.registry
         self._draft_model, depth = resources.draft_model, resources.options.draft_tokens
@@ -46,7 +47,7 @@ class GenerationBuilder:
         )
         for kind, each in self._shared.kinds.items():
             kind.check_together(list(each.values()))
-        self._response = ResponseSize(params)
+        self._response = ResponseSize(params, prompts)
         self.first_rows = params.widths[0] if params.uses_beams else params.output_count
         own_ends = () if params.ignore_eos else self._info.end_tokens
         self.end_tokens: Ints = np.array(sorted({*own_ends, *params.stop_token_ids}), np.int64)

@@ -43,22 +43,30 @@ class Intake:
         params: Params | RankParams,
         tenant: str = "",
         checkpoint: Checkpoint = _go_on,
+        apart: bool = False,
     ) -> list[Request]:
-        """Returns a request for each prompt. The type of `params` chooses the search."""
-        catalogs = self._resources.catalogs
+        """Returns a request for each prompt. The type of `params` chooses the search.
+
+        Either all the prompts are histories, or none is.
+        """
+        catalogs, in_response = self._resources.catalogs, 1 if apart else len(prompts)
         plain = [prompt for prompt in prompts if not isinstance(prompt, History)]
         if len(plain) == len(prompts):
             refuse_history_fields(params)
-            builder = self._builder(params, len(plain), checkpoint)
+            builder = self._builder(params, in_response, checkpoint)
             return self._prepare(builder, plain, catalogs, tenant, checkpoint)
-        if len(prompts) > 1:  # Each history has exclusions of its own, so they share no builder.
-            return [self.prepare([prompt], params, tenant, checkpoint)[0] for prompt in prompts]
-        assert isinstance(prompts[0], History)
-        read = self.histories.read(prompts[0], params, catalogs)
-        builder = self._builder(read.params, 1, checkpoint)
-        [request] = self._prepare(builder, [read.prompt], read.catalogs, tenant, checkpoint)
-        request.sent_ids = read.ids
-        return [request]
+        requests: list[Request] = []
+        for number, history in enumerate(prompts):
+            assert isinstance(history, History)
+            read = self.histories.read(history, params, catalogs)
+            if not number or params.exclude_history:  # Each then has exclusions of its own.
+                builder, catalogs = (
+                    self._builder(read.params, in_response, checkpoint),
+                    read.catalogs,
+                )
+            requests += self._prepare(builder, [read.prompt], catalogs, tenant, checkpoint, number)
+            requests[-1].sent_ids = read.ids
+        return requests
 
     def prepare_baseline(
         self,
@@ -99,6 +107,7 @@ class Intake:
         catalogs: Catalogs,
         tenant: str,
         checkpoint: Checkpoint,
+        first_number: int = 0,
     ) -> list[Request]:
         read = []
         for prompt in prompts:
@@ -107,7 +116,7 @@ class Intake:
             read.append(self._prompts.read(prompt, builder.params, builder.first_rows, output))
             builder.check(prompt, read[-1])
         requests, namespace = [], Namespace.of(tenant, builder.params.cache_salt)
-        for number, (prompt, tokens) in enumerate(zip(prompts, read, strict=True)):
+        for number, (prompt, tokens) in enumerate(zip(prompts, read, strict=True), first_number):
             checkpoint()
             joined = self._join(builder, number, prompt, tokens, catalogs)
             requests.append(self._request(builder, joined, namespace))

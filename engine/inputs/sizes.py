@@ -39,17 +39,18 @@ def check_search_size(params: Params, steps: int, prompt_length: int) -> None:
 class ResponseSize:
     """Adds up a request's prompts as their searches become known."""
 
-    def __init__(self, params: Params) -> None:
-        self._params, self._prompts = params, 0
+    def __init__(self, params: Params, prompts: int) -> None:
+        self._params, self._is_shared = params, prompts > 1
         self._values = self._entries = 0
 
     def add(self, chain: Chain, prompt_length: int) -> None:
         params, steps, most = self._params, chain.bounds.max_tokens, limits.RESPONSE_VALUES
-        self._prompts += 1
+        if not self._is_shared:
+            self._values = self._entries = 0
         self._values += steps * params.output_count * (1 + (params.logprobs or 0))
         self._values += prompt_length * (params.prompt_logprobs or 0)
         self._values += _VALUES_PER_TRACE_NODE * _trace_nodes(params, steps)
-        if self._prompts > 1 and self._values > most:
+        if self._is_shared and self._values > most:
             raise InvalidRequest(
                 f"The response could hold more than {most} values. "
                 "Send fewer prompts, or lower n, max_tokens or logprobs.",

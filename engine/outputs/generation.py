@@ -49,11 +49,12 @@ class GenerationReport(Report[Result]):
         request, search, timing = self._request, self.search, self._timing()
         if not len(hypotheses := search.outputs()):
             raise NoLegalOutput(_nothing_legal(search), "logits_processors")
-        outputs, version = self._outputs(hypotheses)
+        paths = search.history.paths(hypotheses["node"])
+        outputs, version = self._outputs(hypotheses, paths)
         params, counters = search.params, request.counters
         generated = sum(map(len, map(attrgetter("token_ids"), outputs)))
         drafts = int(counters["drafted_tokens"]), int(counters["accepted_tokens"])
-        return Result(
+        result = Result(
             outputs,
             search.proven(hypotheses),
             Usage(len(request.prompt), generated, request.cached_tokens, *drafts),
@@ -67,6 +68,8 @@ class GenerationReport(Report[Result]):
             version,
             request.sent_ids.unknown,
         )
+        vars(result)["_token_logprobs"] = search.own_logprobs(paths)
+        return result
 
     def prompt_logprobs(self) -> Sequence[TokenLogprob] | None:
         if not (scores := self._request.prompt_scores):
@@ -81,10 +84,9 @@ class GenerationReport(Report[Result]):
         """Reports the first `length` tokens of one of `paths`, which begin at step `start`."""
         return [self._chosen(paths, row, start, step) for step in range(length)]
 
-    def _outputs(self, hypotheses: Array) -> tuple[list[Output], int | None]:
+    def _outputs(self, hypotheses: Array, paths: Paths) -> tuple[list[Output], int | None]:
         """Returns the outputs and their catalog's version. It works by column, for wide beams."""
         search, params, count = self.search, self.search.params, len(hypotheses)
-        paths = search.history.paths(hypotheses["node"])
         tokens, lengths = paths.tokens.tolist(), paths.lengths.tolist()
         if min(lengths) < max(lengths):
             tokens = [path[:length] for path, length in zip(tokens, lengths, strict=True)]

@@ -26,17 +26,28 @@ def signed(value: int) -> int:
 _GOLDEN = signed(0x9E3779B97F4A7C15)
 
 
-def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples: Ints) -> None:
-    """Adds noise to `rows` of `scores`. The other arrays have a value for each of those rows."""
+def add_noise(
+    scores: Tensor,
+    rows: Ints,
+    seeds: Ints,
+    positions: Ints,
+    samples: Ints,
+    tokens: Tensor | None = None,
+) -> None:
+    """Adds noise to `rows` of `scores`. The next arrays have a value for each of those rows.
+    `tokens` has the shape of `scores`; by default a score's token is its column.
+    """
     keys = torch.from_numpy(seeds)
     for part in positions, samples:
         # Unshifted, seed 0 would hash to 0.
         keys = _mix(_mix(keys + _GOLDEN) + torch.from_numpy(part.astype(np.int64)))
     keys, index = upload([keys.numpy(), rows], scores.device)
     vocab = scores.shape[1]
-    tokens, stride = torch.arange(vocab, device=scores.device) * _GOLDEN, max(1, _VALUES // vocab)
+    columns, stride = torch.arange(vocab, device=scores.device), max(1, _VALUES // vocab)
     for some_keys, some_rows in zip(keys.split(stride), index.split(stride), strict=True):
-        bits = _mix(some_keys[:, None] + tokens)
+        bits = _mix(
+            some_keys[:, None] + (columns if tokens is None else tokens[some_rows]) * _GOLDEN
+        )
         # The winners come from near 0, where a float is finest.
         uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
         scores.index_add_(0, some_rows, uniform.neg_().log1p_().neg_().log_().neg_())

@@ -7,11 +7,12 @@ import typer.main
 
 import hornbeam.engine
 from hornbeam.app.cli import cli
-from hornbeam.app.evaluation.metrics import Evaluation, SearchMetrics
+from hornbeam.app.evaluation.metrics import Evaluation
 from hornbeam.app.settings import Settings
 from hornbeam.app.wire.generate import GenerateRequest
 from hornbeam.app.wire.rank import RankRequest
 from hornbeam.engine import Options, Params, RankParams
+from hornbeam.engine.evaluation.metrics import SearchMetrics
 
 ROUTES = """post:/generate get:/processors get:/catalogs get:/catalogs/{name} put:/catalogs/{name}
 delete:/catalogs/{name} post:/v1/completions post:/v1/chat/completions get:/v1/models
@@ -64,8 +65,8 @@ preemptions_total cached_tokens_total drafted_tokens_total accepted_tokens_total
 queue_seconds_bucket first_token_seconds_bucket request_seconds_bucket batch_rows_bucket
 beam_width_bucket"""
 EXPORTS = """Chat Engine HornbeamError Options Output Params Progress RankParams RankResult Result
-to_dataframe History"""
-CALLS = "generate stream rank generate_sync rank_sync generate_many rank_many"
+to_dataframe History evaluate to_tensors"""
+CALLS = "generate stream rank generate_sync rank_sync generate_many rank_many update_weights asleep"
 ARGUMENTS = {
     "catalog": "name entries prefix end include exclude filter skip_unspellable",
     "force_prefix": "text token_ids tokens",

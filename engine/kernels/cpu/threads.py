@@ -6,10 +6,13 @@ GNU's OpenMP ends the threads that a smaller team leaves out, and must start the
 call either stays on its own thread or wakes the whole team, of which some may get no task.
 """
 
+import ctypes
 import logging
+import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,6 +34,7 @@ _SHARES_OPENMP = sys.platform != "darwin"
 numba.config.THREADING_LAYER_PRIORITY = (
     ["omp", "tbb", "workqueue"] if _SHARES_OPENMP else ["tbb", "workqueue", "omp"]
 )
+_SOFT_PAUSE = 1  # OpenMP keeps its settings.
 _own = threading.local()  # numba and OpenMP keep their settings for each calling thread
 _INTEGER, _POINTER = ir.IntType(64), cgutils.voidptr_t
 
@@ -54,6 +58,16 @@ def use_threads(count: int) -> None:
     torch.get_num_threads()  # This fixes the number here, whatever another thread sets later.
     if _SHARES_OPENMP and numba.threading_layer() != "omp":
         log.warning("numba finds no OpenMP, which makes it slow. On Debian, install libgomp1.")
+
+
+def end_team() -> None:
+    """Ends the calling thread's helpers. Its next kernel starts them again.
+
+    While its teams have more threads than there are cores, GNU's OpenMP lets none of them spin
+    between kernels. So even a sleeping team makes a small model train half again as slowly.
+    """
+    with suppress(OSError, AttributeError):  # This process has another OpenMP, or none.
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
 
 
 def restore_default_threads() -> None:

@@ -8,14 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from ... import limits
-from ...arrays import NONE, Array, Ints
-from ...cache.nodes import History
+from ...arrays import NONE, Array, Floats, Ints
+from ...cache.nodes import History, Paths
 from ...errors import InvalidRequest
 from ...jit.records import Struct
 from ...params import Params
 from ...processors.chain import Chain
 from ...processors.mask import Mask
-from ...state import BEAM, Forest, Hooks
+from ...state import BEAM, EDITS, LOGPROBS, LOGPROBS_AND_EDITS, Forest, Hooks
 from ..base import BeamSnapshot, Search
 from ..offers import Offers
 from ..selection import Findings, Top
@@ -168,6 +168,22 @@ class Generation(Search):
                 keys = [row.tobytes() for row in self.history.paths(found["node"]).tokens]
             found = found[first_of_each(keys)]
         return found[: self.params.output_count]
+
+    def own_logprobs(self, paths: Paths) -> Floats | None:
+        """Returns the model's own value for each token of these paths, if the steps kept it."""
+        treatment = int(self.state.record["sampling"]["treatment"])
+        if treatment in (LOGPROBS, LOGPROBS_AND_EDITS):
+            return paths.logprobs
+        has_forced = (
+            self.chain.bounds.forced_first is not None or self.chain.forced_last is not None
+        )
+        if treatment == EDITS or has_forced or (self.params.uses_beams and self.params.renormalize):
+            return None
+        if not self.params.uses_beams:
+            return paths.logprobs
+        steps = paths.logprobs.copy()  # Plain beams keep their sums so far.
+        steps[:, 1:] -= paths.logprobs[:, :-1]
+        return steps
 
     def proven(self, outputs: Array) -> int | None:
         """Counts the leading outputs that nothing that was discarded could have beaten."""

@@ -31,7 +31,9 @@ def group_count(params: Params) -> int:
 def contenders(params: Params, chain: Chain, has_stops: bool) -> list[int]:
     """Returns how many candidates each group chooses from, by step."""
     if not params.uses_beams:
-        may_be_unusable = has_stops or chain.merges_texts or chain.ends_without_token
+        # An entry may end too soon for `min_tokens`, or for another constraint.
+        ends_too_soon = chain.ends_without_token and (chain.bounds.min_tokens or chain.has_states)
+        may_be_unusable = has_stops or chain.merges_texts or ends_too_soon
         return [_SECOND_CHOICES if may_be_unusable else 1]
     # The width must stay full even if every beam's best candidates end, and even if the earlier
     # diverse groups penalize all they can.
@@ -89,7 +91,9 @@ def sampling_rules(params: Params, chain: Chain, has_offers: bool, seed: int | N
     narrows = (beams or draws) and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
     repetition_penalty = params.repetition_penalty or 1
     penalizes = repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    edits = bool(params.logit_bias or penalizes or chain.has_plugins or narrows or draws)
+    edits_tokens = bool(params.logit_bias or penalizes or chain.has_plugins)
+    edits = edits_tokens or narrows or draws
+    has_lists = chain.trie is not None and not chain.trie_begins_late
     edits |= beams and (params.temperature not in (0, 1) or has_offers)
     # At width 1 and in a draw, the sum is the model's own, which edits would otherwise lose.
     if params.logprobs is not None or draws or (edits and not beams):
@@ -98,7 +102,7 @@ def sampling_rules(params: Params, chain: Chain, has_offers: bool, seed: int | N
         treatment = EDITS
     else:
         is_sparse = beams and params.renormalize and chain.closed and not chain.ends_at_boundary
-        has_support = chain.trie and chain.trie.has_support and not chain.trie_begins_late
+        has_support = has_lists and chain.trie and chain.trie.has_support
         treatment = SPARSE if is_sparse or has_support else PLAIN
 
     seed = secrets.randbits(63) if draws and seed is None else seed or 0
@@ -111,6 +115,7 @@ def sampling_rules(params: Params, chain: Chain, has_offers: bool, seed: int | N
         renormalize=bool(params.renormalize),
         temperature=params.temperature or 1,
         draws=draws,
+        draws_from_list=draws and has_lists and not (edits_tokens or has_offers or params.logprobs),
         seed=signed(seed),
         narrows=narrows,
         top_k=top_k if narrows and top_k < chain.bounds.vocab else 0,

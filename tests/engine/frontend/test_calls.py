@@ -6,6 +6,7 @@ import io
 import signal
 import threading
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pandas
@@ -13,8 +14,19 @@ import pandas as pd
 import pytest
 import torch
 
-from hornbeam.engine import Chat, Engine, HornbeamError, Options, Params, RankParams, to_dataframe
+from hornbeam.engine import (
+    Chat,
+    Engine,
+    History,
+    HornbeamError,
+    Options,
+    Params,
+    RankParams,
+    limits,
+    to_dataframe,
+)
 from hornbeam.engine.frontend import blocking
+from tests.engine.rig import processor
 from tests.engine.search.rank.brute_force import true_ranking
 from tests.server import wait_for
 
@@ -251,3 +263,21 @@ def test_one_seed_gives_each_prompt_its_own_draw_every_time(engine):
 
     assert draws(1) == draws(1)
     assert len({*draws(1), *draws(2)}) == 12
+
+
+@pytest.mark.parametrize("prompt", [PROMPTS[0], History([1, 2])])
+@pytest.mark.parametrize("exclude", [False, True])
+def test_prompts_that_go_in_groups_draw_as_they_would_alone(engine, prompt, exclude):
+    engine.catalogs.put("items", ENTRIES)
+    fields = {"n": 3, "temperature": 9, "exclude_history": exclude and isinstance(prompt, History)}
+    params = Params(**fields, seed=-5, logits_processors=[processor("catalog", name="items")])
+    together = list(map(tokens, engine.generate_many([prompt] * 40, params)))
+    alone = engine.generate_many([prompt] * 40, [replace(params) for _ in range(40)])
+    assert together == list(map(tokens, alone))
+    assert len(set(map(str, together))) > 4
+
+
+def test_a_group_does_not_share_the_limit_on_a_response(engine, monkeypatch):
+    monkeypatch.setattr(limits, "RESPONSE_VALUES", 10)
+    results = engine.generate_many(PROMPTS, Params(ignore_eos=True, default_max_tokens=None))
+    assert [len(result.outputs[0].token_ids) for result in results] == [10] * 3

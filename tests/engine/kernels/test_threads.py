@@ -1,7 +1,9 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from hornbeam.engine.errors import LoadError
 from hornbeam.engine.jit.decorators import jit_helper
 from hornbeam.engine.kernels.cpu import threads
 from hornbeam.engine.kernels.cpu.threads import on_threads
+from tests.engine.model.modules import load
+from tests.server import wait_for
 
 
 @pytest.fixture
@@ -39,6 +43,23 @@ def test_the_flag_sets_torch_and_the_kernels_but_not_the_caller(tiny):
     assert (seen, torch.get_num_threads()) == ({(1, 1, 1)}, before)
     with ThreadPoolExecutor() as new:
         assert new.submit(torch.get_num_threads).result() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts the threads of GNU's OpenMP.")
+def test_an_idle_engine_beside_a_trainer_ends_its_team_and_starts_it_again(tiny):
+    count, seen = threads.choose_threads(None), []
+    if count == 1:
+        pytest.skip("A team of one has no helpers. `make test-checked` has two threads.")
+
+    def look(input_ids, scores):
+        seen.append((torch.get_num_threads(), psutil.Process().num_threads()))
+        return scores
+
+    with Engine(load(tiny()), Options(device="cpu", plugins={"look": look})) as engine:
+        for _ in range(2):
+            engine.generate_sync([5] * 99, Params(max_tokens=1, logits_processors=["look"]))
+            wait_for(lambda: psutil.Process().num_threads() <= seen[-1][1] - (count - 1))
+    assert [own for own, _ in seen] == [count] * 2
 
 
 def test_each_thread_gets_a_least_share_of_work(monkeypatch):
