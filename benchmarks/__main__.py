@@ -25,6 +25,7 @@ from .sections import (
     serving,
     speed,
     start_up,
+    training,
     widths,
 )
 from .server import DTYPE
@@ -42,6 +43,7 @@ SECTIONS = {
     "recommenders": recommenders.recommenders,
     "exact": exact.exact,
     "rules": rules.rules,
+    "training": training.training,
     "candidates": candidates.candidates,
     "live": live.live,
     "host": host.host,
@@ -91,7 +93,7 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         default=[],
         metavar=("INDEX", "INTER"),
-        help="train the recommenders of `exact` and `rules` on your own index.json and inter.json",
+        help="train the recommenders on your own index.json and inter.json",
     )
     add("--json", type=Path, metavar="FILE", help="also write the tables here")
     add("--plot", type=Path, metavar="FILE", help="draw the workloads, as .svg or .png")

@@ -74,6 +74,7 @@ class Load:
     outputs: int | None = None  # beams to return for each request, if not all
     batch_size: int | None = None  # requests that a peer takes at a time, if not all
     catalog: str | None = None  # a JSON file of the legal outputs' tokens, if the peer takes one
+    samples: bool = False  # whether transformers draws `width` samples, in place of beams
 
     def batches(self) -> list[list[list[int]]]:
         size = self.batch_size or len(self.prompts)

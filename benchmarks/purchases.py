@@ -74,8 +74,13 @@ class Purchases:
 
     def draw_prompts(self, count: int) -> list[list[int]]:
         """Returns the prompts of other customers each time, before their last item."""
+        return [case["prompt"] for case in self.draw_cases(count)]
+
+    def draw_cases(self, count: int) -> list[dict]:
+        """Like `draw_prompts`, with each customer's last item as the expected one."""
         customers = _random.choice(len(self.histories), count, replace=False)
-        return [self.prompt(self.histories[at][:-1]) for at in customers]
+        histories = (self.histories[at] for at in customers)
+        return [{"prompt": self.prompt(items[:-1]), "expected": items[-1]} for items in histories]
 
     def recommender(self, steps: int) -> Path:
         """Returns the folder of a T5 that has seen all but each customer's last item."""

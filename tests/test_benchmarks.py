@@ -10,7 +10,7 @@ import torch
 from benchmarks.method import Load, Run, Timing
 from benchmarks.models import save_random_model
 from benchmarks.peers import floor
-from benchmarks.sections import exact, host, recommenders, rules
+from benchmarks.sections import exact, host, recommenders, rules, training
 
 pytestmark = pytest.mark.slow
 
@@ -110,3 +110,13 @@ def test_the_rules_section_finds_every_capped_list_exact(tiny, purchases, monkey
     assert [row["Exact lists, %"] for row in caps.rows] == [100] * len(caps.rows)
     assert all(1 < row["The least rows"] <= row["Rows"] for row in caps.rows)
     assert len(baseline.rows) == 1
+
+
+def test_the_training_section_proves_its_lists_and_times_every_way(tiny, purchases, monkeypatch):
+    monkeypatch.setattr("benchmarks.purchases.QWEN_VOCABULARY", 1000)
+    run = Run(tiny(), rounds=1, shrink=50, purchases=purchases)
+    validation, rollouts, updates = training.training(run)
+    assert [row["Proven, %"] for row in validation.rows] == [100] * 3  # The trie has 31 rows.
+    assert all({"Distinct, ms", "Independent, ms"} < row.keys() for row in rollouts.rows)
+    for row in updates.rows:
+        assert row["Update, in copies"] == pytest.approx(row["Update, ms"] / row["Copy, ms"])

@@ -40,8 +40,8 @@ def load(model: str, dtype: str) -> Callable[[Load], list[list[int]]]:
         sequences = network.generate(
             prompts.clamp(min=0),
             attention_mask=(prompts >= 0).long(),
-            do_sample=False,
-            num_beams=load.width,
+            **({"do_sample": True, "top_k": 0} if load.samples else {"do_sample": False}),
+            num_beams=1 if load.samples else load.width,
             num_return_sequences=load.outputs or load.width,
             min_new_tokens=load.tokens,
             max_new_tokens=load.tokens,

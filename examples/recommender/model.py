@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 HISTORY = 6  # items
 
 
-def train(shop: Shop, steps: int) -> LlamaForCausalLM:
+def untrained() -> LlamaForCausalLM:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=len(TOKEN_NAMES),
@@ -21,7 +21,11 @@ def train(shop: Shop, steps: int) -> LlamaForCausalLM:
         bos_token_id=None,
         eos_token_id=None,
     )
-    model = LlamaForCausalLM(config)
+    return LlamaForCausalLM(config)
+
+
+def train(shop: Shop, steps: int) -> LlamaForCausalLM:
+    model = untrained()
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
     for _ in range(steps):

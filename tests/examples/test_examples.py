@@ -66,6 +66,30 @@ def test_the_readmes_commands_lead_from_the_recommender_to_lists(run, tmp_path, 
     assert stock["in_stock"][[result["entry"] for result in results]].all()
 
 
+@pytest.fixture
+def run_in_shop(run, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "recommender")
+
+    def run_in_shop(name):
+        names, printed = run(f"recommender/{name}")
+        names["engine"].close()
+        return printed
+
+    return run_in_shop
+
+
+def test_validation_shows_recall_and_proofs_rising_from_nothing(run_in_shop):
+    found = re.findall(r"recall@10 ([\d.]+), (\d+)% proven", run_in_shop("validate.py"))
+    (first_recall, first_proven), *_, (recall, proven) = (map(float, each) for each in found)
+    assert first_recall < 0.01 < recall  # Chance is 0.0001.
+    assert first_proven < 10 < 90 < proven
+
+
+def test_policy_gradients_raise_the_reward(run_in_shop):
+    first, *_, last = map(float, re.findall(r"mean reward ([\d.]+)", run_in_shop("reinforce.py")))
+    assert last > 2 * first
+
+
 @pytest.mark.hub
 def test_entity_linking_tells_namesakes_apart(run):
     links = best(run("entity_linking.py")[1])
