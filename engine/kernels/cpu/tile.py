@@ -87,7 +87,12 @@ def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
         return read
 
     def sweep(rs: range, vs: range, start: Any, stop: Any) -> None:
-        """Adds this stretch of the depth to a piece of the tile."""
+        """Adds this stretch of the depth to a piece of the tile, which waits in `sums` between."""
+        places = {(r, v): at(sums, FLOATS, _INDEX(r), _INDEX(v)) for r, v in product(rs, vs)}
+        totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
+        with builder.if_then(cgutils.is_not_null(builder, start)):
+            for place, address in places.items():
+                builder.store(builder.load(address, align=1), totals[place])
         with cgutils.for_range(builder, stop, start) as loop:
             k = loop.index
             weights = {v: weights_at(k, v) for v in vs}
@@ -106,9 +111,12 @@ def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
                 for v in vs:
                     terms = builder.load(totals[r, v]), word, weights[v]
                     builder.store(_MULTIPLY_ADD[x.type.dtype](builder, *terms), totals[r, v])
+            body = builder.block
+        if not HAS_AVX512:  # Unrolled, the loop needs more registers than there are.
+            body.terminator.set_metadata("llvm.loop", _not_unrolled(builder.module))
+        for place, address in places.items():
+            builder.store(builder.load(totals[place]), address, align=1)
 
-    places = product(range(rows), range(vectors))
-    totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
     depth = words.integer()
     if len(pieces := _pieces(rows, vectors)) == 1 or not hint:
         for piece in pieces:
@@ -120,11 +128,18 @@ def _emit(builder: Any, rows: int, vectors: int, *operands: Operand) -> None:
             stop = builder.select(builder.icmp_signed("<", end, depth), end, depth)
             for piece in pieces:
                 sweep(*piece, start, stop)
-    for (r, v), total in totals.items():
-        value = builder.load(total)
-        if x.type.dtype == types.int16:
-            value = builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
-        builder.store(value, at(sums, FLOATS, _INDEX(r), _INDEX(v)), align=1)
+    for r, v in product(range(rows), range(vectors)) if x.type.dtype == types.int16 else ():
+        integers = builder.load(at(sums, WORDS, _INDEX(r), _INDEX(v)), align=1)
+        floats = builder.sitofp(integers, FLOATS)
+        builder.store(floats, at(sums, FLOATS, _INDEX(r), _INDEX(v)), align=1)
+
+
+def _not_unrolled(module: Any) -> Any:
+    """Returns a loop's metadata. LLVM wants such a node to begin with itself."""
+    rule = module.add_metadata(["llvm.loop.unroll.disable"])
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = node, rule
+    return node
 
 
 def _pieces(rows: int, vectors: int) -> list[tuple[range, range]]:
