@@ -27,6 +27,7 @@ from .warm_up import warm_up
 log = logging.getLogger(__name__)
 
 _DRAFT_CACHE_TOKENS = 32_768
+_BATCH_TOKENS_BESIDE_TRAINER = 8192  # It waits for whole batches, so no request's latency counts.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Core:
 
     @classmethod
     def load(cls, model: str | nn.Module, options: Options, tokenizer: Any | None = None) -> Self:
+        if isinstance(model, nn.Module) and options.max_batch_tokens is None:
+            options = replace(options, max_batch_tokens=_BATCH_TOKENS_BESIDE_TRAINER)
         draft = None
         if options.draft_model:  # It loads first: the model's cache takes what memory is left.
             size = min(options.cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)

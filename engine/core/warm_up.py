@@ -20,6 +20,7 @@ from ..search.beam.judge import judge
 from ..search.beam.step import advance_beams, cut_short
 from ..search.boundary import find_boundaries
 from ..search.candidates import read_candidates
+from ..search.draws import draw_from_lists
 from ..search.pieces import cut_into_pieces
 from ..search.rank.baseline import apply_baseline
 from ..search.rank.expand import begin_ranking, plan_ranking
@@ -34,7 +35,7 @@ from .pack import pack
 
 @cache
 def warm_up() -> None:
-    none, zero = np.empty(0, np.int64), np.zeros(1, np.int64)
+    none, zero, values = np.empty(0, np.int64), np.zeros(1, np.int64), np.empty(0, np.float32)
     request_indices, nodes = np.empty(0, np.int32), Nodes()
     nodes.plant(0).paths(request_indices)
     nodes.reserve(1)
@@ -50,16 +51,17 @@ def warm_up() -> None:
     ready = find_ready(forest.requests, request_indices, request_indices)
     table = build_table(forest, ready, Mask(0, 1).words)
     cut_into_pieces(forest.requests, table.row_bounds, table.rows, table.groups, 1)
-    candidates = read_candidates(table.groups, zero, none, none, np.empty(0, np.float32), 1)
+    candidates = read_candidates(table.groups, zero, none, none, values, 1)
     judge(forest, table.rows, table.groups, candidates)
     advance_beams(forest, table.group_bounds, table.groups, candidates, 1, 0.0)
+    draw_from_lists(forest, table, values, values, 1)
     find_boundaries(forest, table.rows, none)
     find_support(forest, table.rows)
     cut_short(forest, 0, none, none)
     release_branches(forest, 0)
     join_arrays(np.empty((0, 2), np.int64))
 
-    values, rankings = np.empty(0, np.float32), np.zeros(1, RankState.dtype)
+    rankings = np.zeros(1, RankState.dtype)
     compile_for(plan_ranking, np.zeros(1, CatalogState.dtype), 0, 0, 0)
     compile_for(begin_ranking, forest, 0)
     read_rankings(thread_count(), forest, RankRows(zero, table.rows, table.lists, values, values))

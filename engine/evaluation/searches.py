@@ -150,7 +150,7 @@ class Searcher:
         return run
 
     def _check_expected(self) -> None:
-        """Checks that expected ids exist. The engine is asked once about each that is in no list,
+        """Checks that expected ids exist. The engine is asked once about each that was not found,
         and is no id of a named catalog either.
         """
         from ..catalog.entries.rows import name_of  # Commands start faster without numba.
@@ -159,8 +159,10 @@ class Searcher:
         asked: dict[tuple[str | int, Key], tuple[Case, Entry]] = {}
         for case in self._ranked:
             catalog = _catalog_of(case)
-            faults |= {(catalog, key): None for key in self._exact[case.line].keys}
-            asked |= {(catalog, key): (case, entry) for key, entry in case.expected.items()}
+            for key, entry in case.expected.items():
+                asked[catalog, key] = case, entry
+                if key in self._exact[case.line].keys:
+                    faults[catalog, key] = None
         for name in {catalog for catalog, _ in asked if isinstance(catalog, str)}:
             ids = [key for catalog, key in asked if catalog == name and isinstance(key, str)]
             known, _ = self._engine.catalogs.get(name).entries.locate(list(map(name_of, ids)))

@@ -47,9 +47,9 @@ class GenerationReport(Report[Result]):
 
     def result(self) -> Result:
         request, search, timing = self._request, self.search, self._timing()
-        if not len(hypotheses := search.outputs()):
+        hypotheses, paths = search.outputs()
+        if not len(hypotheses):
             raise NoLegalOutput(_nothing_legal(search), "logits_processors")
-        paths = search.history.paths(hypotheses["node"])
         outputs, version = self._outputs(hypotheses, paths)
         params, counters = search.params, request.counters
         generated = sum(map(len, map(attrgetter("token_ids"), outputs)))

@@ -13,6 +13,8 @@ from torch import Tensor
 from ..arrays import Array, Bools, Ints
 from ..cache.nodes import read_paths
 from ..jit.pointers import join_arrays
+from ..kernels.interface import SelectionTable
+from ..kernels.reference import legal_tokens
 from ..kernels.transfer import upload
 from ..state import Forest
 from .blocks import blocks
@@ -33,8 +35,8 @@ class Edits:
         self._requests = forest.requests.take(rows["request_index"])
         self._sampling = self._requests["sampling"]
 
-    def process(self, legal: Tensor | None, run_plugins: RunPlugins) -> None:
-        """Applies all that comes before `narrow`. `legal` is a mask, or None for all tokens."""
+    def process(self, table: SelectionTable, run_plugins: RunPlugins) -> None:
+        """Applies all that comes before `narrow`. `table` gives the rows' legal tokens."""
         sampling, scores = self._sampling, self._scores
         is_beam = ~(sampling["is_sampling"] | sampling["draws"])
         for some in self._listing("bias_tokens"):
@@ -47,8 +49,8 @@ class Edits:
         if self._rows["is_forced"].any():
             scores.index_fill_(0, self._index(self._rows["is_forced"]), 0)
         self._run_plugins(run_plugins)
-        if legal is not None:
-            scores.masked_fill_(~legal, -math.inf)
+        if max(table.mask_rows.max(), table.list_starts.max()) >= 0:
+            scores.masked_fill_(~legal_tokens(table, scores.shape[1], scores.device), -math.inf)
         self._divide_by_temperature(sampling["draws"])
         self._log_softmax(sampling["draws"] | (is_beam & sampling["renormalize"]))
 
@@ -65,9 +67,8 @@ class Edits:
             scores[rows].masked_fill_(outside, -math.inf)
         return lost
 
-    def draw(self, samples: Ints, tokens: Tensor | None = None) -> Tensor | None:
-        """Adds noise, so that a sampled row's best token is a draw. `samples` numbers the rows,
-        and `tokens` says which token each score is for, if that is not its column.
+    def draw(self, samples: Ints) -> Tensor | None:
+        """Adds noise, so that a sampled row's best token is a draw. `samples` numbers the rows.
 
         If there are stochastic beams, returns the log-probabilities that the rows had before.
         """
@@ -78,7 +79,7 @@ class Edits:
             samples = np.where(sampling["is_stochastic"], self._rows["beam"], samples)
         if len(rows := np.flatnonzero(sampling["draws"])):
             seeds, positions = sampling["seed"][rows], self._requests["length"][rows]
-            add_noise(scores, rows, seeds, positions, samples[rows], tokens)
+            add_noise(scores, rows, seeds, positions, samples[rows])
         if len(beams):
             nodes = self._forest.nodes[self._rows["node"][beams]]
             condition_on_parents(scores, beams, nodes["perturbed"] - nodes["drawn"])

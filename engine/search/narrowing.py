@@ -18,7 +18,7 @@ def cutoffs(scores: Tensor, top_k: Ints, top_p: Floats, log_min_p: Floats) -> Te
     # Rows with a top_k are ranked apart, since they need no full sort.
     kinds = map(np.flatnonzero, (top_k > 0, (top_k == 0) & (top_p < 1)))
     for rows in (kind[block] for kind in kinds for block in blocks(len(kind), scores)):
-        counts = np.where(top_k[rows] > 0, top_k[rows], vocab).clip(max=vocab).astype(np.int64)
+        counts = np.where(top_k[rows] > 0, top_k[rows], vocab).astype(np.int64)
         index, kept, masses = upload([rows, counts[:, None], top_p[rows, None]], device)
         ranked = _ranked(scores[index], int(counts.max()))
         if (top_p[rows] < 1).any():

@@ -5,17 +5,19 @@ draft can change it.
 """
 
 import math
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..arrays import Floats, Ints
+from ..jit.decorators import jit_inline
 from ..kernels.transfer import upload
 from .blocks import blocks
 
 _VALUES = 1 << 21  # drawn at once
+_Bits = Any  # an int64 in compiled code, or an array or tensor of them
 
 
 def signed(value: int) -> int:
@@ -23,33 +25,37 @@ def signed(value: int) -> int:
     return (value + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-_GOLDEN = signed(0x9E3779B97F4A7C15)
+GOLDEN = signed(0x9E3779B97F4A7C15)
+LEAST, MOST = 2.0**-63, 1 - 2.0**-24  # of a uniform draw
+_ROUNDS = (30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB))
 
 
-def add_noise(
-    scores: Tensor,
-    rows: Ints,
-    seeds: Ints,
-    positions: Ints,
-    samples: Ints,
-    tokens: Tensor | None = None,
-) -> None:
-    """Adds noise to `rows` of `scores`. The next arrays have a value for each of those rows.
-    `tokens` has the shape of `scores`; by default a score's token is its column.
-    """
-    keys = torch.from_numpy(seeds)
-    for part in positions, samples:
-        # Unshifted, seed 0 would hash to 0.
-        keys = _mix(_mix(keys + _GOLDEN) + torch.from_numpy(part.astype(np.int64)))
-    keys, index = upload([keys.numpy(), rows], scores.device)
+@jit_inline
+def mix(bits: _Bits) -> _Bits:
+    """Applies SplitMix64's finalizer, less its last shift, which touches only unused bits."""
+    for shift, factor in _ROUNDS:
+        mixed = bits >> shift
+        mixed &= (1 << 64 - shift) - 1
+        mixed ^= bits
+        mixed *= factor
+        bits = mixed
+    return bits
+
+
+@jit_inline
+def row_key(seed: _Bits, position: _Bits, sample: _Bits) -> _Bits:
+    """Without `GOLDEN`, seed 0 would hash to 0."""
+    return mix(mix(mix(mix(seed + GOLDEN) + position) + GOLDEN) + sample)
+
+
+def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples: Ints) -> None:
+    """Adds noise to `rows` of `scores`. The other arrays have a value for each of those rows."""
+    keys, index = upload([row_key(seeds, positions, samples), rows], scores.device)
     vocab = scores.shape[1]
-    columns, stride = torch.arange(vocab, device=scores.device), max(1, _VALUES // vocab)
+    tokens, stride = torch.arange(vocab, device=scores.device) * GOLDEN, max(1, _VALUES // vocab)
     for some_keys, some_rows in zip(keys.split(stride), index.split(stride), strict=True):
-        bits = _mix(
-            some_keys[:, None] + (columns if tokens is None else tokens[some_rows]) * _GOLDEN
-        )
         # The winners come from near 0, where a float is finest.
-        uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
+        uniform = mix(some_keys[:, None] + tokens).float().abs_().mul_(LEAST).clamp_(LEAST, MOST)
         scores.index_add_(0, some_rows, uniform.neg_().log1p_().neg_().log_().neg_())
 
 
@@ -68,11 +74,3 @@ def condition_on_parents(scores: Tensor, rows: Ints, parent_noise: Floats) -> No
         below = functional.softplus(gaps.sub_(noisy).add_(noise[:, None])).neg_()
         # NaN comes from rows that are all -inf.
         scores[index] = below.nan_to_num_(nan=-math.inf, neginf=-math.inf)
-
-
-def _mix(bits: Tensor) -> Tensor:
-    """Applies SplitMix64's finalizer, less its last shift, which touches only unused bits."""
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        high = (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)
-        bits = high.bitwise_xor_(bits).mul_(signed(factor))
-    return bits

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ..arrays import NONE, Array, Bools, Floats, Ints
 from ..kernels.interface import Normalize, Select, SelectionTable, Support
-from ..kernels.reference import legal_tokens, supported_tokens
+from ..kernels.reference import supported_tokens
 from ..kernels.transfer import Download, upload
 from ..model.logits import Logits
 from ..state import EDITS, LOGPROBS, LOGPROBS_AND_EDITS, PLAIN, SPARSE, Forest
 from .boundary import Boundaries, ending_tokens
 from .candidates import read_candidates
+from .draws import draw_from_lists
 from .edits import Edits, RunPlugins
-from .listed import Listed
 from .offers import Offers
 from .pieces import cut_into_pieces
 from .support import find_support
@@ -127,7 +127,12 @@ class Selection:
         self._draws_from_lists = self._edited == slice(0, len(table.rows)) and bool(
             forest.requests["sampling"]["draws_from_list"][table.request_indices].all()
         )
-        self._readings = _Readings()
+        if self._draws_from_lists:  # The device treats such rows as it does those of a ranking.
+            table.rows["normalize"] = Normalize.ALL
+            self._all_legal, self._edited = self._edited, slice(0, 0)
+            self._reported = self._read_whole = self._edited
+            self._has_stochastic_beams = False
+        self._readings, self._listed = _Readings(), 0
 
     def launch(self, logits: Logits, select: Select, run_plugins: RunPlugins) -> None:
         table = self._table
@@ -145,6 +150,8 @@ class Selection:
     def collect(self) -> Findings:
         table, rows, groups = self._table, self._table.rows, self._table.groups
         read = self._readings.receive(self._download)
+        if self._draws_from_lists:
+            return self._draw(read["listed_logits"], read["log_totals"])
         runs = self._run_bounds, self._run_rows
         candidates = read_candidates(groups, *runs, read["keys"], read["logprobs"], self._vocab)
         if len(read["drawn"]):  # These are the same candidates, with the draw's values.
@@ -167,6 +174,18 @@ class Selection:
             read["best"],
         )
 
+    def _draw(self, logits: Floats, log_totals: Floats) -> Findings:
+        table, everything = self._table, self._all_legal
+        keys, own, drawn = draw_from_lists(self._forest, table, logits, log_totals, self._vocab)
+        # Each group is one run.
+        runs = np.arange(len(table.groups) + 1), table.groups["first_row"].astype(np.int64)
+        candidates = read_candidates(table.groups, *runs, keys, own, self._vocab)
+        candidates["drawn"] = read_candidates(table.groups, *runs, keys, drawn, self._vocab)[
+            "logprob"
+        ]
+        top = Top(*np.empty((2, everything.stop, 0), np.float32))
+        return Findings(table, candidates, _EMPTY, _EMPTY, everything, top, self._edited, _EMPTY)
+
     def _launch_piece(
         self, piece: _Piece, logits: Logits, select: Select, run_plugins: RunPlugins
     ) -> None:
@@ -184,7 +203,7 @@ class Selection:
             distinct=needs_mask or edited.start < edited.stop or self._ending_tokens is not None,
             are_consecutive=piece.are_consecutive,
         )
-        if support and needs_mask and not self._draws_from_lists:
+        if support and needs_mask:
             inside = supported_tokens(support.of(whole), self._vocab, values.device)
             values[whole].masked_fill_(~inside, -math.inf)
         table = SelectionTable(
@@ -197,13 +216,9 @@ class Selection:
             list_stops=rows["list_stop"],
             lists=self._table.lists,
             group_bounds=piece.group_bounds,
-            counts=piece.counts,
+            counts=piece.counts.clip(max=1) if self._draws_from_lists else piece.counts,
             support=support,
         )
-
-        if self._draws_from_lists:
-            self._draw_from_lists(rows, values, table, select, run_plugins)
-            return
 
         own = drawn = None
         if reported.start < reported.stop:
@@ -215,7 +230,7 @@ class Selection:
             if own is not None:
                 boundaries.fold(own, reported.start)
         if edited.start < edited.stop:
-            table, drawn = self._edit_whole_rows(rows, values, table, edited, run_plugins)
+            table, drawn = self._edit(rows, values, table, edited, run_plugins)
         if self._offers and edited.start < edited.stop:
             sources = [(values, slice(0, len(rows))), (own, reported), (drawn, edited)]
             self._read_offers(self._offers, values, piece.rows.start, sources)
@@ -230,26 +245,11 @@ class Selection:
             readings.log_totals.append(selected.totals[:count])
             self._read_listed(rows[:count], values, places[:count])
 
-    def _draw_from_lists(
-        self, rows: Array, values: Tensor, table: SelectionTable, select: Select, run: RunPlugins
-    ) -> None:
-        """Reads what the rest of `_launch_piece` would, but edits only the legal tokens."""
-        if self._ending_tokens is not None:
-            Boundaries(self._forest, rows, self._ending_tokens).fold(values)
-        everything, readings = slice(0, len(rows)), self._readings
-        normalize, one = np.full_like(table.normalize, Normalize.ALL), np.ones_like(table.counts)
-        totals = select(values, replace(table, normalize=normalize, counts=one)).totals
-        scores = (listed := Listed(table, values)).gather()
-        self._read_top(own := scores - totals[:, None])
-        drawn = self._edit(rows, scores, listed.legal, run, listed.tokens)
-        readings.keys.append(keys := select(listed.scatter(scores), table).keys)
-        readings.logprobs.append(self._at_keys(keys, table, listed.scatter(own), everything))
-        if self._has_stochastic_beams:
-            whole = None if drawn is None else listed.scatter(drawn)
-            readings.drawn.append(self._at_keys(keys, table, whole, everything))
-
     def _read_listed(self, rows: Array, values: Tensor, places: Ints) -> None:
         indices = listed_indices(rows, self._table.lists, places.astype(np.int64), values.shape[1])
+        # A request's first samples share one list, which an earlier piece may have read.
+        indices = indices[self._listed - int(rows[0]["list_start"]) :]
+        self._listed += len(indices)
         self._readings.listed_logits.append(values.take(upload([indices], values.device)[0]))
 
     def _read_offers(
@@ -276,38 +276,26 @@ class Selection:
         self._readings.top_tokens.append(top.indices)
         self._readings.top_logprobs.append(top.values)
 
-    def _edit_whole_rows(
+    def _edit(
         self, rows: Array, values: Tensor, table: SelectionTable, edited: slice, run: RunPlugins
     ) -> tuple[SelectionTable, Tensor | None]:
-        """Returns the kernel's table without those rows' masks, which have been applied, and the
-        result of `_edit`.
+        """Edits rows in place. Returns the kernel's table without those rows' masks, which have
+        been applied, and the result of `Edits.draw`.
         """
-        columns = np.array([table.mask_rows, table.list_starts, table.list_stops])
+        legal = np.array([table.mask_rows, table.list_starts, table.list_stops])
 
-        def with_legal(legal: Ints) -> SelectionTable:
-            return replace(table, mask_rows=legal[0], list_starts=legal[1], list_stops=legal[2])
+        def with_legal(columns: Ints) -> SelectionTable:
+            return replace(
+                table, mask_rows=columns[0], list_starts=columns[1], list_stops=columns[2]
+            )
 
-        legal = None
-        if columns[:, edited].max() >= 0:
-            legal = legal_tokens(with_legal(columns[:, edited]), self._vocab, values.device)
-        drawn = self._edit(rows[edited], values[edited], legal, run)
-        columns[:, edited] = NONE
-        return with_legal(columns), drawn
-
-    def _edit(
-        self,
-        rows: Array,
-        scores: Tensor,
-        legal: Tensor | None,
-        run: RunPlugins,
-        tokens: Tensor | None = None,
-    ) -> Tensor | None:
-        """Edits `scores` in place, and returns the result of `Edits.draw`."""
-        edits = Edits(self._forest, rows, scores)
-        edits.process(legal, run)
+        edits = Edits(self._forest, rows[edited], values[edited])
+        edits.process(with_legal(legal[:, edited]), run)
         self._readings.narrowed.append(edits.narrow())
-        self._readings.best.append(scores.amax(1))
-        return edits.draw(self._table.groups["number"][rows["group"]], tokens)
+        self._readings.best.append(values[edited].amax(1))
+        drawn = edits.draw(self._table.groups["number"][rows["group"][edited]])
+        legal[:, edited] = NONE
+        return with_legal(legal), drawn
 
     def _needed_columns(self, rows: Array, support: Support | None, is_sparse: bool) -> Ints | None:
         """Returns the only columns of logits that these rows read, or None if those are many."""

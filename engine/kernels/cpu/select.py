@@ -52,9 +52,14 @@ def _select(heaps: Array, places: Array, table: tuple[Array, ...]) -> None:
             for key in heaps[other, places[group] : places[group + 1]]:
                 if key > best[0]:
                     _replace_least(best, key)
-        for size in range(len(best) - 1, 0, -1):  # heapsort
-            key, best[size] = best[size], best[0]
-            _replace_least(best[:size], key)
+        sort_best_first(best)
+
+
+@jit_helper
+def sort_best_first(heap: Array) -> None:
+    for size in range(len(heap) - 1, 0, -1):
+        key, heap[size] = heap[size], heap[0]
+        _replace_least(heap[:size], key)
 
 
 @jit_helper
@@ -92,7 +97,7 @@ def _scan_rows(
         totals[entry] = shift
         heap = heaps[thread, places[group] : places[group + 1]]
         first = (entry - bounds[group]) * vocab
-        if not (peak - shift) + sums[entry] >= _threshold(heap):
+        if not (peak - shift) + sums[entry] >= least_kept(heap):
             continue
         if is_listed:
             _scan_list(row, tokens, shift, sums[entry], first, heap)
@@ -104,16 +109,17 @@ def _scan_rows(
 def _scan_list(
     row: Array, tokens: Array, shift: float, before: float, first: int, heap: Array
 ) -> None:
-    threshold = _threshold(heap)
+    threshold = least_kept(heap)
     for token in tokens:
         value = (row[token] - shift) + before
         if value >= threshold:
-            _offer(heap, value, first + token)
-            threshold = _threshold(heap)
+            offer(heap, value, first + token)
+            threshold = least_kept(heap)
 
 
 @jit_inline
-def _offer(heap: Array, value: float, index: int) -> None:
+def offer(heap: Array, value: float, index: int) -> None:
+    """Keeps a candidate's key, if it is among the best. A heap begins full of `NO_CANDIDATE`."""
     key = _flip(np.int64(np.float32(value).view(np.int32))) << 32 | (~index & 0xFFFFFFFF)
     if key > heap[0]:
         _replace_least(heap, key)
@@ -150,7 +156,7 @@ def _measure(row: Array, mask: Array, normalize: int) -> tuple[np.float32, np.fl
 
 @jit_inline
 def _scan(row: Array, mask: Array, shift: float, before: float, first: int, heap: Array) -> None:
-    vocab, threshold = len(row), _threshold(heap)
+    vocab, threshold = len(row), least_kept(heap)
     for at in range(0, vocab, LANES):
         lanes = _legal(mask, vocab, at)
         if lanes:
@@ -159,8 +165,8 @@ def _scan(row: Array, mask: Array, shift: float, before: float, first: int, heap
             if lanes:
                 for number in range(LANES):
                     if lanes >> number & 1:
-                        _offer(heap, lane(sums, number), first + at + number)
-                threshold = _threshold(heap)
+                        offer(heap, lane(sums, number), first + at + number)
+                threshold = least_kept(heap)
 
 
 @jit_inline
@@ -170,7 +176,7 @@ def _flip(bits: np.int64) -> np.int64:
 
 
 @jit_inline
-def _threshold(heap: Array) -> np.float32:
+def least_kept(heap: Array) -> np.float32:
     """Returns the least sum that can enter the heap. It is finite, so -inf never enters."""
     return max(np.int32(_flip(heap[0] >> 32)).view(np.float32), np.float32(_LEAST))
 

@@ -154,20 +154,23 @@ class Generation(Search):
         cut_short(forest, request_index, self.endings.at_limit(texts), hashes(texts))
         self._was_cut = True
 
-    def outputs(self) -> Array:
-        """Returns the hypotheses to report: beams best first, and samples in their order."""
+    def outputs(self) -> tuple[Array, Paths]:
+        """Returns the hypotheses to report, beams best first and samples in their order, with
+        their paths.
+        """
         found = self.finished()
-        if self.params.stochastic_beams and len(found):  # They hold their perturbed values.
-            paths = self.history.paths(found["node"])
-            lengths = paths.lengths - self.chain.ends_at_boundary * (found["ending"] == END_TOKEN)
-            found["score"] = paths.sums / lengths.clip(1) ** self.length_penalty
         if self.params.beam_groups > 1:  # Groups may find the same output, which is returned once.
             found = found[np.lexsort((-found["score"], found["ending"] == CUT_OFF))]
             keys: Sequence[object] = found["text"].tolist()
             if not self.chain.merges_texts:
                 keys = [row.tobytes() for row in self.history.paths(found["node"]).tokens]
             found = found[first_of_each(keys)]
-        return found[: self.params.output_count]
+        found = found[: self.params.output_count]
+        paths = self.history.paths(found["node"])
+        if self.params.stochastic_beams:  # They hold their perturbed values.
+            lengths = paths.lengths - self.chain.ends_at_boundary * (found["ending"] == END_TOKEN)
+            found["score"] = paths.sums / np.maximum(lengths, 1) ** self.length_penalty
+        return found, paths
 
     def own_logprobs(self, paths: Paths) -> Floats | None:
         """Returns the model's own value for each token of these paths, if the steps kept it."""

@@ -91,8 +91,8 @@ def sampling_rules(params: Params, chain: Chain, has_offers: bool, seed: int | N
     narrows = (beams or draws) and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
     repetition_penalty = params.repetition_penalty or 1
     penalizes = repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    edits_tokens = bool(params.logit_bias or penalizes or chain.has_plugins)
-    edits = edits_tokens or narrows or draws
+    needs_whole_rows = bool(params.logit_bias or penalizes or chain.has_plugins or narrows)
+    edits = needs_whole_rows or draws
     has_lists = chain.trie is not None and not chain.trie_begins_late
     edits |= beams and (params.temperature not in (0, 1) or has_offers)
     # At width 1 and in a draw, the sum is the model's own, which edits would otherwise lose.
@@ -115,7 +115,9 @@ def sampling_rules(params: Params, chain: Chain, has_offers: bool, seed: int | N
         renormalize=bool(params.renormalize),
         temperature=params.temperature or 1,
         draws=draws,
-        draws_from_list=draws and has_lists and not (edits_tokens or has_offers or params.logprobs),
+        draws_from_list=draws
+        and has_lists
+        and not (needs_whole_rows or has_offers or params.logprobs),
         seed=signed(seed),
         narrows=narrows,
         top_k=top_k if narrows and top_k < chain.bounds.vocab else 0,

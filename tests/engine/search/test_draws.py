@@ -1,4 +1,4 @@
-"""A draw that edits only its legal tokens equals one that edits whole rows."""
+"""A draw from the legal tokens' logits alone equals one from whole rows."""
 
 import pytest
 
@@ -7,10 +7,10 @@ from tests.engine.rig import Rig, processor
 
 TOKENS = [[a, b, 30][: 2 + b % 2] for a in range(10, 17) for b in range(20, a + 11)]
 DRAWS = [
-    {"beam_width": 5, "stochastic_beams": True},
-    {"beam_width": 5, "stochastic_beams": True, "temperature": 2.0, "top_p": 0.9},
-    {"n": 6, "temperature": 3.0, "top_k": 100},
-    {"n": 6, "temperature": 2.0, "min_p": 0.1, "stop_token_ids": [7]},
+    {"beam_width": 9, "stochastic_beams": True},
+    {"beam_width": 5, "stochastic_beams": True, "temperature": 0.01, "logprobs": 0, "trace": True},
+    {"n": 16, "temperature": 3.0, "min_tokens": 3},
+    {"n": 6, "temperature": 2.0, "stop_token_ids": [7]},
 ]
 
 
