@@ -46,11 +46,10 @@ class Engine:
         """`model` is a Hub name, a folder, or a transformers or peft module, which is copied."""
         self.options = checked_setup(model, options, tokenizer)
         self.processors = Registry(self.options.plugins)
-        self._recommender = None if isinstance(model, nn.Module) else Recommender.read(model)
+        has_trainer = isinstance(model, nn.Module)
+        self._recommender = None if has_trainer else Recommender.read(str(model))
         load = partial(Core.load, model, self.options, tokenizer)
-        thread = self._thread = EngineThread(
-            load, self.options.threads, isinstance(model, nn.Module)
-        )
+        thread = self._thread = EngineThread(load, self.options.threads, has_trainer)
         self.admission = Admission(self.options.max_queue, self._queued, thread.check_alive)
         self.info, self.vocabulary = thread.core.model.info, thread.core.model.vocabulary
         recommender = self._recommender or Recommender()
@@ -159,7 +158,7 @@ class Engine:
         arrived = arrived or time.monotonic()
         if self._recommender:
             params = with_defaults(params, prompts, self._recommender)
-        prepare = partial(self._intake.prepare, prompts, params, tenant, apart=apart)
+        prepare = partial(self._intake.prepare, prompts, params, tenant, apart)
         cost = cost_of(prompts, params, self.vocabulary, self.catalogs, self._intake.histories)
         finish = None
         if isinstance(params, RankParams) and params.baseline:

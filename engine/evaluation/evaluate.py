@@ -1,12 +1,13 @@
 """`evaluate`: the exact search of `hornbeam eval`, on cases that are in memory."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import limits
+from ..engine import Engine
 from ..errors import InvalidRequest, nearest, quote
 from ..frontend.blocking import concurrency_of
 from ..frontend.calls import plain_prompt
@@ -16,9 +17,6 @@ from ..plain import integers, is_null, is_table, plain
 from .cases import Ranking, read_case
 from .metrics import measure
 from .searches import Searcher
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +39,7 @@ class Report:
 
 
 def evaluate(
-    engine: "Engine",
+    engine: Engine,
     cases: Iterable[Mapping[str, Any]],
     k: int | Iterable[int] = 10,
     **defaults: Any,
@@ -53,12 +51,16 @@ def evaluate(
     ks = integers(listed if isinstance(listed := plain(k), list) else [listed])
     if not ks or not all(1 <= each <= limits.RANK_RESULTS for each in ks):
         raise InvalidRequest(f"k takes numbers from 1 to {limits.RANK_RESULTS}.", "k")
-    if isinstance(cases, str | Mapping) or is_table(cases) or not isinstance(cases, Iterable):
+    if not isinstance(engine, Engine):
+        raise InvalidRequest(f"evaluate takes an Engine, not a {type(engine).__name__}.", "engine")
+    has_items = isinstance(cases, Iterable | Sized)  # A torch `Dataset` has no `__iter__`.
+    if not has_items or isinstance(cases, str | Mapping) or is_table(cases):
         raise InvalidRequest(f"cases must be a list of dicts, not {quote(cases)}.", "cases")
     translate = _Translator(engine, defaults, max(ks)).translate
     read = [read_case(at, partial(_given, case), translate) for at, case in enumerate(cases)]
     concurrency = concurrency_of(engine.options.max_queue)
-    run = Searcher(engine, read, concurrency, showing_progress).bounded()
+    searcher = Searcher(engine, read, concurrency, lambda _, n: showing_progress("Evaluating", n))
+    run = searcher.bounded()
 
     problems = {case.line: " ".join(case.problems) for case in read if case.problems}
     first = next((f"cases[{at}]: {problem}" for at, problem in problems.items()), "There is none.")
@@ -85,7 +87,7 @@ def _given(case: object) -> dict[str, Any]:
 class _Translator:
     """Turns a case's fields into a request, as the route `/rank` does those of its body."""
 
-    def __init__(self, engine: "Engine", defaults: dict[str, Any], k: int) -> None:
+    def __init__(self, engine: Engine, defaults: dict[str, Any], k: int) -> None:
         self._defaults, self._k = _given(defaults), k
         _refuse_unknown(self._defaults, {*_PARAMS, *_CHAT})
         names = list(engine.catalogs.versions.catalogs())

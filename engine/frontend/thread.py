@@ -1,6 +1,7 @@
 """The engine's own thread, which loads the model and then takes steps. Others send it commands."""
 
 import logging
+import os
 import queue
 import threading
 import time
@@ -32,7 +33,7 @@ class EngineThread:
         self._changes: set[Future[None]] = set()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
-        self._has_trainer = has_trainer
+        self._has_trainer, self._process = has_trainer, os.getpid()
 
         # The model loads on the thread that will run it: OpenMP keeps a pool for each thread,
         # and a second pool would make the first one sleep between kernels.
@@ -65,6 +66,8 @@ class EngineThread:
         return done
 
     def check_alive(self) -> None:
+        if os.getpid() != self._process:
+            raise Unavailable("A forked process has lost the engine's thread. Make a new Engine.")
         if self.failure:
             raise Unavailable(self.failure.message)
 
@@ -90,7 +93,10 @@ class EngineThread:
     def _settle(self, done: Future[None], error: BaseException | None) -> None:
         with suppress(KeyError):  # Another thread has settled it.
             self._changes.remove(done)
-            done.set_exception(error) if error else done.set_result(None)
+            if error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
 
     def _run(self, load: Callable[[], Core], threads: int, loaded: Future[None]) -> None:
         try:
@@ -110,6 +116,7 @@ class EngineThread:
         except BaseException:
             log.exception("The engine's thread died")
             self._fail("The engine's thread died; the server's log has the cause.")
+        self.core.model.source.forget()
 
     def _next_command(self) -> Callable[[], None] | None:
         """Sleeps while there is nothing to do, and then leaves the cores to any trainer."""

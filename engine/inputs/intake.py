@@ -42,8 +42,8 @@ class Intake:
         prompts: Sequence[AnyPrompt],
         params: Params | RankParams,
         tenant: str = "",
-        checkpoint: Checkpoint = _go_on,
         apart: bool = False,
+        checkpoint: Checkpoint = _go_on,
     ) -> list[Request]:
         """Returns a request for each prompt. The type of `params` chooses the search.
 
@@ -60,10 +60,8 @@ class Intake:
             assert isinstance(history, History)
             read = self.histories.read(history, params, catalogs)
             if not number or params.exclude_history:  # Each then has exclusions of its own.
-                builder, catalogs = (
-                    self._builder(read.params, in_response, checkpoint),
-                    read.catalogs,
-                )
+                builder = self._builder(read.params, in_response, checkpoint)
+            catalogs = read.catalogs  # All of them are read from one version.
             requests += self._prepare(builder, [read.prompt], catalogs, tenant, checkpoint, number)
             requests[-1].sent_ids = read.ids
         return requests

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints
+from ..errors import LoadError
 from .batch import EMPTY
 from .decoder import Decoder
 from .runner import Runner
@@ -35,6 +36,10 @@ class Check:
         self._cases, self._context = _cases(model, tokenizer, context), context
         plain = partial(_plain_logits, model, model.device, self._cases)
         self._expected = plain()
+        if self._expected.isnan().any():
+            raise LoadError(
+                "its own logits are NaN, as after training has diverged, or in too narrow a dtype"
+            )
         with _narrow_windows(model, context) as has_windows:
             self._expected_narrow = plain() if has_windows else self._expected
 

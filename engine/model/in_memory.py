@@ -1,7 +1,7 @@
 """Copies a trainer's module into a plain transformers model, which the engine can take apart."""
 
 from copy import deepcopy
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -41,10 +41,10 @@ class InMemory:
         refuse_unsupported(self._module.config)
         if not self._module.can_generate():
             raise LoadError("it has no language-model head")
-        self.peft_layers = PeftLayers(self._module)
+        layers = PeftLayers(self._module)
         buffers = dict(self._module.named_buffers(remove_duplicate=False))
-        self.saved = self.peft_layers.apply(self._module.state_dict(keep_vars=True))
-        self._buffers = self.peft_layers.renamed(buffers)
+        self.saved = layers.apply(self._module.state_dict(keep_vars=True))
+        self._buffers = layers.renamed(buffers)
         self.unused: list[str] = []  # its tensors that a plain model lacks, once it has been read
 
     @property
@@ -65,8 +65,8 @@ class InMemory:
         network.generation_config = deepcopy(module.generation_config)
         _fill(network.eval(), self.saved, self._buffers, device)
         self.unused = self.saved.unused(expected_of(network))
-        if self.unused or type(module).forward is not type(network).forward:
-            _compare(module, network)
+        if self.unused or _has_own_code(module):
+            _compare(module, network, {name: self.saved.tensors[name] for name in self.unused})
         return network
 
 
@@ -93,19 +93,42 @@ def _set(network: Any, name: str, tensor: Tensor) -> None:
     setattr(network.get_submodule(owner), attribute, tensor)
 
 
-def _compare(module: Any, network: Any) -> None:
-    """Raises unless a subclass gives the plain model's logits, as one with its own loss does."""
-    modes = {part: part.training for part in module.modules()}
+def _has_own_code(module: nn.Module) -> bool:
+    """Whether a subclass, a hook or a patch may change what the architecture computes."""
+    return any(
+        not getattr(part.forward, "__module__", "").startswith(("transformers.", *_WRAPPERS))
+        or part._forward_hooks
+        or part._forward_pre_hooks
+        for part in module.modules()
+    )
+
+
+def _compare(module: Any, network: Any, unused: dict[str, Tensor]) -> None:
+    """Raises unless a module gives the plain model's logits, as one with its own loss does."""
+    modes, plain = {part: part.training for part in module.modules()}, type(network).__name__
+    trained = {name: tensor for name, tensor in unused.items() if tensor.requires_grad}
+
+    def forward(**inputs: Any) -> Any:
+        """A tensor that begins as zeros changes no logit yet, but it has a gradient."""
+        with torch.set_grad_enabled(bool(trained)):
+            # Called through its class, it runs without the autocast that a trainer wraps it in.
+            output = type(module).forward(module, **inputs)
+            total = output.logits.sum()
+        if total.requires_grad:
+            gradients = torch.autograd.grad(total, list(trained.values()), allow_unused=True)
+            for name, gradient in zip(trained, gradients, strict=True):
+                if gradient is not None:
+                    raise LoadError(f"its logits depend on {name}, which a {plain} lacks")
+        return output
+
     try:
         for part in modes:
             part.training = False
-        # Called through its class, it runs without the autocast that a trainer wraps it in.
-        error = check.error_of(partial(type(module).forward, module), module.device, network)
+        error = check.error_of(forward, module.device, network)
     finally:
         for part, mode in modes.items():
             part.training = mode
     if not error < check.tolerance(min(module.dtype.itemsize, network.dtype.itemsize)):
-        plain = type(network).__name__
         raise LoadError(
             f"its logits differ by {error:.1%} from those of a {plain} with the same weights. "
             f"Hornbeam runs only that, so pass a {plain}"

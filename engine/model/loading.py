@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,16 @@ def _load_checkpoint(name: str, options: Options, tokenizer: Any | None) -> Mode
             log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
         drop_towers(network)
         _copy_what_stays(network)
-        origin = Origin(naming_model(name)(partial(checkpoint.read_network, dtype)))
+        place = Path(name).absolute() if Path(name).is_dir() else str(name)
+        origin = Origin(partial(_read_again, place, options.adapter, dtype))
         return _prepare(name, network.to(device), tokenizer, options, origin)
+
+
+def _read_again(place: Path | str, adapter: str | None, dtype: torch.dtype) -> Any:
+    with naming_model(str(place)):
+        if isinstance(place, Path) and not place.is_dir():
+            raise LoadError("the folder is gone")
+        return Checkpoint.find(str(place), adapter).read_network(dtype)
 
 
 @torch.no_grad()
@@ -86,7 +95,11 @@ def _load_module(module: nn.Module, options: Options, tokenizer: Any | None) -> 
         device = choose_device(found.device if options.device == "auto" else options.device)
         found.saved.wait()
         network = found.read(choose_dtype(options.dtype, device, found.stored_dtype()), device)
-        origin = Origin(lambda: module, found.peft_layers, found.unused, has_trainer=True)
+        origin = Origin(lambda: module, module, found.unused)
+        if tokenizer is not None and len(tokenizer) > len(network.get_input_embeddings().weight):
+            log.warning(
+                "The tokenizer has tokens that the model lacks. Call resize_token_embeddings"
+            )
         return _prepare(name, network, tokenizer, options, origin)
 
 
@@ -131,10 +144,8 @@ def _prepare(
         raise LoadError(f"a packed run differs from its plain forward pass by {error:.1%}{advice}")
 
     vocabulary = vocabulary_of(tokenizer, info, options.chat_template)
-    rows = piece_rows(info, options)
-    cache_tokens = options.cache_tokens or default_cache_tokens(
-        runner, info, options, origin.has_trainer
-    )
+    rows, has_trainer = piece_rows(info, options), origin.module is not None
+    cache_tokens = options.cache_tokens or default_cache_tokens(runner, info, options, has_trainer)
     log.info(
         "Loaded %s on %s in %s: context %d, cache %d tokens",
         *(name, info.device, info.dtype, context, cache_tokens),

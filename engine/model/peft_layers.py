@@ -21,7 +21,7 @@ _ADVICE = "merge it into a copy of the model, with merge_and_unload"
 class PeftLayers:
     """Where a module's adapted layers keep their tensors, and what their active adapters do."""
 
-    def __init__(self, module: nn.Module | None = None) -> None:
+    def __init__(self, module: nn.Module | None) -> None:
         self._keys: set[str] = set()  # of all tensors inside those layers
         self._shapes: dict[str, torch.Size] = {}  # of those that are used
         self._names: dict[str, str] = {}  # by key: the name in a plain model
@@ -32,20 +32,22 @@ class PeftLayers:
     def apply(self, tensors: Mapping[str, Tensor]) -> StateDict:
         """Takes the tensors of such a module, or of a plain one."""
         if self._keys.isdisjoint(tensors):
-            return StateDict(dict(tensors))
+            return StateDict(self.renamed(tensors))
         for key, shape in self._shapes.items():
             if key not in tensors:
                 raise LoadError(f"{key} is missing")
             check_tensor(key, tensors[key], shape)
         edits: dict[str, list[Edit]] = {}
         for name, edit, keys in self._edits:
-            edits.setdefault(name, []).append(Edit(edit, [tensors[key] for key in keys]))
+            edits.setdefault(_uncompiled(name), []).append(
+                Edit(edit, [tensors[key] for key in keys])
+            )
         return StateDict(self.renamed(tensors), edits)
 
     def renamed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Leaves the adapters' own tensors out, and gives the others their plain names."""
-        names, kept = self._names, self._names.keys() | tensors.keys() - self._keys
-        return {names.get(key, key): tensor for key, tensor in tensors.items() if key in kept}
+        kept = (key for key in tensors if key in self._names or key not in self._keys)
+        return {_uncompiled(self._names.get(key, key)): tensors[key] for key in kept}
 
     def _visit(self, module: nn.Module, prefix: str) -> None:
         for name, child in module.named_children():
@@ -83,6 +85,11 @@ class PeftLayers:
         inner = next(name for name, part in layer.named_modules() if part is base)
         for name, _ in chain(base.named_parameters(), base.named_buffers()):
             self._names[f"{path}.{inner}.{name}"] = f"{path}.{name}"
+
+
+def _uncompiled(name: str) -> str:
+    """`torch.compile` puts this into the names, if it is applied layer by layer."""
+    return name.replace("._orig_mod.", ".")
 
 
 def _read_lora(layer: Any, path: str, edit: Callable[..., None]) -> None:

@@ -54,7 +54,8 @@ class StateDict:
 
     def wait(self) -> None:
         """Waits for the GPUs that hold these tensors, on which a trainer may still be writing."""
-        for device in {tensor.device for tensor in self.tensors.values() if tensor.is_cuda}:
+        others = (tensor for each in self.edits.values() for e in each for tensor in e.tensors)
+        for device in {t.device for t in (*self.tensors.values(), *others) if t.is_cuda}:
             torch.cuda.synchronize(device)
 
     def dtype_of(self, name: str) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Where a model's weights come from after it has loaded: an update, or waking from sleep."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -18,10 +18,9 @@ class Origin:
     """What a model's weights were read from."""
 
     read: Callable[[], Given]
-    # A state dict does not say how to merge its adapters, so the last module's layers do.
-    peft_layers: PeftLayers = field(default_factory=PeftLayers)
+    # The last module. A state dict does not say how to merge its adapters, but this does.
+    module: nn.Module | None = None
     unused: Collection[str] = ()  # tensors of a subclass that are known not to change its logits
-    has_trainer: bool = False  # The process is a trainer's.
 
 
 class WeightSource:
@@ -30,36 +29,40 @@ class WeightSource:
 
     def again(self) -> StateDict:
         """Reads the last source as it is now."""
-        return self._checked(self._origin.read())[0]
+        return self._checked(self._origin.read())
 
     def replace(self, given: Given) -> StateDict:
         """Makes `given` the source, unless it does not fit the model."""
-        given = dict(given) if isinstance(given, Mapping) else given
-        state, layers = self._checked(given)
-        self._origin = replace(self._origin, read=lambda: given, peft_layers=layers)
+        state = self._checked(given)
+        module = given if isinstance(given, nn.Module) else self._origin.module
+        self._origin = Origin(lambda: given, module, self._origin.unused)
         return state
 
-    def _checked(self, given: Given) -> tuple[StateDict, PeftLayers]:
+    def forget(self) -> None:
+        """Lets go of the trainer's objects."""
+        self._origin = Origin(dict)
+
+    def _checked(self, given: Given) -> StateDict:
         try:
-            state, layers = self._read(given)
-            unused = state.unused(self._expected, self._origin.unused)
-            if adapted := [name for name in unused if ".base_layer." in name]:
-                raise LoadError(f"{adapted[0]} belongs to a peft module; pass the module itself")
+            state = self._read(given)
+            if unused := state.unused(self._expected, self._origin.unused):
+                is_peft = any(".lora_" in name for name in unused)
+                advice = "; for peft, pass the module itself" * is_peft
+                raise LoadError(f"the model has no place for {unused[0]}{advice}")
             state.check(self._expected, self._may_round)
-            if unused:
-                raise LoadError(f"the model has no place for {unused[0]}")
         except LoadError as error:
             raise LoadError(f"Cannot take these weights: {error.message}.", "weights") from None
-        return state, layers
+        return state
 
-    def _read(self, given: object) -> tuple[StateDict, PeftLayers]:
+    def _read(self, given: object) -> StateDict:
         if isinstance(given, nn.Module):
-            layers = PeftLayers(module := unwrapped(given))
-            return layers.apply(module.state_dict(keep_vars=True)), layers
+            module = unwrapped(given)
+            return PeftLayers(module).apply(module.state_dict(keep_vars=True))
         if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
             raise LoadError(f"{quote(given)} is neither a module nor a state dict")
-        layers = self._origin.peft_layers
-        return layers.apply(self._without_wrappers(given)), layers
+        last = self._origin.module
+        layers = PeftLayers(None if last is None else unwrapped(last))
+        return layers.apply(self._without_wrappers(given))
 
     def _without_wrappers(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Takes off the prefixes that wrappers have put before all the names."""

@@ -31,7 +31,7 @@ class RankReport(Report[RankResult]):
         if not len(outcome.leaders) and not outcome.is_cut_short:
             raise NoLegalOutput(
                 "The model gives no legal entry a probability. An entry that holds an end token "
-                'needs end "none"; if none does, try the server with --dtype float32.'
+                'needs end "none"; if none does, check its weights for NaN, or try --dtype float32.'
             )
         least, most = outcome.log_mass
         passes = int(request.counters["passes"])

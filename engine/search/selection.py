@@ -180,9 +180,8 @@ class Selection:
         # Each group is one run.
         runs = np.arange(len(table.groups) + 1), table.groups["first_row"].astype(np.int64)
         candidates = read_candidates(table.groups, *runs, keys, own, self._vocab)
-        candidates["drawn"] = read_candidates(table.groups, *runs, keys, drawn, self._vocab)[
-            "logprob"
-        ]
+        again = read_candidates(table.groups, *runs, keys, drawn, self._vocab)
+        candidates["drawn"] = again["logprob"]
         top = Top(*np.empty((2, everything.stop, 0), np.float32))
         return Findings(table, candidates, _EMPTY, _EMPTY, everything, top, self._edited, _EMPTY)
 

@@ -61,15 +61,13 @@ class PanelLinear:
             matrices = [m.cpu() if m.dtype == torch.bfloat16 else m.cpu().float() for m in matrices]
         else:
             matrices = [matrix.to("cpu", self._space.dtype) for matrix in matrices]
-            matrices = list(
-                map(_paired, self._quantized(matrices) if kind == torch.int8 else matrices)
-            )
-        # One row is enough to rule out most weights. The first may be the padding token's zeros.
-        panels = self._panels or self._allocate(
-            kind == torch.float32 and _fits_bfloat16(matrices[0][-1])
-        )
-        if not fill_panels(panels, matrices, threads) and self._header[1]:
-            fill_panels(self._allocate(is_narrow=False), matrices, threads)
+            matrices = self._quantized(matrices) if kind == torch.int8 else matrices
+            matrices = list(map(_paired, matrices))
+        if not self._panels:  # One row rules out most weights. The first may be padding's zeros.
+            self._panels = self._allocate(kind == torch.float32 and _fits_bfloat16(matrices[0][-1]))
+        if not fill_panels(self._panels, matrices, threads) and self._header[1]:
+            self._panels = self._allocate(is_narrow=False)
+            fill_panels(self._panels, matrices, threads)
 
     def release(self) -> None:
         self._panels, self.memory = None, np.empty(0, np.uint8)
@@ -92,9 +90,8 @@ class PanelLinear:
         depth = -(-self.depth // LANES) * LANES // (1 if kind == torch.float32 else 2)
         itemsize = 2 if is_narrow or kind == torch.int8 else 4
         self.memory = self._space.allocate(number * depth * PANEL * itemsize)
-        self._panels = Panels(address(self.memory), number, depth, itemsize, self._halves)
-        self._header[:] = self._panels.address, is_narrow
-        return self._panels
+        self._header[:] = (start := address(self.memory)), is_narrow
+        return Panels(start, number, depth, itemsize, self._halves)
 
     def _quantized(self, matrices: Sequence[Tensor]) -> list[Tensor]:
         scales = [matrix.abs().amax(1).float().clamp(min=1e-30) / 127 for matrix in matrices]

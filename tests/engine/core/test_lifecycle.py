@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import gc
 import shutil
 import threading
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -169,10 +171,26 @@ def test_weights_that_were_half_written_never_serve(engine, new, monkeypatch):
 def test_a_source_that_is_gone_at_waking_is_named(tiny, tmp_path, old):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     with Engine(str(folder), options(dtype="float64")) as engine:
-        with pytest.raises(HornbeamError, match=str(folder)), engine.asleep():
+        with pytest.raises(HornbeamError, match="folder is gone"), engine.asleep():
             shutil.rmtree(folder)
         engine.update_weights(old)
         assert logprobs(engine) == pytest.approx(true_logprobs(old), abs=1e-4)
+
+
+def test_a_closed_engine_lets_go_of_the_module(tiny):
+    with Engine(model := load(tiny()), options()) as engine:
+        engine.update_weights(model)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_forked_process_is_told_that_it_has_no_engine(engine, new, monkeypatch):
+    monkeypatch.setattr(engine._thread, "_process", 0)
+    for call in lambda: logprobs(engine), lambda: engine.update_weights(new):
+        with pytest.raises(Unavailable, match="forked"):
+            call()
 
 
 def test_a_draft_model_sleeps_and_wakes_too(tiny, old):

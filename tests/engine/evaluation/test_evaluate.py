@@ -70,6 +70,12 @@ def test_it_reads_and_scores_the_lines_of_the_command_alike(engine, tiny, tmp_pa
     assert list(report.problems) == [6, 7, 8, 9, 10]
 
 
+def test_cases_may_be_a_torch_dataset(engine):
+    assert evaluate(engine, torch.utils.data.Subset(CASES, [0, 1]), 48).recall == {48: 1}
+    with pytest.raises(HornbeamError, match="takes an Engine, not a Linear"):
+        evaluate(torch.nn.Linear(1, 1), CASES)
+
+
 def test_faulty_cases_are_named_and_count_as_missed(engine, caplog):
     best = engine.rank_sync([5], RankParams(catalog="items", n=1)).results[0].entry
     cases = [{"prompt": [5], "expected": best}] * 2 + [{"prompt": [9999], "expected": best}, "oops"]

@@ -123,7 +123,7 @@ def test_the_engine_follows_a_peft_module(tiny, architecture, config, lora):
 
 def test_an_update_takes_the_adapters_that_are_active(tiny):
     base = load(tiny())
-    with Engine(base, options()) as engine:
+    with Engine(tiny(), options()) as engine:
         plain, config = logprobs(engine), peft.LoraConfig(modules_to_save=["lm_head"])
         model = train(peft.get_peft_model(base, config).eval())
         with pytest.raises(HornbeamError, match="pass the module itself"):
@@ -134,7 +134,7 @@ def test_an_update_takes_the_adapters_that_are_active(tiny):
             engine.update_weights(train(model))
             assert agrees(engine, model)
         model.merge_adapter()
-        engine.update_weights(model)
+        engine.update_weights(model.state_dict())
         assert agrees(engine, model)
         model.unmerge_adapter()
         with model.disable_adapter():
@@ -163,8 +163,22 @@ def test_a_subclass_is_served_only_if_it_gives_the_plain_logits(tiny):
         Engine(model, options())
 
 
+def test_a_hook_or_a_tensor_that_will_change_the_logits_is_refused(tiny):
+    model = load(tiny())
+    model.enable_input_require_grads()  # Its hook changes no value.
+    Engine(model, options()).close()
+    with model.lm_head.register_forward_hook(lambda *parts: 2 * parts[2]):  # noqa: SIM117
+        with pytest.raises(HornbeamError, match="logits differ by 100"):
+            Engine(model, options())
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(325))
+    with pytest.raises(HornbeamError, match=r"depend on lm_head\.bias"):
+        Engine(model, options())
+    assert model.lm_head.bias.grad is None
+
+
 def test_wrappers_and_their_prefixes_are_taken_off(tiny):
     model = load(tiny())
+    model.model.layers[0].mlp = torch.compile(model.model.layers[0].mlp, backend="eager")
     wrapped = torch.nn.DataParallel(torch.compile(model))
     with Engine(wrapped, options()) as engine:
         train(model)
@@ -230,6 +244,11 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_ones_serve(tiny, change
         assert agrees(engine, model)
 
 
+def diverge(part):
+    for weight in part.parameters(recurse=False):
+        weight.data *= torch.nan
+
+
 def adapted(config):
     return lambda model: Engine(peft.get_peft_model(model, config))
 
@@ -239,6 +258,7 @@ def adapted(config):
     [
         (lambda model: Engine(model.model), "no language-model head"),
         (lambda model: Engine(model.to("meta")), "holds no values"),
+        (lambda model: Engine(model.apply(diverge)), "own logits are NaN"),
         (lambda model: Engine(torch.nn.Sequential(model)), "pass the one inside it"),
         (lambda model: Engine(model.state_dict()), "model must be a name"),
         (lambda model: Engine(model, make_tokenizer()), "as tokenizer="),
