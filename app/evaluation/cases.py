@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...engine.errors import HornbeamError, InvalidRequest, LoadError, Unavailable
-from ...engine.evaluation.cases import Case, Ranking, read_case
+from ...engine.evaluation.cases import Case, RankCall, read_case
 from ...engine.tables.files import error_at
 from ..calibration import Calibration
 from ..defaults import Defaults, read_object
@@ -57,7 +57,7 @@ async def calibrate_cases(engine: "Engine", cases: list[Case]) -> None:
             case.problems.append(error.message)
 
 
-def _translate(defaults: Defaults, model: str, k: int, fields: Json) -> Ranking:
+def _translate(defaults: Defaults, model: str, k: int, fields: Json) -> RankCall:
     if not (defaults.recommends or defaults.kind_of(fields) is RankRequest):
         raise InvalidRequest("The case needs a catalog or candidates, one --catalog, or --rank.")
     prompt, params = defaults.request(RankRequest, fields, model).translate()

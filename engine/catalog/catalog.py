@@ -144,6 +144,11 @@ class Catalog:
 
     # Reading
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that an entry has, under any prefix."""
+        return max(trie.longest for trie in self.tries.values())
+
     def labels(self, entries: Ints) -> list[Entry]:
         """Returns what outputs call these entries."""
         return self.entries.labels(entries, self._vocabulary.name)

@@ -280,7 +280,7 @@ def _describe(name: str, catalog: Catalog) -> CatalogInfo:
         catalog.size,
         {key: attribute.kind for key, attribute in sorted(catalog.entries.schema.items())},
         catalog.prefixes,
-        max(trie.longest for trie in catalog.tries.values()),
+        catalog.longest,
         catalog.nbytes,
         catalog.sample,
         *catalog.skipped,

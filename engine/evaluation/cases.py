@@ -9,7 +9,7 @@ from ..params import AnyPrompt, RankParams
 from ..plain import plain, whole
 from ..results import Entry
 
-Ranking = tuple[AnyPrompt, RankParams]
+RankCall = tuple[AnyPrompt, RankParams]
 Key = str | tuple[int | str, ...]
 
 
@@ -22,14 +22,14 @@ def key_of(entry: Entry) -> Key:
 class Case:
     line: int
     id: object = None
-    request: Ranking | None = None  # None if the line is not a valid request
+    request: RankCall | None = None  # None if the line is not a valid request
     expected: dict[Key, Entry] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     is_scored: bool = False  # True if it was ranked and its catalog has an expected id.
 
 
 def read_case(
-    line: int, read: Callable[[], dict[str, Any]], translate: Callable[[dict[str, Any]], Ranking]
+    line: int, read: Callable[[], dict[str, Any]], translate: Callable[[dict[str, Any]], RankCall]
 ) -> Case:
     """`read` gives the case's fields, and `translate` the request that they make."""
     case = Case(line)

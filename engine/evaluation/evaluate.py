@@ -14,7 +14,7 @@ from ..frontend.calls import plain_prompt
 from ..frontend.progress import showing_progress
 from ..params import AnyPrompt, Chat, History, RankParams
 from ..plain import integers, is_null, is_table, plain
-from .cases import Ranking, read_case
+from .cases import RankCall, read_case
 from .metrics import measure
 from .searches import Searcher
 
@@ -27,7 +27,7 @@ _FIELDS, _RANKED = {*_PARAMS, *_PROMPTS, *_CHAT}, {"catalog", "candidates"}
 
 
 @dataclass(frozen=True)
-class Report:
+class EvalReport:
     """The first four are means over the cases, for each k. docs/evaluation.md defines them."""
 
     recall: dict[int, float]
@@ -43,7 +43,7 @@ def evaluate(
     cases: Iterable[Mapping[str, Any]],
     k: int | Iterable[int] = 10,
     **defaults: Any,
-) -> Report:
+) -> EvalReport:
     """Measures how often each case's `expected` ids are among the model's best `k`.
 
     A case's other keys are fields of `/rank`, and `defaults` fill in those that it lacks.
@@ -74,7 +74,7 @@ def evaluate(
         {each: getattr(metrics, name) for each, metrics in by_k.items()}
         for name in ("recall", "ndcg", "mrr", "proven")
     )
-    return Report(recall, ndcg, mrr, proven, by_k[ks[0]].rows, problems)
+    return EvalReport(recall, ndcg, mrr, proven, by_k[ks[0]].rows, problems)
 
 
 def _given(case: object) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class _Translator:
             self._defaults["catalog"] = names[0]
         self._usual: dict[str, RankParams] = {}  # of cases that have only a prompt, by its field
 
-    def translate(self, given: dict[str, Any]) -> Ranking:
+    def translate(self, given: dict[str, Any]) -> RankCall:
         _refuse_unknown(given, _FIELDS)
         overruled = () if _RANKED.isdisjoint(given) else _RANKED
         known = {name: v for name, v in self._defaults.items() if name not in overruled} | given
@@ -137,5 +137,6 @@ def _prompt(kind: str, value: Any, chat: dict[str, Any]) -> AnyPrompt:
 
 
 def _refuse_unknown(given: Mapping[str, Any], known: set[str]) -> None:
-    for name in given.keys() - known:
+    if unknown := given.keys() - known:
+        name = unknown.pop()
         raise InvalidRequest(f"There is no field {quote(name)}. {nearest(str(name), known)}", name)

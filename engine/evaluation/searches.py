@@ -57,7 +57,7 @@ class Searcher:
         waiting = [
             case
             for case in self._ranked
-            if run.found(case).is_cut_short and case.request and self._is_open(case.request[1])
+            if run.found(case).is_cut_short and case.request and _is_open(case.request[1])
         ]
         most = rows + _SPARE_ROWS + _SPARE_ROWS_PER_CASE * len(self._ranked)
         while waiting and (count := (most - rows) // limits.RANK_ROWS) > 0:
@@ -77,16 +77,11 @@ class Searcher:
             name, lambda _, params: replace(params, **changes) if changes else params
         )
 
-    def _is_open(self, params: RankParams) -> bool:
-        """Returns whether a case leaves its budget open, and could need all of the usual one."""
-        return params.max_rows is None and params.candidates is None and not params.baseline
-
     def _with_few_rows(self, params: RankParams) -> RankParams:
         catalog = self._engine.catalogs.versions.get(params.catalog or ITEMS)
-        if catalog is None or not self._is_open(params):
+        if catalog is None or not _is_open(params):
             return params
-        longest = max(trie.longest for trie in catalog.tries.values())
-        rows = _FIRST_ROWS + (params.n or 1) * (longest + 1)
+        rows = _FIRST_ROWS + (params.n or 1) * (catalog.longest + 1)
         return replace(params, max_rows=min(rows, limits.MAX_ROWS))
 
     def _timed(self, name: str, ask: _Ask) -> Run:
@@ -177,6 +172,11 @@ class Searcher:
             own = [faults[_catalog_of(case), key] for key in case.expected]
             case.problems += filter(None, own)
             case.is_scored = None in own
+
+
+def _is_open(params: RankParams) -> bool:
+    """Returns whether a case leaves its budget open, and could need all of the usual one."""
+    return params.max_rows is None and params.candidates is None and not params.baseline
 
 
 def _requests(cases: Sequence[Case], ask: _Ask) -> list[tuple[AnyPrompt, Params | RankParams]]:

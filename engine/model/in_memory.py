@@ -12,7 +12,7 @@ from ..errors import LoadError
 from . import check
 from .checkpoint import auto_class
 from .peft_layers import PeftLayers
-from .state_dict import StateDict, check_tensor, expected_of
+from .state_dict import ExpectedTensor, StateDict, check_tensor, expected_of
 from .support import drop_towers, refuse_unsupported
 
 # Where DistributedDataParallel, torch.compile and peft keep the module that they wrap.
@@ -76,7 +76,7 @@ def _fill(network: Any, saved: StateDict, buffers: dict[str, Tensor], device: to
     copies: dict[tuple[int, ...], nn.Parameter] = {}
     for name, blank in list(network.named_parameters(remove_duplicate=False)):
         dtype = blank.dtype if widened.isdisjoint(name.split(".")) else torch.float32
-        saved.check([([name], blank.shape, dtype)], may_round=True)
+        saved.check([ExpectedTensor([name], blank.shape, dtype)], may_round=True)
         if (identity := saved.identity(name)) not in copies:
             values = saved.read(name, dtype).to(device, dtype, copy=True)
             copies[identity] = nn.Parameter(values.contiguous(), requires_grad=False)

@@ -49,11 +49,12 @@ class Model:
         cache_tokens: int,
         piece_rows: int,
     ) -> None:
-        self.info, self.vocabulary, self.runner = info, vocabulary, runner
+        self.info, self.vocabulary = info, vocabulary
         self.weights, self.source = weights, source
         self.device = torch.device(info.device)
         self.cache_tokens = cache_tokens
         self.piece_rows = piece_rows  # the most logit rows to hold at once
+        self.runner: Runner
         self.cache: list[Tensor]
         self._eager = runner
         self._capture: Callable[[list[Tensor]], Runner] = lambda _: runner

@@ -1,6 +1,6 @@
 """A model's tensors by name, as a trainer hands them over. They are only ever read."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from .lora import round_stochastically
 from .support import TOWERS
 
 
-class Expected(NamedTuple):
+class ExpectedTensor(NamedTuple):
     """A tensor of the engine's model."""
 
     names: list[str]  # several if it is tied
@@ -27,10 +27,12 @@ class Edit(NamedTuple):
     tensors: Sequence[Tensor]
 
 
-def expected_of(network: Any) -> list[Expected]:
-    found: dict[int, Expected] = {}
+def expected_of(network: Any) -> list[ExpectedTensor]:
+    found: dict[int, ExpectedTensor] = {}
     for name, tensor in network.state_dict(keep_vars=True).items():
-        found.setdefault(id(tensor), Expected([], tensor.shape, tensor.dtype)).names.append(name)
+        found.setdefault(id(tensor), ExpectedTensor([], tensor.shape, tensor.dtype)).names.append(
+            name
+        )
     return list(found.values())
 
 
@@ -68,9 +70,7 @@ class StateDict:
         others = (tensor for edit in self.edits.get(name, ()) for tensor in edit.tensors)
         return self.tensors[name].data_ptr(), *(tensor.data_ptr() for tensor in others)
 
-    def check(
-        self, expected: Iterable[tuple[list[str], torch.Size, torch.dtype]], may_round: bool
-    ) -> None:
+    def check(self, expected: Sequence[ExpectedTensor], may_round: bool) -> None:
         """Raises unless all these tensors are here. Of tied names, one gives the others."""
         tensors = self.tensors
         for names, shape, dtype in expected:
@@ -84,7 +84,9 @@ class StateDict:
             if len(names) > 1:
                 self._tie(names, given, dtype)
 
-    def unused(self, expected: Sequence[Expected], ignored: Collection[str] = ()) -> list[str]:
+    def unused(
+        self, expected: Sequence[ExpectedTensor], ignored: Collection[str] = ()
+    ) -> list[str]:
         known = (name for each in expected for name in each.names)
         others = self.tensors.keys() - known - set(ignored)
         return sorted(name for name in others if set(TOWERS).isdisjoint(name.split(".")))

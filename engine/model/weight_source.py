@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..errors import LoadError, quote
 from .in_memory import WRAPPED, unwrapped
 from .peft_layers import PeftLayers
-from .state_dict import Expected, StateDict
+from .state_dict import ExpectedTensor, StateDict
 
 Given = nn.Module | Mapping[str, Tensor]
 
@@ -24,7 +24,7 @@ class Origin:
 
 
 class WeightSource:
-    def __init__(self, origin: Origin, expected: Sequence[Expected], may_round: bool) -> None:
+    def __init__(self, origin: Origin, expected: Sequence[ExpectedTensor], may_round: bool) -> None:
         self._origin, self._expected, self._may_round = origin, expected, may_round
 
     def again(self) -> StateDict:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..kernels.interface import Activation, Kernels, Norm, Projection, Weights
 from ..kernels.storage import refilled, release
-from .state_dict import Expected, StateDict, expected_of
+from .state_dict import ExpectedTensor, StateDict, expected_of
 
 Adjust = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # a weight and its bias
 
@@ -42,7 +42,7 @@ class _Fused:
 class WeightStore:
     def __init__(self, network: Any, kernels: Kernels) -> None:
         self.kernels, self._network = kernels, network
-        self.expected: Sequence[Expected] = expected_of(network)
+        self.expected: Sequence[ExpectedTensor] = expected_of(network)
         self._names = {module: name for name, module in network.named_modules()}
         self._projections: list[tuple[_Fused, Projection]] = []
         self._derived: list[tuple[Callable[[], Tensor], Tensor]] = []

@@ -22,7 +22,6 @@ from .base import Report
 from .columns import from_columns
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
-_IF_NOT_FINITE = "Check its weights for NaN, or try --dtype float32."
 
 
 class GenerationReport(Report[Result]):
@@ -156,6 +155,7 @@ def _nothing_legal(search: Generation) -> str:
     causes += [f"min_tokens {least}"] * (least > 0)
     causes += ["stop"] * bool(params.stops) + ["stop_token_ids"] * bool(params.stop_token_ids)
     if not causes:
-        return f"The model gave no token a finite value. {_IF_NOT_FINITE}"
+        advice = "Check its weights for NaN, or try --dtype float32."
+        return f"The model gave no token a finite value. {advice}"
     advice = "Relax one of them" if len(causes) > 1 else "Relax it"
     return f"No legal output was found under {' and '.join(causes)}. {advice}, or widen the beam."
