@@ -23,7 +23,7 @@ from .calibration import Calibration
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
-from .loading import load_in_terminal
+from .loading import Loaded, load_in_terminal
 from .request_files import Line, RequestFile
 from .settings import EngineSettings
 from .terminal import counted, note, showing_progress
@@ -40,7 +40,7 @@ _OPENS_AN_OBJECT = re.compile(r'\{\s*"')
 
 
 class BatchRun:
-    """All that can fail early does so before the model loads, and before OUT is emptied."""
+    """All that can fail early does so before OUT is emptied, and mostly before the model loads."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class BatchRun:
         self._defaults = defaults
         self._has_failed = False
         self._check_flags()
-        self._shared_digest = self._digest_of_run()
+        self._version, self._shared_digest = "", b""  # are known once the model has loaded
 
     def run(self, concurrency: int, resume: bool) -> Tally:
         # A table is written at the end. Until then, its responses gather beside it.
@@ -78,14 +78,15 @@ class BatchRun:
         try:
             for path in self._target, output.path:
                 path.open("ab").close()
-            if resume:
-                output.recover(
-                    (self._digest(line), partial(self._read_back, line)) for line in self._lines()
-                )
-            with load_in_terminal(self._settings) as engine, output.writing():
-                asyncio.run(self._answer_all(engine, output, concurrency))
-                if self._writes_table:
-                    self._write_table(output.path)
+            with load_in_terminal(self._settings) as loaded:
+                self._version, self._shared_digest = loaded.version, self._digest_of_run(loaded)
+                if resume:
+                    lines = self._lines()
+                    output.recover((self._digest(it), partial(self._read_back, it)) for it in lines)
+                with output.writing():
+                    asyncio.run(self._answer_all(loaded.engine, output, concurrency))
+                    if self._writes_table:
+                        self._write_table(output.path)
         except OSError as error:
             raise LoadError(f"Cannot write {self._target}: {error.strerror}.") from error
         note(_summary(output.tally))
@@ -142,9 +143,9 @@ class BatchRun:
         except InvalidRequest:
             return None
 
-    def _digest_of_run(self) -> bytes:
+    def _digest_of_run(self, loaded: Loaded) -> bytes:
         """Digests what every answer depends on. Under --calibrate, that is the whole file."""
-        sources = self._settings.model_dump(include={"model", "adapter", "catalog", "attributes"})
+        sources = loaded.version, {it.name: it.version for it in loaded.engine.catalogs.list()}
         texts = [text for _, text in self._lines()] if self._calibrate else []
         return blake2b(to_json([sources, self._defaults, texts])).digest()
 
@@ -180,7 +181,7 @@ class BatchRun:
                 ranking = await self._rank(engine, fields)
                 if self._writes_text:
                     return self._as_text(line, _best_entry(ranking), ranking.warning)
-                ranked = {**ranking_json(model, ranking), **named}
+                ranked = {**ranking_json(model, self._version, ranking), **named}
                 return Answer(to_json(ranked).decode(), is_unproven=_is_unproven(ranked))
             params, result = await self._generate(engine, fields, index)
         except HornbeamError as error:
@@ -189,7 +190,7 @@ class BatchRun:
         if self._writes_text:
             answer = self._as_text(line, result.outputs[0].text, result.warning)
             return replace(answer, cut_off=int(is_cut[0]))
-        response = {**response_json(model, params, result), **named}
+        response = {**response_json(model, self._version, params, result), **named}
         return Answer(to_json(response).decode(), cut_off=sum(is_cut))
 
     def _ranking_of(self, line: Line) -> tuple[AnyPrompt, RankParams] | None:
@@ -247,6 +248,8 @@ class BatchRun:
         except InvalidRequest:
             return None
         if self._id(line) not in (None, response.get("id")):
+            return None
+        if response.get("model_version", self._version) != self._version:
             return None
         if response.keys().isdisjoint(("outputs", "results", "error")):
             return None

@@ -84,7 +84,7 @@ class AnswerFile:
                 else:
                     answer = read_back(data.decode(errors="replace").rstrip("\r\n"))
             if answer is None:
-                problem = f"it answers another input, model or flags. {_START_AGAIN}"
+                problem = f"it answers another input, model, catalog or flags. {_START_AGAIN}"
                 raise error_at(self.path, f"line {index + 1}", problem)
             self.tally.add(answer)
             self.written, self._kept_bytes = index + 1, self._kept_bytes + len(data)

@@ -91,10 +91,10 @@ def generate(
     for name in ("logprobs", "prompt_logprobs", "trace"):
         if name in fields and not as_json:
             raise HornbeamError(f"{flag_of(name)} needs --json: the table lacks it.")
-    with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as engine:
-        params, result = asyncio.run(generate_one(engine, request, params))
+    with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as loaded:
+        params, result = asyncio.run(generate_one(loaded.engine, request, params))
     if as_json:
-        print(json.dumps(to_jsonable_python(response_json(model, params, result))))
+        print(json.dumps(to_jsonable_python(response_json(model, loaded.version, params, result))))
     else:
         Console().print(outputs_table(result))
 
@@ -121,10 +121,10 @@ def rank(
         fields["catalog"], flags["catalog"] = catalog.partition("=")[0], [catalog]
     fields = with_baseline_texts(fields, None, chat) | _prompt(prompt, chat, fields)
     request, params = RankRequest.read(fields).translate()
-    with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as engine:
-        result = asyncio.run(engine.rank(request, params))
+    with load_in_terminal(read_settings(EngineSettings, model=model, **flags)) as loaded:
+        result = asyncio.run(loaded.engine.rank(request, params))
     if as_json:
-        print(json.dumps(to_jsonable_python(ranking_json(model, result))))
+        print(json.dumps(to_jsonable_python(ranking_json(model, loaded.version, result))))
     else:
         Console().print(ranking_table(result))
 

@@ -29,6 +29,10 @@ class BodyTooLarge(HornbeamError):
     code = "body_too_large"
 
 
+class ReloadFailed(HornbeamError):
+    code = "reload_failed"
+
+
 class TimedOut(HornbeamError):
     code = "timeout"
 
@@ -42,6 +46,7 @@ STATUS = {
     "model_not_found": 404,
     "route_not_found": 404,
     "method_not_allowed": 405,
+    "reload_failed": 409,
     "body_too_large": 413,
     "no_legal_output": 422,
     "queue_full": 429,

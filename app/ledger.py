@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from ..engine.catalog.storage.base import NOTHING, LogHead, Outdated
-from ..engine.errors import Unavailable
+from ..engine.errors import LoadError, Unavailable
 
 _TIMEOUT = 60  # seconds
 
@@ -61,9 +61,12 @@ class LedgerStorage:
         self._written: dict[str, bytearray] = {}  # snapshots that are not committed yet
         self._lock = threading.Lock()
 
-    def names(self) -> list[str]:
+    def check(self) -> None:
+        pass
+
+    def names(self) -> tuple[list[str], list[LoadError]]:
         self._synchronize()
-        return list(self._entries)
+        return list(self._entries), []
 
     def where(self, name: str) -> str:
         return "the ledger"
@@ -77,6 +80,9 @@ class LedgerStorage:
         if entry.snapshot is None or entry.head.snapshot != snapshot:
             raise Outdated
         return memoryview(entry.snapshot)
+
+    def is_intact(self, name: str, snapshot: str) -> bool:
+        return True
 
     def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
         write(file := io.BytesIO())
@@ -96,6 +102,9 @@ class LedgerStorage:
 
     def discard(self, name: str, snapshot: str) -> None:
         self._written.pop(snapshot, None)
+
+    def sweep(self) -> None:
+        pass
 
     def close(self) -> None:
         pass

@@ -1,15 +1,18 @@
-"""Builds an engine from settings, and loads the catalog files into it."""
+"""Loads the release that the settings name: the model, and its catalogs."""
 
-import logging
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from jinja2 import TemplateSyntaxError
 
 from ..engine.catalog.files.catalog_file import CATALOG_SUFFIXES, check_file
-from ..engine.errors import HornbeamError, InvalidRequest, LoadError, UnknownCatalog, quote
+from ..engine.errors import InvalidRequest, LoadError
 from ..engine.jit import progress
+from ..engine.kernels.host import free_memory
+from ..engine.options import Options
 from ..engine.params import Chat
 from ..engine.recommender import Recommender
 from ..engine.tables.files import TABLE_SUFFIXES
@@ -19,14 +22,34 @@ from .settings import EngineSettings
 from .terminal import showing_log
 
 if TYPE_CHECKING:
-    from ..engine.catalog.store import CatalogInfo, Catalogs
+    from ..engine.catalog.store import Catalogs
     from ..engine.engine import Engine
+    from ..engine.release import Release
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Loaded:
+    """A release that is in memory."""
+
+    engine: "Engine"
+    version: str  # the `model_version` of its responses
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.close()
 
 
-def load_engine(settings: EngineSettings) -> "Engine":
-    """Loads the model with its plugins and catalog files. Blocks, and may raise `LoadError`."""
+def load_release(
+    settings: EngineSettings,
+    open_catalogs: Callable[["Catalogs", Options], None] | None = None,
+    beside: "Engine | None" = None,
+) -> Loaded:
+    """Loads the model with its plugins and catalogs. Blocks, and may raise `LoadError`.
+
+    `beside` is the engine of the last release, which goes on serving meanwhile.
+    """
     options = settings.options()
     files, attributes = _paths(settings.catalog), _paths(settings.attributes)
     for path in files.values():
@@ -35,32 +58,34 @@ def load_engine(settings: EngineSettings) -> "Engine":
         check_file(path, "a file of attributes", (".json", ".jsonl", *TABLE_SUFFIXES))
 
     engine_type = import_engine()  # That takes seconds, so the checks above come first.
+    from ..engine.release import Release
+
     adopt_library_logs()
+    release = Release(settings.model, options, files, attributes, settings.skip_unspellable)
     if settings.adapter and "model" not in settings.model_fields_set:
         _check_default_base(settings.model, settings.adapter)
+    if beside:
+        # The cache keeps its size. What is free while two releases are in memory is no guide.
+        options = replace(options, cache_tokens=beside.stats().cache_tokens)
+        _check_memory(release, options)
     with ExitStack() as on_failure:
-        engine = on_failure.enter_context(engine_type(settings.model, options))
+        engine = on_failure.enter_context(engine_type(release, options))
         if settings.chat_template:
             _check_template(engine, settings.chat_template)
-        catalogs = engine.catalogs
-        for info in catalogs.list():
-            source = "--catalog-dir" if catalogs.versions.has_stored(info.name) else settings.model
-            message = "Catalog %s: %d entries from %s, at version %d"
-            log.info(message, info.name, info.entries, source, info.version)
-        for name, path in files.items():
-            if not _is_superseded(catalogs, name, path):
-                _load_catalog(catalogs, name, path, settings.skip_unspellable)
-        for name, path in attributes.items():
-            if not _is_superseded(catalogs, name, path):
-                _join_attributes(catalogs, name, path)
+        if open_catalogs:
+            open_catalogs(engine.catalogs, options)
+        else:
+            engine.catalogs.open(options)
         on_failure.pop_all()
-    return engine
+    return Loaded(engine, release.version)
 
 
-def load_in_terminal(settings: EngineSettings) -> "Engine":
-    """Like `load_engine`, but shows the progress of a first start."""
+def load_in_terminal(settings: EngineSettings) -> Loaded:
+    """Shows the progress of a first start. The catalogs then stay at one version."""
     with showing_log(progress.log):
-        return load_engine(settings)
+        loaded = load_release(settings)
+    loaded.engine.catalogs.versions.watcher.stop(wait=True)
+    return loaded
 
 
 def check_model(model: str) -> None:
@@ -86,55 +111,21 @@ def _check_default_base(model: str, adapter: str) -> None:
         )
 
 
+def _check_memory(release: "Release", options: Options) -> None:
+    """Refuses a release in advance, since running out of memory would end the whole process."""
+    from ..engine.model.loading import bytes_to_load
+
+    needed = bytes_to_load(release.model, options)
+    needed += sum(source.bytes_to_read for source in release.sources)
+    if needed > (free := free_memory()):
+        raise LoadError(
+            f"Loading it takes about {needed >> 20} MiB of memory, and {max(0, free) >> 20} are "
+            "free beside the release that serves. Give the server more, or restart it."
+        )
+
+
 def _paths(pairs: list[str]) -> dict[str, Path]:
     return {name: Path(path).expanduser() for name, path in (pair.split("=", 1) for pair in pairs)}
-
-
-def _is_superseded(catalogs: "Catalogs", name: str, path: Path) -> bool:
-    if is_stored := catalogs.versions.has_stored(name):
-        message = "Catalog %s: %s is not read, since --catalog-dir has changed or deleted it"
-        log.warning(message, name, path)
-    return is_stored
-
-
-def _load_catalog(catalogs: "Catalogs", name: str, path: Path, may_skip: bool) -> None:
-    try:
-        info = catalogs.preload(name, path, skip_unspellable=may_skip)
-    except HornbeamError as error:
-        flagged = error.message.replace(". skip_unspellable ", ". --skip-unspellable ")
-        raise LoadError(flagged) from error
-    _log_catalog(info, path)
-
-
-def _join_attributes(catalogs: "Catalogs", name: str, path: Path) -> None:
-    try:
-        unknown = catalogs.preload_attributes(name, path)
-    except UnknownCatalog as error:
-        raise LoadError(f"--attributes: {error.message}") from error
-    log.info("Catalog %s has the attributes %s", name, catalogs.describe(name).attributes)
-    if unknown.entries:
-        log.warning(
-            "Catalog %s: %d rows of %s have unknown ids and were passed over, such as %s",
-            *(name, unknown.entries, path, ", ".join(map(quote, unknown.sample))),
-        )
-
-
-def _log_catalog(info: "CatalogInfo", path: Path) -> None:
-    """Logs a loaded catalog, with sample tokens to check against the spelling in training."""
-    sample = "; ".join(f"{names} after {prefix!r}" for prefix, names in info.sample.items())
-    if len({tuple(names) for names in info.sample.values()}) == 1:
-        sample = str(next(iter(info.sample.values())))
-    log.info(
-        "Catalog %s: %d entries from %s. The first has the tokens %s",
-        *(info.name, info.entries, path, sample),
-    )
-    if info.attributes:
-        log.info("Catalog %s has the attributes %s", info.name, info.attributes)
-    if info.skipped:
-        log.warning(
-            "Catalog %s: skipped %d of the entries in %s as unspellable, such as %s",
-            *(info.name, info.skipped, path, ", ".join(map(quote, info.skipped_sample))),
-        )
 
 
 def _check_template(engine: "Engine", path: Path) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ..engine.params import Params
@@ -20,8 +20,9 @@ _GAUGES = {
     "cache_tokens_used": "Cache slots held by live requests.",
     "cache_tokens_peak": "The most cache slots ever held by live requests.",
     "baseline_bytes": "Memory of the baselines that are kept.",
+    "catalog_stale_seconds": "Time since the catalogs were last known to match their storage.",
 }
-_COUNTERS = {
+COUNTERS = {
     "forward_passes": "Forward passes of the model.",
     "preemptions": "Requests set aside for lack of cache.",
     "prompt_tokens": "Prompt tokens received.",
@@ -40,6 +41,7 @@ class Metrics:
         self.errors = self._counter("errors", "Errors, those in mid-stream included.", "code")
         for code in STATUS:  # Start each series at 0, or rate() would miss its first error.
             self.errors.labels(code)
+        self.failed_reloads = self._counter("failed_reloads", "Reloads that left the old release.")
         self.batch_rows = self._histogram("batch_rows", "Logit rows in a forward pass.", _ROWS)
         self._width = self._histogram("beam_width", "A request's greatest width.", _ROWS)
         self._queued = self._histogram("queue_seconds", "Wait before the first pass.", _SECONDS)
@@ -48,8 +50,8 @@ class Metrics:
         self._rank_rows = self._histogram("rank_rows", "Logit rows of a ranking.", _RANK_ROWS)
         self._unproven = self._counter("rank_unproven", "Rankings that ran out of rows or cache.")
 
-    def watch(self, stats: Callable[[], Stats]) -> None:
-        self.registry.register(_StatsCollector(stats))
+    def watch(self, stats: Callable[[], Stats], version: Callable[[], str]) -> None:
+        self.registry.register(_StatsCollector(stats, version))
 
     def observe(self, params: Params, timing: Timing) -> None:
         self._width.observe(max(params.widths))
@@ -76,12 +78,13 @@ class Metrics:
 class _StatsCollector(Collector):
     """Reads the engine's own counts when scraped, so that a step pays nothing for them."""
 
-    def __init__(self, stats: Callable[[], Stats]) -> None:
-        self._stats = stats
+    def __init__(self, stats: Callable[[], Stats], version: Callable[[], str]) -> None:
+        self._stats, self._version = stats, version
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
+        stats, version = self._stats(), {"model_version": self._version()}
+        yield InfoMetricFamily("hornbeam_release", "The release that serves.", version)
         for name, text in _GAUGES.items():
             yield GaugeMetricFamily(f"hornbeam_{name}", text, getattr(stats, name))
-        for name, text in _COUNTERS.items():
+        for name, text in COUNTERS.items():
             yield CounterMetricFamily(f"hornbeam_{name}", text, getattr(stats, name))

@@ -1,19 +1,21 @@
-"""The `hornbeam serve` process: listen at once, load meanwhile, drain on a signal."""
+"""The `hornbeam serve` process: listen at once, load meanwhile, reload or drain on a signal."""
 
 import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from types import FrameType
 
 import psutil
 import uvicorn
 
-from ..engine.errors import LoadError
+from ..engine.errors import HornbeamError, LoadError
 from ..engine.kernels.host import give_back_memory
 from .logs import log_as_json
 from .server import create_app
@@ -37,14 +39,15 @@ def serve(settings: Settings) -> None:
         url = f"http://{host}:{listener.getsockname()[1]}"
         log.info("Loading %s", settings.model, extra={"fields": {"url": url}})
         server = _Server(Service(settings))
+        signal.signal(signal.SIGHUP, server.handle_hang_up)
         threading.Thread(target=server.load, args=[url], daemon=True).start()
         server.run([listener])
     if server.load_error:
         raise server.load_error
     server.closing.join(_SHUTDOWN_GRACE_SECONDS)
-    if server.cut_off_requests:  # Python would wait for their threads, which cannot be stopped.
+    if server.is_lost or server.cut_off_requests or server.service.reloading.locked():
         logging.shutdown()
-        os._exit(0)
+        os._exit(server.is_lost)  # Python would wait for threads that cannot be stopped.
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -74,7 +77,7 @@ class _Server(uvicorn.Server):
         self.service = service
         self.load_error: BaseException | None = None
         self.closing = threading.Thread(target=service.close, daemon=True)  # A step may hang.
-        self.cut_off_requests = False
+        self.cut_off_requests = self.is_lost = self._should_reload = False
         self._deadline = 0.0
         self._tidy_bytes = 0  # the lowest resident size since loading or the last `_tidy`
         self._was_busy = False  # Requests were open at the last cleanup, so more may be free now.
@@ -96,8 +99,23 @@ class _Server(uvicorn.Server):
         self._deadline = time.monotonic() + patience
         self.service.draining = True
 
+    def handle_hang_up(self, sig: int, frame: FrameType | None) -> None:
+        """Asks for a reload. It waits for the first load, and for a reload that is under way."""
+        self._should_reload = True
+
+    def _reload(self) -> None:
+        with suppress(HornbeamError):  # The log has the reason.
+            self.service.reload()
+
     async def on_tick(self, counter: int) -> bool:
         service = self.service
+        if self._should_reload and service.releases.current and not service.reloading.locked():
+            self._should_reload = False
+            threading.Thread(target=self._reload, daemon=True).start()
+        if not service.draining and (failure := service.failure()):
+            log.error("The server exits, so that it can be started again. %s", failure)
+            self.is_lost = service.draining = True
+            self._deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
         if service.draining and (not service.open_requests or time.monotonic() > self._deadline):
             log.info("Stopping with %d requests open", service.open_requests)
             self.cut_off_requests = service.open_requests > 0

@@ -7,11 +7,12 @@ may make a change, and then has the others read it.
 import asyncio
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import ray
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -20,18 +21,24 @@ from ray.exceptions import RayActorError
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..engine.errors import LoadError, Unavailable, nearest, quote
+from ..engine.catalog.storage.base import OtherRelease
+from ..engine.errors import HornbeamError, LoadError, StorageError, Unavailable, nearest, quote
+from ..engine.options import Options
+from .errors import ReloadFailed
 from .flags import read_settings
 from .ledger import Ledger, LedgerStorage
+from .loading import Loaded
 from .logs import log_as_json
 from .server import create_app
 from .service import Service
 from .settings import Settings
 
 if TYPE_CHECKING:  # The ledger's process should not import torch.
-    from ..engine.catalog.store import CatalogInfo
+    from ..engine.catalog.store import Catalogs
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SCRAPE_TIMEOUT = 5  # seconds
 _QUIET = {"enable_access_log": False}  # Hornbeam logs each request itself.
@@ -59,52 +66,100 @@ def build(args: Mapping[str, Any]) -> Any:
 
 
 class ReplicatedService(Service):
-    """Answers a change to a catalog only once every running replica has it."""
+    """Answers a change to a catalog, or a reload, only once every running replica has it."""
 
     def __init__(self, settings: Settings, ledger: Any | None, replicas: Any) -> None:
-        # An engine would claim the folder as its only writer, so `load` opens it as shared instead.
-        self._folder = None if settings.catalog_dir_read_only else settings.catalog_dir
-        super().__init__(
-            settings.model_copy(update={"catalog_dir": None}) if self._folder else settings
-        )
+        super().__init__(settings)
         # A node's environment variables may name a folder that `build` did not know of.
         self._ledger, self._replicas = None if settings.catalog_dir else ledger, replicas
+        self._staged: Loaded | None = None
+        self._staging = threading.Lock()
 
     def load(self) -> None:
-        super().load()
-        if self._folder:
-            self.engine.catalogs.versions.open_folder(self._folder, "partner")
-        elif self._ledger:
-            self.engine.catalogs.versions.open(LedgerStorage(self._ledger), "partner")
+        def open_catalogs(catalogs: "Catalogs", options: Options) -> None:
+            if self._ledger:
+                storage = LedgerStorage(self._ledger)
+                catalogs.versions.open(storage, "partner", options.reload_at_start)
+            else:
+                catalogs.open(options, "partner")
 
-    def put_catalog(self, *args: Any, **kwargs: Any) -> "CatalogInfo":
-        with self._everywhere():
-            return super().put_catalog(*args, **kwargs)
+        self.releases.load(open_catalogs)
 
-    def patch_catalog(self, *args: Any, **kwargs: Any) -> "CatalogInfo":
-        with self._everywhere():
-            return super().patch_catalog(*args, **kwargs)
+    def reload(self) -> Loaded:
+        """No replica swaps until all have loaded the same release."""
+        with self.reloading:
+            try:
+                if len(versions := set(self._broadcast("stage"))) > 1:
+                    raise ReloadFailed(
+                        f"The replicas read different releases ({', '.join(sorted(versions))}), "
+                        "so the old one still serves. Put the same files on every node."
+                    )
+            except BaseException:
+                self._broadcast("unstage")
+                raise
+            self._broadcast("swap")
+            return self.release
 
-    def delete_catalog(self, name: str) -> None:
-        with self._everywhere():
-            super().delete_catalog(name)
+    def stage(self) -> str:
+        with self._staging:
+            self._unstage()
+            self._staged = self.releases.stage()
+            return self._staged.version
 
-    @contextmanager
-    def _everywhere(self) -> Iterator[None]:
+    def unstage(self) -> None:
+        with self._staging:
+            self._unstage()
+
+    def swap(self) -> None:
+        with self._staging:  # A replica that has only just started has nothing staged.
+            if staged := self._staged:
+                self._staged = None
+                self.releases.swap(staged, self.tasks.copy)
+
+    def refresh(self) -> None:
+        self._on_either_release(lambda catalogs: catalogs.versions.refresh())
+
+    def change_catalogs(self, change: Callable[["Catalogs"], T]) -> T:
         if self._ledger:  # A ledger that has just restarted first needs the replicas' copies.
             self._refresh_all("Nothing has changed: a replica cannot reach the ledger.")
-        self.engine.catalogs.versions.refresh()
-        yield
+        self.refresh()
+        result = self._on_either_release(change)
         self._refresh_all("The change has not reached every replica.")
+        return result
+
+    def _on_either_release(self, work: Callable[["Catalogs"], T]) -> T:
+        """If another replica has swapped first, the catalogs are the next release's already."""
+        engine = self.engine
+        try:
+            return super().change_catalogs(work)
+        except (OtherRelease, StorageError) as error:
+            if not isinstance(error.__cause__ or error, OtherRelease):
+                raise
+            self.swap()
+            if self.engine is engine:
+                raise StorageError(error.message) from error
+        return super().change_catalogs(work)
+
+    def _unstage(self) -> None:
+        if self._staged:
+            self._staged.engine.close()
+        self._staged = None
 
     def _refresh_all(self, failure: str) -> None:
         try:
-            for outcome in self._replicas.broadcast("refresh").results(return_exceptions=True):
-                if outcome and not isinstance(outcome, RayActorError):  # Skip dead replicas.
-                    raise outcome
+            self._broadcast("refresh")
         except Exception as error:
             log.exception("A replica could not refresh its catalogs")
             raise Unavailable(f"{failure} Send it again.") from error
+
+    def _broadcast(self, method: str) -> list[Any]:
+        """Calls a method on every live replica. Raises the first error once all are done."""
+        outcomes = self._replicas.broadcast("call", method).results(return_exceptions=True)
+        outcomes = [outcome for outcome in outcomes if not isinstance(outcome, RayActorError)]
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
 
 
 class Replica:
@@ -115,6 +170,8 @@ class Replica:
         # it counts as public.
         given["host"] = "0.0.0.0"
         settings = Settings(**given)
+        if settings.device == "auto" and not ray.get_gpu_ids():  # Ray may leave others' visible.
+            settings.device = "cpu"
         settings.require_key_if_public("Ray's proxy")
         log_as_json(settings.log_level)
         sys.setswitchinterval(0.0002)  # as in `process.serve`
@@ -133,8 +190,12 @@ class Replica:
         if failure := self._service.failure():
             raise Unavailable(failure)
 
-    async def refresh(self) -> None:
-        await asyncio.to_thread(self._service.engine.catalogs.versions.refresh)
+    async def call(self, method: str) -> object:
+        """Returns Hornbeam's errors, which Ray would wrap in its own if they were raised."""
+        try:
+            return await asyncio.to_thread(getattr(self._service, method))
+        except HornbeamError as error:
+            return error
 
     async def collect(self) -> list[Metric]:
         metrics = list(self._service.metrics.registry.collect())

@@ -1,21 +1,24 @@
-"""An engine's life in a server: loading, serving, draining."""
+"""An engine's life in a server: loading, serving, reloading, draining."""
 
 import asyncio
+import threading
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ..engine.errors import Unavailable, nearest, quote
 from .errors import TimedOut, UnknownModel
-from .loading import load_engine
+from .loading import Loaded
 from .metrics import Metrics
+from .releases import Releases
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from ..engine.catalog.entries.forms import Entries
-    from ..engine.catalog.store import CatalogInfo
+    from ..engine.catalog.store import Catalogs
     from ..engine.engine import Engine
+
+T = TypeVar("T")
 
 
 class Service:
@@ -27,19 +30,23 @@ class Service:
         self.draining = False
         self.open_requests = 0
         self.tasks: set[asyncio.Task[object]] = set()  # of the requests that can still be stopped
-        self._engine: Engine | None = None
+        self.releases = Releases(settings, self.metrics)
+        self.reloading = threading.Lock()
 
     def load(self) -> None:
         """Blocks while the engine loads. Meanwhile `/health` passes and model routes answer 503."""
-        engine = load_engine(self.settings)
-        engine.on_step = self.metrics.batch_rows.observe
-        self.metrics.watch(engine.stats)
-        self._engine = engine
+        self.releases.load()
+
+    def reload(self) -> Loaded:
+        """Blocks until the files have been read again, and the new release serves."""
+        with self.reloading:
+            _ = self.release
+            self.releases.swap(new := self.releases.stage(), self.tasks.copy)
+            return new
 
     def close(self) -> None:
         """Blocks until the engine's current step ends. Open requests get an error."""
-        if self._engine:
-            self._engine.close()
+        self.releases.close()
 
     def stop_requests(self) -> None:
         """Ends every open request with an error, whatever it is waiting for."""
@@ -64,17 +71,23 @@ class Service:
         return TimedOut(f"The request ran past --request-timeout ({seconds:g} s).")
 
     @property
-    def engine(self) -> "Engine":
-        """The engine for a new request. Raises `Unavailable` while loading or draining."""
+    def release(self) -> Loaded:
+        """The release for a new request. Raises `Unavailable` while loading or draining."""
         if self.draining:
             raise Unavailable("The server is shutting down.")
-        if self._engine is None:
+        if (release := self.releases.current) is None:
             raise Unavailable("The model is still loading. Wait for /ready.")
-        return self._engine
+        return release
+
+    @property
+    def engine(self) -> "Engine":
+        return self.release.engine
 
     def failure(self) -> str | None:
         """Returns why the engine has failed for good, or None if it has not."""
-        return self._engine.check_health(self.settings.step_timeout) if self._engine else None
+        release = self.releases.current
+        problem = release.engine.check_health(self.settings.step_timeout) if release else None
+        return problem if release is self.releases.current else None  # A reload has closed it.
 
     def model_name(self, asked: str | None) -> str:
         """Returns the model name for responses. Raises if `asked` is not a served name."""
@@ -83,21 +96,12 @@ class Service:
             raise UnknownModel(f"Unknown model {quote(asked)}. {nearest(asked, names)}", "model")
         return names[0]
 
-    # Catalogs change only through these three, so that replicas can pass a change on. All block.
-
-    def put_catalog(
-        self,
-        name: str,
-        entries: "Entries",
-        prefixes: Sequence[str] | None,
-        skip_unspellable: bool = False,
-    ) -> "CatalogInfo":
-        return self.engine.catalogs.put(name, entries, prefixes, skip_unspellable=skip_unspellable)
-
-    def patch_catalog(
-        self, name: str, upsert: "Entries", delete: Sequence[object], **skipping: bool
-    ) -> "CatalogInfo":
-        return self.engine.catalogs.patch(name, upsert, delete, **skipping)
-
-    def delete_catalog(self, name: str) -> None:
-        self.engine.catalogs.delete(name)
+    def change_catalogs(self, change: Callable[["Catalogs"], T]) -> T:
+        """Blocks. A change that a reload overtakes is made on the new release instead."""
+        while True:
+            engine = self.engine
+            try:
+                return change(engine.catalogs)
+            except Unavailable:
+                if self.engine is engine:
+                    raise

@@ -92,6 +92,8 @@ class EngineSettings(BaseSettings):
     """A folder that keeps uploaded and patched catalogs across restarts."""
     catalog_dir_read_only: bool = Options.catalog_dir_read_only
     """Follow a --catalog-dir that another server writes."""
+    reload_at_start: bool = Options.reload_at_start
+    """Carry the patches in --catalog-dir over to a new model or new files, as a reload does."""
     skip_unspellable: bool = False
     """Load a catalog file without the entries that the vocabulary cannot spell."""
     chat_template: FilePath | None = None
@@ -135,7 +137,7 @@ class Settings(EngineSettings):
     api_key: Keys = Field(default=[])
     """A bearer token for all but /health, /ready and static pages. Each has its own cache."""
     admin_key: Key | None = None
-    """The bearer token for changing catalogs."""
+    """The bearer token for changing catalogs, and for /reload."""
     allow_anonymous: bool = False
     """Serve without a key on an address that is not loopback, or under a Host that is not local."""
     allow_origin: Repeated = Field(default=[])

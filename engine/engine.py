@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .catalog.store import Catalogs
 from .core.request import Request
 from .core.step import Core
+from .errors import Unavailable
 from .frontend.admission import Admission
 from .frontend.baselines import Baselines
 from .frontend.blocking import wait_for
@@ -29,6 +30,7 @@ from .outputs.report import report_on
 from .params import AnyPrompt, Params, RankParams
 from .processors.registry import Registry
 from .recommender import Recommender
+from .release import Release
 from .results import Progress, RankResult, Result, Stats
 
 
@@ -41,24 +43,39 @@ class Engine:
     """
 
     def __init__(
-        self, model: str | nn.Module, options: Options | None = None, *, tokenizer: Any = None
+        self,
+        model: str | nn.Module | Release,
+        options: Options | None = None,
+        *,
+        tokenizer: Any = None,
     ) -> None:
-        """`model` is a Hub name, a folder, or a transformers or peft module, which is copied."""
+        """`model` is a Hub name, a folder, or a transformers or peft module, which is copied.
+
+        Hornbeam's commands give a `Release` instead, and then open the catalogs themselves.
+        """
         self.options = checked_setup(model, options, tokenizer)
         self.processors = Registry(self.options.plugins)
-        has_trainer = isinstance(model, nn.Module)
-        self._recommender = None if has_trainer else Recommender.read(str(model))
-        load = partial(Core.load, model, self.options, tokenizer)
-        thread = self._thread = EngineThread(load, self.options.threads, has_trainer)
+        source: str | nn.Module
+        if isinstance(model, nn.Module):
+            source, release = model, None
+        else:
+            release = model if isinstance(model, Release) else Release(str(model), self.options)
+            source = release.model
+        self._recommender = release.recommender if release else None
+        load = partial(Core.load, source, self.options, tokenizer)
+        thread = self._thread = EngineThread(load, self.options.threads, has_trainer=not release)
         self.admission = Admission(self.options.max_queue, self._queued, thread.check_alive)
         self.info, self.vocabulary = thread.core.model.info, thread.core.model.vocabulary
         recommender = self._recommender or Recommender()
         with ExitStack() as on_failure:
             on_failure.callback(thread.stop)
-            self.catalogs = Catalogs.open(self.vocabulary, self.options, recommender.codebooks)
-            on_failure.callback(self.catalogs.close)
-            if self._recommender:
-                self.catalogs.preload_items(str(model))
+            if release and (release is model or self.options.catalog_dir is not None):
+                release.identify(thread.core.model.files)
+            self.catalogs = Catalogs(
+                self.vocabulary, self.options.max_catalog_bytes, recommender.codebooks, release
+            )
+            if release is not model:
+                self.catalogs.open(self.options)
             on_failure.pop_all()
         resources = Resources.of(thread.core, self.processors, self.catalogs, self.options)
         self._intake = Intake(resources, recommender)
@@ -202,7 +219,9 @@ class Engine:
     def stats(self) -> Stats:
         waiting, baselines = self.admission.waiting, self._baselines.nbytes
         stats = self._thread.core.scheduler.stats
-        return replace(stats, requests_waiting=waiting, baseline_bytes=baselines)
+        stats = replace(stats, requests_waiting=waiting, baseline_bytes=baselines)
+        stats.catalog_stale_seconds = self.catalogs.versions.watcher.stale_seconds
+        return stats
 
     def check_health(self, patience: float) -> str | None:
         """Returns why the engine cannot serve, or None if it can.
@@ -210,8 +229,11 @@ class Engine:
         A step that has run for more than `patience` seconds counts as hung, for good: every
         open request gets an error, so that nobody waits for a thread that will not return.
         """
-        self._thread.check_progress(patience)
-        return self._thread.failure.message if self._thread.failure else None
+        try:
+            self._thread.check_progress(patience)
+        except Unavailable as error:
+            return error.message
+        return None
 
     def close(self) -> None:
         """Stops after the current step. Open requests get an error."""

@@ -29,6 +29,7 @@ class Options:
     max_catalog_bytes: int = 4 << 30
     catalog_dir: str | PathLike[str] | None = None
     catalog_dir_read_only: bool = False
+    reload_at_start: bool = False
     max_logits_bytes: int = 1 << 30
     # Name to `module:attr`, `file.py:attr`, or the function or class itself.
     plugins: Mapping[str, object] = field(default_factory=dict)

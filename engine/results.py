@@ -169,6 +169,7 @@ class Stats:
     cache_tokens_used: int = 0  # held by live requests
     cache_tokens_peak: int = 0
     baseline_bytes: int = 0
+    catalog_stale_seconds: float = 0.0
     forward_passes: int = 0
     preemptions: int = 0
     prompt_tokens: int = 0

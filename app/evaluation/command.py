@@ -61,7 +61,8 @@ class EvalRun:
         return summarize(runs, cases, self.ks), any(case.is_scored for case in cases)
 
     def _search(self, cases: list[Case]) -> Runs:
-        with load_in_terminal(self.settings) as engine:
+        with load_in_terminal(self.settings) as loaded:
+            engine = loaded.engine
             if self.calibrate:
                 asyncio.run(calibrate_cases(engine, cases))
             rules = other_rules(cases, self.softmax_rules).items()
@@ -71,12 +72,15 @@ class EvalRun:
 
     def _search_other(self, model: str, cases: list[Case]) -> Run:
         own: dict[str, object] = {"model": model, "adapter": None}
+        # The stored catalogs stay the first model's.
+        own["catalog_dir_read_only"] = self.settings.catalog_dir is not None
         if is_recommender_folder(model):  # Any other ids for its items are the first model's.
             catalogs = [pair for pair in self.settings.catalog if not pair.startswith(f"{ITEMS}=")]
             own |= {"catalog": catalogs, "catalog_dir": None, "catalog_dir_read_only": False}
         gc.collect()
-        with load_in_terminal(self.settings.model_copy(update=own)) as engine:
-            return Searcher(engine, cases, self.concurrency, showing_progress).ranking(model, {})
+        with load_in_terminal(self.settings.model_copy(update=own)) as loaded:
+            searcher = Searcher(loaded.engine, cases, self.concurrency, showing_progress)
+            return searcher.ranking(model, {})
 
     def _write(self, runs: Runs, cases: list[Case], out: Path) -> None:
         from ..table_writer import write_table  # Commands start faster without pyarrow.

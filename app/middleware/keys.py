@@ -50,14 +50,23 @@ class Keys:
                 f"This server has no key, so it answers only under a local Host, not "
                 f"{quote(host)}. Start it with --api-key, or with --allow-anonymous."
             )
-        if is_admin or scope["type"] != "http" or not changes_catalog(scope):
-            return
-        if settings.admin_key:
-            raise Forbidden("Changing a catalog needs the admin key as the bearer token.")
-        if not is_local(settings.host) or _foreign_host(scope):
+        if scope["type"] == "http" and not is_admin:
+            if changes_catalog(scope):
+                self._check_without_admin_key(scope, "changing a catalog")
+            elif path.rstrip("/") == "/reload":
+                self._check_without_admin_key(scope, "a reload")
+                # It has no body, so a page on any site could send it without the browser asking.
+                origin = Headers(scope=scope).get("origin")
+                if origin and not is_local(_without_port(origin.partition("://")[2])):
+                    raise Forbidden("From a web page, a reload needs --admin-key.")
+
+    def _check_without_admin_key(self, scope: Scope, action: str) -> None:
+        if self.settings.admin_key:
+            raise Forbidden(f"{action.capitalize()} needs the admin key as the bearer token.")
+        if not is_local(self.settings.host) or _foreign_host(scope):
             raise Forbidden(
-                "On a non-loopback address or under a Host that is not local, changing catalogs "
-                "needs --admin-key."
+                f"On a non-loopback address or under a Host that is not local, {action} needs "
+                "--admin-key."
             )
 
 
@@ -68,7 +77,11 @@ def _foreign_host(scope: Scope) -> str | None:
     """
     headers = Headers(scope=scope)
     hosts = headers.getlist("host") + headers.getlist("x-forwarded-host")
-    return next((h for h in hosts if not is_local(re.sub(r":\d*$", "", h).strip("[]"))), None)
+    return next((host for host in hosts if not is_local(_without_port(host))), None)
+
+
+def _without_port(host: str) -> str:
+    return re.sub(r":\d*$", "", host).strip("[]")
 
 
 def _path(scope: Scope) -> str:

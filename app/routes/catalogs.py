@@ -73,16 +73,16 @@ async def get_entries(
 @router.put("/{name}")
 def put_catalog(name: str, body: CatalogUpload, service: CurrentService) -> Json:
     """Creates or replaces a catalog, atomically. Running requests finish on the old one."""
-    return asdict(service.put_catalog(name, body.entries, body.prefixes, body.skip_unspellable))
+    return asdict(service.change_catalogs(lambda catalogs: catalogs.put(name, **dict(body))))
 
 
 @router.patch("/{name}")
 def patch_catalog(name: str, body: CatalogPatch, service: CurrentService) -> Json:
     """Adds, replaces and deletes entries, all or nothing. Running requests do not see it."""
-    return asdict(service.patch_catalog(name, **dict(body)))
+    return asdict(service.change_catalogs(lambda catalogs: catalogs.patch(name, **dict(body))))
 
 
 @router.delete("/{name}")
 def delete_catalog(name: str, service: CurrentService) -> Json:
-    service.delete_catalog(name)
+    service.change_catalogs(lambda catalogs: catalogs.delete(name))
     return {"name": name, "deleted": True}

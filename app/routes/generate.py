@@ -35,7 +35,8 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
         return event_response(_events(jobs, model, params))
     [result] = await jobs.results()
     return await json_response(
-        lambda: response_json(model, params, result), response_size(params, [result])
+        lambda: response_json(model, jobs.model_version, params, result),
+        response_size(params, [result]),
     )
 
 
@@ -48,7 +49,7 @@ async def processors(service: CurrentService) -> Json:
 async def _events(jobs: Jobs, model: str, params: Params) -> AsyncIterator[bytes]:
     async for _, update in jobs.events():
         if isinstance(update, Result):
-            values: Iterable[object] = [response_json(model, params, update)]
+            values: Iterable[object] = [response_json(model, jobs.model_version, params, update)]
             size = response_size(params, [update])
         else:
             values = map(partial(progress_json, params), update)

@@ -27,7 +27,8 @@ class Jobs:
         """Routes make this themselves: FastAPI's dependencies would cost a fifth of a request."""
         service: Service = request.app.state.service
         arrival = Arrival.of(request.scope)
-        self.service, self.engine = service, service.engine
+        self.service, release = service, service.release
+        self.engine, self.model_version = release.engine, release.version
         self._settings, self._metrics = service.settings, service.metrics
         self._arrived, self._tenant = arrival.time, tenant_of(request.scope)
         self._jobs: list[GenerationJob] = []

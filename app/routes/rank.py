@@ -1,5 +1,7 @@
 """The most probable entries of a catalog, exactly."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from ..wire.rank import RankRequest, RankResponse, ranking_json, ranking_size
@@ -15,4 +17,5 @@ async def rank(body: RankRequest, request: Request) -> Response:
     jobs = Jobs(request)
     model = jobs.service.model_name(body.model)
     result = await jobs.rank(*body.translate())
-    return await json_response(lambda: ranking_json(model, result), ranking_size(result))
+    response = partial(ranking_json, model, jobs.model_version, result)
+    return await json_response(response, ranking_size(result))

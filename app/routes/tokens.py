@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -16,6 +16,9 @@ from ..wire.messages import ChatFields
 from ..wire.search import TokenIds
 from ..wire.tools import Tools
 from .transport import CurrentService, JsonRoute
+
+if TYPE_CHECKING:
+    from ...engine.engine import Engine
 
 T = TypeVar("T")
 
@@ -54,7 +57,7 @@ def _tokenize(body: TokenizeRequest, service: Service) -> Response:
     prompt = body.prompt_or_chat(body.prompt, tools)
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
         raise InvalidRequest("A chat template writes its own special tokens.", "add_special_tokens")
-    ids = engine.vocabulary.encode_prompt(prompt, body.add_special_tokens, _most_tokens(service))
+    ids = engine.vocabulary.encode_prompt(prompt, body.add_special_tokens, _most_tokens(engine))
     names = engine.vocabulary.prompt_names(ids) if body.return_token_strs else None
     return JSONResponse(
         {
@@ -69,8 +72,8 @@ def _tokenize(body: TokenizeRequest, service: Service) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Json:
     service.model_name(body.model)
-    vocabulary = service.engine.vocabulary
-    if len(body.tokens) > (most := _most_tokens(service)):
+    vocabulary = (engine := service.engine).vocabulary
+    if len(body.tokens) > (most := _most_tokens(engine)):
         raise InvalidRequest(f"tokens takes at most {most} ids.", "tokens")
     tokenizer = vocabulary.require_tokenizer("/detokenize", "tokens")
     vocabulary.check_ids(body.tokens, "tokens")
@@ -90,6 +93,6 @@ def tokenizer_info(service: CurrentService) -> Json:
     }
 
 
-def _most_tokens(service: Service) -> int:
+def _most_tokens(engine: "Engine") -> int:
     """More than the context, since clients tokenize a text to learn where to cut it."""
-    return max(MAX_TOKENS, 2 * service.engine.info.context)
+    return max(MAX_TOKENS, 2 * engine.info.context)

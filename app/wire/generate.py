@@ -64,6 +64,7 @@ class GenerateOutput(TypedDict):
 class GenerateResponse(TypedDict):
     id: str
     model: str
+    model_version: str
     outputs: Iterable[GenerateOutput]
     proven: int | None
     usage: Usage
@@ -74,12 +75,13 @@ class GenerateResponse(TypedDict):
     trace: NotRequired[Iterable[TraceStep]]
 
 
-def response_json(model: str, params: Params, result: Result) -> GenerateResponse:
+def response_json(model: str, version: str, params: Params, result: Result) -> GenerateResponse:
     """Builds the response. Long lists are generators, so it can be serialized only once, lazily."""
     numbered = not params.uses_beams
     response: GenerateResponse = {
         "id": f"gen-{uuid4().hex}",
         "model": model,
+        "model_version": version,
         "outputs": (_output(output, numbered) for output in result.outputs),
         "proven": result.proven,
         "usage": result.usage,

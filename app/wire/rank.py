@@ -110,6 +110,7 @@ class RankedEntry(TypedDict):
 class RankResponse(TypedDict):
     id: str
     model: str
+    model_version: str
     results: list[RankedEntry]
     proven: int
     mass: tuple[float, float]
@@ -120,10 +121,11 @@ class RankResponse(TypedDict):
     warning: NotRequired[str]
 
 
-def ranking_json(model: str, result: RankResult) -> RankResponse:
+def ranking_json(model: str, version: str, result: RankResult) -> RankResponse:
     response: RankResponse = {
         "id": f"rank-{uuid4().hex}",
         "model": model,
+        "model_version": version,
         "results": list(map(_ranked_json, result.results)),
         "proven": result.proven,
         "mass": result.mass,

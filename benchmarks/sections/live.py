@@ -201,7 +201,11 @@ def _limits(engine: Engine, shop: _Shop) -> Iterator[Row]:
 
 def _time_restarts(engine: Engine, shop: _Shop, rounds: int) -> dict[str, float]:
     """Of the catalogs alone. The engine gives up its folder for good."""
-    load = partial(Catalogs.open, engine.vocabulary, engine.options)
+
+    def load() -> Catalogs:
+        catalogs = Catalogs(engine.vocabulary, engine.options.max_catalog_bytes)
+        catalogs.open(engine.options)
+        return catalogs
 
     def restart(expected: CatalogInfo) -> float:
         start = time.perf_counter()

@@ -1,5 +1,6 @@
 """Builds a catalog from the entries that a caller gives."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ from .index.trie import Trie
 if TYPE_CHECKING:
     from .entries.attributes import Columns
 
+_NAME = re.compile(r"\w[\w.-]{0,127}")
+_MOST_PREFIXES = 8
 _BYTES_PER_TOKEN = 20  # At worst, each token has a trie node of its own.
 TOO_LARGE = "The catalogs would outgrow --max-catalog-bytes: delete one, or raise it."
 
@@ -33,6 +36,16 @@ TOO_LARGE = "The catalogs would outgrow --max-catalog-bytes: delete one, or rais
 class Builder:
     vocabulary: Vocabulary
     stopped: threading.Event  # ends the builds that are under way
+
+    def prefixes(self, texts: Sequence[str] | None) -> list[Prefix]:
+        """Returns the prefixes that a named catalog is spelled for."""
+        texts = ("", " ") if texts is None else texts
+        if not 1 <= len(texts) <= _MOST_PREFIXES:
+            raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
+        prefixes = [Prefix(text) for text in dict.fromkeys(texts)]
+        if " " in texts and not self.vocabulary.has_encoder:  # the default after a word
+            prefixes.append(Prefix(" ", before_all=False))
+        return prefixes
 
     def build(
         self, entries: Entries, prefixes: Sequence[Prefix], room: float, skip_unspellable: bool
@@ -77,6 +90,12 @@ class Builder:
     def check_running(self) -> None:
         if self.stopped.is_set():
             raise Unavailable("The engine has been shut down.")
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        message = f"{quote(name)} is no catalog name: use up to 128 letters, digits and _.-"
+        raise InvalidRequest(message, "name")
 
 
 def check_attributes(columns: "Columns | None", kinds: dict[str, Kind], first: int) -> None:

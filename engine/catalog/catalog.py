@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import compress
-from operator import eq
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from .entries.delta import Delta
 from .entries.forms import TEXT, TOKEN_IDS, Content, Parsed, read_entry
 from .entries.ragged import Ragged
 from .entries.rows import name_of
+from .entries.schema import Kind
 from .entries.spelling import Skipped, spell_contents
 from .entries.table import EntryTable
 from .index.aliases import find_aliases
@@ -31,7 +30,6 @@ from .index.trie import Trie
 if TYPE_CHECKING:
     from .entries.attributes import Columns
 
-_SAMPLE = 1000  # entries
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -64,6 +62,10 @@ class Catalog:
     @property
     def prefixes(self) -> list[str]:
         return list(dict.fromkeys(prefix.text for prefix in self.tries))
+
+    @property
+    def attribute_kinds(self) -> dict[str, Kind]:
+        return {name: each.kind for name, each in sorted(self.entries.schema.items())}
 
     @cached_property
     def nbytes(self) -> int:
@@ -165,14 +167,6 @@ class Catalog:
         """Returns these entries as an upload would give them."""
         return self.entries.objects(entries, self._vocabulary.name)
 
-    def mostly_agrees_with(self, other: "Catalog") -> bool:
-        """Whether most of the ids that both have stand for the same tokens, judged by a sample."""
-        live = self.entries.after(NONE, self.entries.size)
-        own = live[:: max(1, len(live) // _SAMPLE)]
-        owners, theirs = other.entries.locate(self.entries.names(own))
-        alike = map(eq, self.contents(own[owners]), other.contents(theirs))
-        return 2 * len(set(compress(owners.tolist(), alike))) > len(set(owners.tolist()))
-
     def read_item(self, item: Any, number: int) -> Parsed:
         """Reads an item of a list such as `exclude`, which is an id or else an entry."""
         item = item if type(item) is str else whole(item)
@@ -238,12 +232,18 @@ class Catalog:
         rows = np.full(len(base), NONE)
         rows[entries] = owners
         attributes = (base.attributes or Columns({})).overwritten(columns, rows)
-        table = EntryTable.of(replace(base, attributes=attributes), self.entries.serials)
-        unknown = np.setdiff1d(np.arange(len(names)), owners)
-        return Catalog(self._vocabulary, table, self.tries, self.skipped), unknown
+        return self.with_attributes(attributes), np.setdiff1d(np.arange(len(names)), owners)
+
+    def with_attributes(self, columns: "Columns") -> "Catalog":
+        """Returns the same entries with other attributes. It must have no overlay."""
+        rows = replace(self.entries.base, attributes=columns)
+        table = EntryTable.of(rows, self.entries.serials)
+        return Catalog(self._vocabulary, table, self.tries, self.skipped)
 
     def merged(self) -> "Catalog":
         """Returns the same catalog with no overlay and no deleted entries."""
+        if not self.entries.backlog:
+            return self
         entries, is_kept = self.entries.merged()
         numbers = is_kept.cumsum(dtype=np.int32) - np.int32(1)
 

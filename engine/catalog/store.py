@@ -1,39 +1,34 @@
 """The named catalogs."""
 
-import logging
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any, Self
 
 from .. import limits
 from ..arrays import NONE
-from ..errors import InvalidRequest, LoadError, ReadOnly, UnknownCatalog, nearest, quote
+from ..errors import InvalidRequest, ReadOnly, UnknownCatalog, nearest, quote
 from ..kernels.host import give_back_memory
 from ..options import Options
-from ..recommender import ITEMS, ITEMS_FILE
+from ..recommender import ITEMS
 from ..tokenizer.vocabulary import Prefix, Vocabulary
-from .build import TOO_LARGE, Builder
+from .build import TOO_LARGE, Builder, check_name
 from .catalog import Catalog
 from .codebooks import Codebooks
 from .entries.delta import Delta
 from .entries.forms import Entries
 from .entries.schema import Kind
-from .entries.spelling import Skipped
 from .files.catalog_file import FileName, reading
 from .patch import Patch, names_of
+from .storage.adoption import Adoption, ReleaseFiles
 from .storage.base import Role
+from .storage.sources import CatalogSource
 from .storage.version_store import VersionStore
 
-log = logging.getLogger(__name__)
-
-_NAME = re.compile(r"\w[\w.-]{0,127}")
 _CURSOR = re.compile(r"[0-9]{1,18}")
-_MOST_PREFIXES = 8
 
 
 @dataclass(frozen=True)
@@ -61,25 +56,33 @@ class Catalogs:
     """Safe to use from any thread. Changes block, and a failed one leaves all as it was."""
 
     def __init__(
-        self, vocabulary: Vocabulary, max_bytes: int, codebooks: Sequence[Sequence[int]] = ()
+        self,
+        vocabulary: Vocabulary,
+        max_bytes: int,
+        codebooks: Sequence[Sequence[int]] = (),
+        release: ReleaseFiles | None = None,
     ) -> None:
-        self._vocabulary, self._max_bytes = vocabulary, max_bytes
+        """The release's files are read by `open`, unless the storage has what grew from them."""
+        self._max_bytes = max_bytes
         self.codebooks = Codebooks(codebooks, vocabulary)
-        self._builder = Builder(vocabulary, threading.Event())
+        builder = self._builder = Builder(vocabulary, threading.Event())
         self._uploading = threading.Lock()  # One build at a time bounds the memory.
-        self.versions = VersionStore(self._builder)
+
+        def read(source: CatalogSource, taken: int) -> Catalog:
+            return source.read(builder, self.codebooks, max_bytes - taken)
+
+        self.versions = VersionStore(builder, Adoption(builder, release, read))
         self._pinned: Mapping[str, Catalog] = {}
 
-    @classmethod
-    def open(
-        cls, vocabulary: Vocabulary, options: Options, codebooks: Sequence[Sequence[int]] = ()
-    ) -> Self:
-        """Creates the store and loads the catalogs in `options.catalog_dir`. Raises `LoadError`."""
-        catalogs = cls(vocabulary, options.max_catalog_bytes, codebooks)
+    def open(self, options: Options, role: Role = "owner") -> None:
+        """Loads the catalogs of `options.catalog_dir`, and of the sources. Raises `LoadError`."""
+        folder, role = None, "follower" if options.catalog_dir_read_only else role
         if options.catalog_dir is not None:
-            role: Role = "follower" if options.catalog_dir_read_only else "owner"
-            catalogs.versions.open_folder(options.catalog_dir, role)
-        return catalogs
+            from .storage.folder import Folder
+
+            folder = Folder(options.catalog_dir, role)
+        self.versions.open(folder, role, may_move=options.reload_at_start)
+        give_back_memory()
 
     def close(self) -> None:
         """Ends the builds that are under way, refuses further changes, and frees the folder."""
@@ -143,55 +146,26 @@ class Catalogs:
         *,
         skip_unspellable: bool = False,
     ) -> CatalogInfo:
-        """Creates or replaces a catalog. The old one serves until the new one is built."""
+        """Creates or replaces a catalog. The old one serves until the new one is built.
+
+        New ids that come without any attributes keep those that their items had.
+        """
         self._check_writable()
-        with self._built(name, entries, prefixes, skip_unspellable) as catalog:
-            self.versions.replace(name, catalog)
+        check_name(name)
+        spellings = self._builder.prefixes(prefixes)
+        with self._uploading:
+            with reading(entries) as given:
+                catalog = self._builder.build(given, spellings, self._room(name), skip_unspellable)
+                if name == ITEMS:
+                    self.codebooks.check_items(catalog, "entries")
+            del given  # A file's table may be larger than its catalog.
+            old = self.versions.get(name)
+            if old and old.entries.schema and catalog.holds_only_ids and not catalog.entries.schema:
+                catalog = self.versions.patch(name, partial(self._keep_attributes, name, catalog))
+            else:
+                self.versions.replace(name, catalog)
+        give_back_memory()
         return _describe(name, catalog)
-
-    def preload(
-        self, name: str, entries: Entries | FileName, *, skip_unspellable: bool = False
-    ) -> CatalogInfo:
-        """Adds a catalog that is given again at every start. It is stored only once patched."""
-        with self._built(name, entries, None, skip_unspellable) as catalog:
-            self.versions.preload(name, catalog)
-        return _describe(name, catalog)
-
-    def preload_items(self, folder: str) -> None:
-        """Like `preload`, for the catalog of a recommender folder."""
-        from .storage.archive import read_file
-
-        packed = read_file(Path(folder, ITEMS_FILE), self._builder)
-        if not self.versions.has_stored(ITEMS):
-            self._preload(ITEMS, packed)
-        elif (stored := self.versions.get(ITEMS)) and not stored.mostly_agrees_with(packed):
-            raise LoadError(
-                f"--catalog-dir has a catalog {ITEMS} whose tokens are not those of {folder}, so "
-                "it belongs to another model. Give each release a --catalog-dir of its own."
-            )
-        else:
-            log.warning("Catalog %s: --catalog-dir has changed it, and wins over %s", ITEMS, folder)
-
-    def preload_attributes(self, name: str, path: Path) -> Skipped:
-        """Joins a file to a preloaded catalog by id. Returns the rows whose ids it lacks."""
-        from .files.attributes import read_attributes
-
-        old, rows = self.get(name), read_attributes(path)
-        try:
-            catalog, unknown = old.joined(rows.names, rows.columns)
-        except InvalidRequest as error:
-            raise LoadError(f"{path}: {error.message}") from error
-        skipped = Skipped(0, []).plus([rows.names[row].decode(errors="replace") for row in unknown])
-        if skipped.entries == len(rows.names):
-            [own] = catalog.labels(catalog.entries.after(NONE, 1))
-            raise LoadError(
-                f"{path}: no row has an id of the catalog {name}. The file's first is "
-                f"{quote(skipped.sample[0])}, and the catalog's is {quote(own)}."
-            )
-        if len(catalog.entries.schema) > limits.ATTRIBUTES:
-            raise LoadError(f"{path}: a catalog may have only {limits.ATTRIBUTES} attributes.")
-        self._preload(name, catalog)
-        return skipped
 
     def patch(
         self,
@@ -227,36 +201,14 @@ class Catalogs:
         self._check_writable()
         self.versions.delete(name, check=lambda: self.get(name))
 
-    @contextmanager
-    def _built(
-        self,
-        name: str,
-        entries: Entries | FileName,
-        prefixes: Sequence[str] | None,
-        skip_unspellable: bool,
-    ) -> Iterator[Catalog]:
-        if not _NAME.fullmatch(name):
-            message = f"{quote(name)} is no catalog name: use up to 128 letters, digits and _.-"
-            raise InvalidRequest(message, "name")
-        prefixes = ("", " ") if prefixes is None else prefixes
-        if not 1 <= len(prefixes) <= _MOST_PREFIXES:
-            raise InvalidRequest(f"prefixes takes 1 to {_MOST_PREFIXES} strings.", "prefixes")
-        spellings = [Prefix(text) for text in dict.fromkeys(prefixes)]
-        if " " in prefixes and not self._vocabulary.has_encoder:  # the default after a word
-            spellings.append(Prefix(" ", before_all=False))
-        with self._uploading:
-            with reading(entries) as given:
-                catalog = self._builder.build(given, spellings, self._room(name), skip_unspellable)
-                if name == ITEMS:
-                    self.codebooks.check_items(catalog, "entries")
-            del given  # A file's table may be larger than its catalog.
-            yield catalog
-        give_back_memory()
+    def _keep_attributes(self, name: str, new: Catalog) -> tuple[Catalog, None]:
+        from .carry_over import with_attributes_of
 
-    def _preload(self, name: str, catalog: Catalog) -> None:
-        if catalog.nbytes > self._room(name):
-            raise LoadError(TOO_LARGE)
-        self.versions.preload(name, catalog)
+        if old := self.versions.get(name):
+            new = with_attributes_of(old.entries.live_rows(), new)
+        if new.nbytes > self._room(name):
+            raise InvalidRequest(TOO_LARGE, "entries")
+        return new, None
 
     def _room(self, name: str) -> int:
         others = (catalog for key, catalog in self.versions.catalogs().items() if key != name)
@@ -278,7 +230,7 @@ def _describe(name: str, catalog: Catalog) -> CatalogInfo:
         name,
         catalog.version,
         catalog.size,
-        {key: attribute.kind for key, attribute in sorted(catalog.entries.schema.items())},
+        catalog.attribute_kinds,
         catalog.prefixes,
         catalog.longest,
         catalog.nbytes,

@@ -13,6 +13,7 @@ from ..model.loaded import ModelInfo
 from ..options import Options
 from ..params import AnyPrompt, Chat, History, RankParams
 from ..plain import integers, is_table
+from ..release import Release
 from .blocking import answer_each, concurrency_of
 from .job import Job
 from .progress import showing_progress
@@ -49,7 +50,7 @@ def checked_params(params: object, kind: type[P]) -> P:
 
 def checked_setup(model: object, options: object, tokenizer: object) -> Options:
     """Checks the arguments of `Engine`, and returns its options."""
-    if not isinstance(model, str | PathLike | nn.Module):
+    if not isinstance(model, str | PathLike | nn.Module | Release):
         raise LoadError(f"model must be a name, a folder or a module, not {quote(model)}.", "model")
     if not isinstance(options, Options | None):
         given = type(options).__name__

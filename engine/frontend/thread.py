@@ -75,6 +75,7 @@ class EngineThread:
         began = self._step_began
         if began is not None and time.monotonic() - began > patience:
             self._fail(f"The engine hangs: one step has run for more than {patience:g} s.")
+        self.check_alive()
 
     def stop(self) -> Callable[[], None]:
         """Returns a function that waits for the current step, unless that may never end."""
@@ -117,6 +118,8 @@ class EngineThread:
             log.exception("The engine's thread died")
             self._fail("The engine's thread died; the server's log has the cause.")
         self.core.model.source.forget()
+        with suppress(Exception):  # The device may be lost.
+            self.lifecycle.sleep()  # A closed engine may stay reachable, but holds little then.
 
     def _next_command(self) -> Callable[[], None] | None:
         """Sleeps while there is nothing to do, and then leaves the cores to any trainer."""

@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -33,6 +34,10 @@ _TOKENIZER = (
 )
 # A tokenizer loads without any of these, and then has other tokens or no chat template.
 _TOKENIZER_OPTIONAL = (*_TOKENIZER[:2], "special_tokens_map.json", "added_tokens.json")
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *dict.fromkeys(_TOKENIZER + _TOKENIZER_OPTIONAL),
+)
 
 
 @dataclass(frozen=True)
@@ -75,15 +80,34 @@ class Checkpoint:
         The config's dtype is often stale, so this reads the weight files' headers.
         """
         types = {torch.float32} if self.adapter else set()  # A merged weight needs more bits.
-        files = [path] if (path := self.base.find(*_WEIGHTS)) else []
+        # Buffers, such as rotary frequencies, may be wider, and are computed afresh.
+        types |= {tensor.dtype for name, tensor in self._headers.items() if name.endswith("weight")}
+        return reduce(torch.promote_types, types or [torch.float32])
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self._headers.values())
+
+    def files(self) -> list[Path]:
+        """Returns all the files that decide the model's answers."""
+        files = self._weight_files()
+        for source in dict.fromkeys(filter(None, [self.base, self.adapter])):
+            files += filter(None, map(source.at_hand, _SMALL_FILES))
+        if self.adapter:
+            files += filter(None, map(self.adapter.find, (_ADAPTER_CONFIG, *_ADAPTER_WEIGHTS)))
+        return files
+
+    def _weight_files(self) -> list[Path]:
+        path = self.base.find(*_WEIGHTS)
         if path and path.suffix == ".json":
             shards = set(json.loads(path.read_bytes())["weight_map"].values())
-            files = list(filter(None, map(self.base.find, shards)))
-        for file in files:
-            tensors = load_state_dict(str(file), map_location="meta")
-            # Buffers, such as rotary frequencies, may be wider, and are computed afresh.
-            types |= {tensor.dtype for name, tensor in tensors.items() if name.endswith("weight")}
-        return reduce(torch.promote_types, types or [torch.float32])
+            return list(filter(None, map(self.base.find, shards)))
+        return [path] if path else []
+
+    @cached_property
+    def _headers(self) -> dict[str, Any]:
+        files = (load_state_dict(str(file), map_location="meta") for file in self._weight_files())
+        return {name: tensor for tensors in files for name, tensor in tensors.items()}
 
     def read(self, dtype: torch.dtype, allow_unused: bool = True) -> tuple[Any, Any | None]:
         """Loads the model, and its tokenizer if it has one.

@@ -1,7 +1,8 @@
 """A model that is ready to run: its runner, its cache and what is known about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -52,6 +53,7 @@ class Model:
         self.info, self.vocabulary = info, vocabulary
         self.weights, self.source = weights, source
         self.device = torch.device(info.device)
+        self.files: Sequence[Path] = ()  # of its checkpoint
         self.cache_tokens = cache_tokens
         self.piece_rows = piece_rows  # the most logit rows to hold at once
         self.runner: Runner

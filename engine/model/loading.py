@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ from .weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 
+_LOADING_BYTES = 128 << 20  # for the tokenizer, the checks and the first passes
+
 
 def load_model(given: str | nn.Module, options: Options, tokenizer: Any | None = None) -> Model:
     """`tokenizer` takes the place of a checkpoint's own. Neither it nor a module is changed."""
@@ -51,6 +54,19 @@ def load_model(given: str | nn.Module, options: Options, tokenizer: Any | None =
     gc.collect()
     give_back_memory()
     return model
+
+
+def bytes_to_load(name: str, options: Options) -> int:
+    """Returns about the most memory of the host that loading a checkpoint takes."""
+    with naming_model(name):
+        checkpoint = Checkpoint.find(name, options.adapter)
+        stored = checkpoint.stored_dtype()
+        wide = torch.promote_types(stored, torch.float32)
+        dtype: torch.dtype = wide if options.dtype == "auto" else getattr(torch, options.dtype)
+        # It holds the weights as transformers has read them, and as the kernels have packed them.
+        own = checkpoint.parameters * (dtype.itemsize + stored.itemsize) + _LOADING_BYTES
+    draft = replace(options, adapter=None, draft_model=None, speculate=None)
+    return own + (bytes_to_load(options.draft_model, draft) if options.draft_model else 0)
 
 
 @contextmanager
@@ -74,9 +90,11 @@ def _load_checkpoint(name: str, options: Options, tokenizer: Any | None) -> Mode
             log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
         drop_towers(network)
         _copy_what_stays(network)
-        place = Path(name).absolute() if Path(name).is_dir() else str(name)
+        place = Path(name).resolve() if Path(name).is_dir() else str(name)
         origin = Origin(partial(_read_again, place, options.adapter, dtype))
-        return _prepare(name, network.to(device), tokenizer, options, origin)
+        model = _prepare(name, network.to(device), tokenizer, options, origin)
+        model.files = checkpoint.files()
+        return model
 
 
 def _read_again(place: Path | str, adapter: str | None, dtype: torch.dtype) -> Any:

@@ -46,6 +46,13 @@ class Source:
                 return path
         return None
 
+    def at_hand(self, file: str) -> Path | None:
+        """Like `find`, but asks only the cache of the Hub's files."""
+        if self.is_folder:
+            return self.find(file)
+        cached = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
+
     def fetch_all(self, *files: str) -> None:
         """Downloads those of `files` that exist, side by side."""
         with ThreadPoolExecutor(8) as pool:

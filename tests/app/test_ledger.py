@@ -40,7 +40,8 @@ def replica(handle):
 
         def replica():
             catalogs = stack.enter_context(closing(Catalogs(Vocabulary(None, 9, False), 1 << 20)))
-            catalogs.versions.open(LedgerStorage(handle), "owner")  # so it looks only when asked
+            catalogs.versions.open(LedgerStorage(handle), "partner")
+            catalogs.versions.watcher.stop()  # It looks only when asked.
             return catalogs
 
         yield replica

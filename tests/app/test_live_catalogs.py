@@ -113,7 +113,7 @@ def test_a_filter_that_leaves_nothing_gets_422(http, books):
 
 
 def test_a_folder_is_written_by_one_followed_by_others_and_wins_over_a_file(
-    start, tmp_path, monkeypatch, caplog
+    start, tmp_path, monkeypatch
 ):
     table = pd.DataFrame(
         [{"id": str(b["id"]), "text": b["text"], **b["attributes"]} for b in BOOKS]
@@ -144,4 +144,3 @@ def test_a_folder_is_written_by_one_followed_by_others_and_wins_over_a_file(
     service.close()
     _, restarted = start(**flags)
     assert [entry["id"] for entry in entries(restarted)["entries"]] == ["3"]
-    assert "books.parquet is not read" in caplog.text

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hornbeam.app.loading import load_engine
+from hornbeam.app.loading import load_release
 from hornbeam.app.settings import EngineSettings
 from hornbeam.engine.errors import LoadError
 from tests.tiny import save_model
@@ -27,8 +27,8 @@ def load(tmp_path_factory):
 
     def load(path, **flags):
         settings = EngineSettings(model=model, cache_tokens=64, catalog=[f"items={path}"], **flags)
-        with load_engine(settings) as engine:
-            return engine.catalogs.describe("items")
+        with load_release(settings) as loaded:
+            return loaded.engine.catalogs.describe("items")
 
     return load
 

@@ -22,7 +22,7 @@ def find(pattern, *paths):
 @pytest.fixture(scope="module")
 def families():
     metrics = Metrics()
-    metrics.watch(Stats)
+    metrics.watch(Stats, str)
     metrics.responses.labels(200)
     return list(metrics.registry.collect())
 

@@ -95,6 +95,12 @@ class Columns:
             arrays[name] = pc.if_else(indices.is_valid(), array.take(indices), old)
         return Columns(arrays)
 
+    def cells(self, name: str, rows: Ints, type_: Any) -> Any:
+        """Returns an attribute of these rows. It is null for NONE, or if it is of another type."""
+        if name not in self.arrays or self.arrays[name].type != type_:
+            return pa.nulls(len(rows), type_)
+        return self.arrays[name].take(pa.array(rows, mask=rows == NONE))
+
     def read(self, rows: Ints) -> list[Attributes]:
         found: list[Attributes] = [{} for _ in range(len(rows))]
         for name, array in self.take(rows).arrays.items():
@@ -216,6 +222,16 @@ def to_array(name: str, values: list[Any], first: int) -> Any | None:
         _check_each(name, values, first)
         raise
     return without_negative_zero(array) if kind == "number" else array
+
+
+def are_equal(first: Any, second: Any) -> Bools:
+    """Compares two arrays of one type, cell by cell. Two missing values are equal."""
+    if first.type == TYPES["list"]:
+        separator = pa.scalar("\0", TYPES["string"])
+        first, second = pc.binary_join(first, separator), pc.binary_join(second, separator)
+    return _as_flags(pc.equal(first, second)) | _as_flags(
+        pc.and_(first.is_null(), second.is_null())
+    )
 
 
 def without_negative_zero(numbers: Any) -> Any:

@@ -188,8 +188,13 @@ class EntryTable:
     def merged(self) -> tuple["EntryTable", Bools]:
         """Returns the same entries with no overlay, and a mask of the old entry numbers kept."""
         is_kept = self.rows != NONE
-        rows = Rows.join([part for _, part in self._parts()]).take(self.rows[is_kept])
-        return EntryTable.of(rows, self.serials[is_kept]), is_kept
+        return EntryTable.of(self.live_rows(), self.serials[is_kept]), is_kept
+
+    def live_rows(self) -> Rows:
+        """Returns a row for each entry that is not deleted, in the catalog's order."""
+        if not self.backlog:
+            return self.base
+        return Rows.join([part for _, part in self._parts()]).take(self.rows[self.rows != NONE])
 
     def _parts(self) -> Iterator[tuple[int, Rows]]:
         """Yields the base and any overlay, each as (number of its first row, rows)."""

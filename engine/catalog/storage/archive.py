@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,15 @@ from ...tokenizer.vocabulary import Vocabulary
 from ..build import Builder
 from ..catalog import Catalog
 from ..entries.delta import Delta
-from .base import NOTHING, Damaged, LogHead, Outdated, Storage, unreadable
+from .base import Damaged, LogHead, OtherRelease, Outdated, Storage, unreadable
 from .encoding import (
-    Snapshot,
     TokenizerFingerprint,
     decode_patch,
     encode_patch,
     read_snapshot,
     write_snapshot,
 )
+from .origin import Origin
 from .version import CatalogVersion
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,14 @@ _BATCH = 8192  # entries that are read back at once
 
 
 class Archive:
-    def __init__(self, storage: Storage, builder: Builder) -> None:
-        self.storage, self._builder = storage, builder
-        self._tokenizer = TokenizerFingerprint.of(builder.vocabulary)
+    def __init__(self, storage: Storage, vocabulary: Vocabulary) -> None:
+        self.storage, self._vocabulary = storage, vocabulary
+        self._tokenizer = TokenizerFingerprint.of(vocabulary)
+        # By name: a snapshot that is not worth reading again, and the message that says why.
+        self.refused: dict[str, tuple[str | None, str]] = {}
 
-    def write(self, name: str, snapshot: str, catalog: Catalog) -> None:
-        write = partial(write_snapshot, catalog, self._tokenizer)
+    def write(self, name: str, snapshot: str, catalog: Catalog, origin: Origin) -> None:
+        write = partial(write_snapshot, catalog, self._tokenizer, origin)
         self.storage.write_snapshot(name, snapshot, write)
 
     def commit(self, name: str, old: LogHead, new: LogHead, delta: Delta | None) -> None:
@@ -46,73 +49,76 @@ class Archive:
         if old.snapshot not in (None, new.snapshot):
             self.storage.discard(name, old.snapshot)
 
-    def catch_up(self, name: str, current: CatalogVersion) -> CatalogVersion:
-        """Returns `current` brought up to date with what is stored. Raises `LoadError`."""
+    def read(self, name: str, known: CatalogVersion) -> CatalogVersion:
+        """Returns `known` brought up to date with what is stored. Raises `LoadError`."""
         while True:
             try:
                 with suppress(Outdated):
-                    return self._read(name, current)
+                    return self._read(name, known)
             except (Damaged, OSError) as error:
                 raise unreadable(name, self.storage.where(name), error) from error
 
-    def _read(self, name: str, current: CatalogVersion) -> CatalogVersion:
-        head, patches = self.storage.read_log(name, current.head)
-        if head == current.head:
-            return current
+    def _read(self, name: str, known: CatalogVersion) -> CatalogVersion:
+        head, patches = self.storage.read_log(name, known.head)
+        if head == known.head:
+            return known
+        if name in self.refused and head.snapshot == self.refused[name][0]:
+            raise OtherRelease(self.refused[name][1])
+        if head.version < known.head.version:
+            raise LoadError(
+                f"The catalog {quote(name)} was at version {known.head.version}, and "
+                f"{self.storage.where(name)} has lost that. Put the folder back, or restart to "
+                "take it as it is."
+            )
         if head.snapshot is None:
             return CatalogVersion(None, head)
-        if head.continues(current.head) and not current.is_stored:
-            return self._read(name, CatalogVersion(current.catalog, NOTHING))
+        if head.continues(known.head) and not known.is_stored:
+            return self._read(name, CatalogVersion())
 
-        deltas = tuple(map(decode_patch, patches))
-        if head.continues(current.head) and current.catalog:
-            catalog, earlier = current.catalog, current.log
-        else:
+        if not (head.continues(known.head) and known.catalog):
             snapshot = read_snapshot(self.storage.read_snapshot(name, head.snapshot))
-            if snapshot.tokenizer.digest != self._tokenizer.digest:
-                catalog = _build_again(name, snapshot, deltas, self._builder)
-                catalog.version = head.version
-                return CatalogVersion(catalog, head, is_stored=False)
-            parts = snapshot.entries, snapshot.tries, snapshot.skipped
-            catalog, earlier = Catalog(self._builder.vocabulary, *parts), ()
-        if deltas:
-            catalog = catalog.patched(Delta.combine(deltas))
+            catalog = Catalog(self._vocabulary, snapshot.entries, snapshot.tries, snapshot.skipped)
+            foreign = None if snapshot.tokenizer == self._tokenizer else snapshot.tokenizer
+            known = CatalogVersion(catalog, origin=snapshot.origin, foreign=foreign)
+        assert known.catalog
+        deltas = tuple(map(decode_patch, patches))
+        catalog = known.catalog.patched(Delta.combine(deltas)) if deltas else known.catalog
         catalog.version = head.version
-        return CatalogVersion(catalog, head, earlier + deltas)
+        return replace(known, catalog=catalog, head=head, log=known.log + deltas)
 
 
 def write_file(catalog: Catalog, vocabulary: Vocabulary, path: Path) -> None:
     """Saves a snapshot by itself, as a recommender folder holds one."""
     with path.open("wb") as file:
-        write_snapshot(catalog, TokenizerFingerprint.of(vocabulary), file)
+        write_snapshot(catalog, TokenizerFingerprint.of(vocabulary), Origin(), file)
 
 
 def read_file(path: Path, builder: Builder) -> Catalog:
     try:
         snapshot = read_snapshot(np.fromfile(path, np.uint8).data)
-        if snapshot.tokenizer.digest != TokenizerFingerprint.of(builder.vocabulary).digest:
-            return _build_again(str(path), snapshot, (), builder)
+        catalog = Catalog(builder.vocabulary, snapshot.entries, snapshot.tries, snapshot.skipped)
+        if snapshot.tokenizer != TokenizerFingerprint.of(builder.vocabulary):
+            return build_again(str(path), catalog, snapshot.tokenizer, builder)
     except (Damaged, OSError) as error:
         cause = str(getattr(error, "strerror", error)).removesuffix(".")
         raise LoadError(f"Cannot read {path}: {cause}. Pack the model again.") from error
-    return Catalog(builder.vocabulary, snapshot.entries, snapshot.tries, snapshot.skipped)
+    return catalog
 
 
-def _build_again(
-    name: str, snapshot: Snapshot, deltas: tuple[Delta, ...], builder: Builder
+def build_again(
+    name: str, catalog: Catalog, tokenizer: TokenizerFingerprint, builder: Builder
 ) -> Catalog:
-    """Rebuilds a catalog with the current tokenizer, from the entries as they were given."""
+    """Builds a catalog that `tokenizer` has spelled anew, from the entries as they were given."""
     log.warning("Catalog %s was spelled by another tokenizer or release, and is built again", name)
-    table = snapshot.entries.patched(Delta.combine(deltas))[0] if deltas else snapshot.entries
-    entries, token_names = np.flatnonzero(table.rows != NONE), snapshot.tokenizer.names
-    token_name = token_names.to_pylist().__getitem__
+    table, token_name = catalog.entries, tokenizer.token_name
+    entries = np.flatnonzero(table.rows != NONE)
 
     def objects() -> Iterator[dict[str, Any]]:
         for start in range(0, len(entries), _BATCH):
             yield from table.objects(entries[start : start + _BATCH], token_name)
 
     try:
-        return builder.build(objects(), list(snapshot.tries), math.inf, False)
+        return builder.build(objects(), list(catalog.tries), math.inf, False)
     except InvalidEntry as error:
         [label] = table.labels(entries[[error.index]], token_name)
         reason = error.reason.removesuffix(". skip_unspellable loads the rest")

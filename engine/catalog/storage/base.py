@@ -31,6 +31,10 @@ class Outdated(Exception):
     """Another process has changed the catalog. Read it again, and then try again."""
 
 
+class OtherRelease(LoadError):
+    """A stored catalog belongs to another release than this server's."""
+
+
 class Damaged(Exception):
     """What is stored cannot be read. The message says why."""
 
@@ -45,7 +49,11 @@ def unreadable(name: str, where: str, cause: Exception) -> LoadError:
 class Storage(Protocol):
     """A thread-safe store. Several processes may write to it: `commit` is a compare-and-swap."""
 
-    def names(self) -> list[str]: ...
+    def check(self) -> None:
+        """Raises `StorageError` if this writer can no longer store a change."""
+
+    def names(self) -> tuple[list[str], list[LoadError]]:
+        """Also returns an error for each catalog whose name cannot be read."""
 
     def where(self, name: str) -> str:
         """Returns the catalog's location, for error messages."""
@@ -60,6 +68,9 @@ class Storage(Protocol):
         arrays.
         """
 
+    def is_intact(self, name: str, snapshot: str) -> bool:
+        """Whether a snapshot is still as this process has read or written it."""
+
     def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
         """Stores a snapshot. It has no effect until a committed head names it."""
 
@@ -71,5 +82,8 @@ class Storage(Protocol):
 
     def discard(self, name: str, snapshot: str) -> None:
         """Removes a snapshot, unless the head names it."""
+
+    def sweep(self) -> None:
+        """Removes what a writer left unfinished when it was killed."""
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ import hashlib
 import io
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,14 +20,15 @@ from ..catalog import Catalog
 from ..entries.attributes import Columns
 from ..entries.delta import Delta, SpelledRows
 from ..entries.ragged import Ragged
-from ..entries.rows import Rows
+from ..entries.rows import Rows, TokenNamer
 from ..entries.spelling import Skipped
 from ..entries.table import EntryTable
 from ..index.trie import TRIE_NODE, Trie
 from .base import Damaged
+from .origin import Origin
 
 _SPELLING_RULES = 2  # Bump when texts tokenize differently, so that stored catalogs are rebuilt.
-_ATTRIBUTE = "attribute."
+_ATTRIBUTE, _SOURCE = "attribute.", "source."
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class TokenizerFingerprint:
     """What a snapshot knows of the tokenizer that it was built with."""
 
     digest: str
-    names: Any  # an Arrow array: by token, its name
+    names: Any = field(compare=False)  # an Arrow array: by token, its name
 
     @staticmethod
     def of(vocabulary: Vocabulary) -> "TokenizerFingerprint":
@@ -45,6 +46,11 @@ class TokenizerFingerprint:
         digest = hashlib.sha256(json.dumps([names, special, rules]).encode()).hexdigest()
         return TokenizerFingerprint(digest, pa.array(names, pa.large_string()))
 
+    @property
+    def token_name(self) -> TokenNamer:
+        names: list[str] = self.names.to_pylist()
+        return names.__getitem__
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -52,18 +58,26 @@ class Snapshot:
     entries: EntryTable
     tries: dict[Prefix, Trie]
     skipped: Skipped
+    origin: Origin
 
 
-def write_snapshot(catalog: Catalog, tokenizer: TokenizerFingerprint, file: BinaryIO) -> None:
+def write_snapshot(
+    catalog: Catalog, tokenizer: TokenizerFingerprint, origin: Origin, file: BinaryIO
+) -> None:
     """Writes a snapshot of `catalog`, which must have no overlay."""
     entries, tries = catalog.entries, list(dict.fromkeys(catalog.tries.values()))
-    arrays = _row_arrays(entries.base, entries.serials) | {"token_names": tokenizer.names}
+    arrays = {"serials": entries.serials, **_row_arrays(entries.base)}
+    arrays["token_names"] = tokenizer.names
+    if origin.rows:
+        arrays |= {_SOURCE + name: array for name, array in _row_arrays(origin.rows).items()}
     for at, trie in enumerate(tries):
         arrays[f"trie.{at}.nodes"] = trie.nodes.view(np.uint8)
         arrays[f"trie.{at}.order"], arrays[f"trie.{at}.positions"] = trie.order, trie.positions
     facts = _facts(catalog.tries, tries, catalog.skipped)
     facts["tokenizer"] = tokenizer.digest
     facts["tries"] = [{"nested": t.nested, "most_shared": t.most_shared} for t in tries]
+    if origin != Origin():
+        facts["origin"] = {key: getattr(origin, key) for key in ("model", "entries", "attributes")}
     _write(arrays, facts, file)
 
 
@@ -78,18 +92,20 @@ def read_snapshot(data: memoryview) -> Snapshot:
         )
         for at, counts in enumerate(found.facts["tries"])
     ]
+    source = found.rows(_SOURCE) if f"{_SOURCE}forms" in found.arrays else None
     return Snapshot(
         TokenizerFingerprint(found.facts["tokenizer"], found.arrays["token_names"]),
         EntryTable.of(found.rows(), found.numbers("serials", np.int64)),
         {prefix: tries[at] for prefix, at in found.prefixes().items()},
         Skipped(*found.facts["skipped"]),
+        Origin(**found.facts.get("origin", {}), rows=source),
     )
 
 
 def encode_patch(delta: Delta) -> bytes:
     written, file = delta.written, io.BytesIO()
     spellings = list(dict.fromkeys(written.tokens.values()))
-    arrays = _row_arrays(written.rows, delta.serials) | {"deleted": delta.deleted}
+    arrays = {"serials": delta.serials, **_row_arrays(written.rows), "deleted": delta.deleted}
     for at, tokens in enumerate(spellings):
         arrays |= _ragged_arrays(f"tokens.{at}", tokens)
     _write(arrays, _facts(written.tokens, spellings, written.skipped), file)
@@ -118,10 +134,10 @@ def _facts(by_prefix: dict[Prefix, Any], distinct: list[Any], skipped: Skipped) 
     return {"prefixes": prefixes, "skipped": skipped}
 
 
-def _row_arrays(rows: Rows, serials: Array) -> dict[str, Any]:
+def _row_arrays(rows: Rows) -> dict[str, Any]:
     attributes = rows.attributes.arrays if rows.attributes else {}
     return (
-        {"serials": serials, "id_kinds": rows.id_kinds, "forms": rows.forms}
+        {"id_kinds": rows.id_kinds, "forms": rows.forms}
         | _ragged_arrays("ids", rows.ids)
         | _ragged_arrays("contents", rows.contents)
         | {_ATTRIBUTE + name: array for name, array in attributes.items()}
@@ -176,17 +192,17 @@ class _Reader:
         bounds = self.numbers(f"{name}.bounds", np.int64)
         return Ragged(bounds, self.numbers(f"{name}.values", dtype))
 
-    def rows(self) -> Rows:
+    def rows(self, prefix: str = "") -> Rows:
         attributes = {
-            name.removeprefix(_ATTRIBUTE): array
+            name.removeprefix(prefix + _ATTRIBUTE): array
             for name, array in self.arrays.items()
-            if name.startswith(_ATTRIBUTE)
+            if name.startswith(prefix + _ATTRIBUTE)
         }
         return Rows(
-            self.numbers("id_kinds", np.uint8),
-            self.ragged("ids", np.uint8),
-            self.numbers("forms", np.uint8),
-            self.ragged("contents", np.uint8),
+            self.numbers(f"{prefix}id_kinds", np.uint8),
+            self.ragged(f"{prefix}ids", np.uint8),
+            self.numbers(f"{prefix}forms", np.uint8),
+            self.ragged(f"{prefix}contents", np.uint8),
             Columns(attributes) if attributes else None,
         )
 

@@ -3,9 +3,7 @@
 docs/storage.md describes the format.
 """
 
-import fcntl
 import hashlib
-import mmap
 import os
 import shutil
 import sqlite3
@@ -20,6 +18,7 @@ import numpy as np
 
 from ...errors import LoadError, StorageError, quote
 from .base import NOTHING, Damaged, LogHead, Outdated, Role, unreadable
+from .writer_lock import WriterLock
 
 FORMAT = 1
 
@@ -37,13 +36,17 @@ _TABLES = f"""
 class Folder:
     def __init__(self, path: str | os.PathLike[str], role: Role) -> None:
         self._path, self._role = Path(path).expanduser().absolute(), role
-        self._names: dict[Path, str] = {}
-        self._lock: BinaryIO | None = None
+        self._names: dict[Path, str] = {}  # of the subfolders that have been seen
+        self._stamps: dict[str, tuple[int, int]] = {}  # each known snapshot's size and time
+        self._lock: WriterLock | None = None
         try:
             if role == "follower":
                 os.scandir(self._path).close()
             else:
-                self._take_lock()
+                if not self._path.is_dir():
+                    self._path.mkdir(parents=True, exist_ok=True)
+                    _sync(self._path.parent)
+                self._lock = WriterLock(self._path, is_shared=role == "partner")
         except BlockingIOError:
             raise LoadError(
                 f"Another server writes to the --catalog-dir {self._path}. Stop that one, or "
@@ -60,11 +63,26 @@ class Folder:
     def where(self, name: str) -> str:
         return str(self._folder(name))
 
+    def check(self) -> None:
+        is_whole = all(map(Path.exists, list(self._names)))
+        if self._lock and not self._lock.is_held(may_take_again=is_whole):
+            raise StorageError(
+                f"The --catalog-dir {self._path} is no longer the folder that this server opened, "
+                "as when a mount is lost. The catalogs serve as they were. Put the folder back."
+            )
+
     # Reading
 
-    def names(self) -> list[str]:
-        folders = sorted(path for path in self._path.iterdir() if path.suffix == _CATALOG)
-        return [self._names.get(folder) or self._read_name(folder) for folder in folders]
+    def names(self) -> tuple[list[str], list[LoadError]]:
+        """An empty subfolder is passed over, since it holds nothing that could be lost."""
+        names, errors = [], []
+        for folder in sorted(path for path in self._path.iterdir() if path.suffix == _CATALOG):
+            try:
+                if folder in self._names or (folder.is_dir() and any(folder.iterdir())):
+                    names.append(self._names.get(folder) or self._read_name(folder))
+            except (Damaged, OSError) as error:
+                errors.append(unreadable(folder.stem.rpartition("-")[0], str(folder), error))
+        return names, errors
 
     def read_log(self, name: str, known: LogHead) -> tuple[LogHead, list[bytes]]:
         if not (folder := self._folder(name)).exists():
@@ -81,50 +99,49 @@ class Folder:
     def read_snapshot(self, name: str, snapshot: str) -> memoryview:
         path = self._snapshot(name, snapshot)
         try:
-            # Only an owner maps it in. On a network's file system, reading a mapped file after
-            # another machine has removed it would kill this process.
-            if self._role != "owner" or not path.stat().st_size:
-                return np.fromfile(path, np.uint8).data
-            with path.open("rb") as file:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            self._stamps[snapshot] = _stamp(path)
+            # It is copied. A mapped file would change under the searches, or kill the process.
+            return np.fromfile(path, np.uint8).data
         except FileNotFoundError:
             if self._current(name).snapshot != snapshot:
                 raise Outdated from None
             raise Damaged(f"{path.name} is missing") from None
 
+    def is_intact(self, name: str, snapshot: str) -> bool:
+        try:
+            return _stamp(self._snapshot(name, snapshot)) == self._stamps.get(snapshot)
+        except OSError:
+            return False
+
     # Writing
 
     def write_snapshot(self, name: str, snapshot: str, write: Callable[[BinaryIO], None]) -> None:
         with self._writing(name):
-            if not self._folder(name).exists():
-                self._create(name)
-            with self._snapshot(name, snapshot).open("xb") as file:
+            with (path := self._snapshot(name, snapshot)).open("xb") as file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
             _sync(self._folder(name))
+            self._stamps[snapshot] = _stamp(path)
 
     def commit(self, name: str, old: LogHead, new: LogHead, patch: bytes | None) -> None:
-        with self._writing(name):
-            if not self._folder(name).exists():
-                self._create(name)
-            with self._connect(self._folder(name)) as log:
-                log.execute("BEGIN IMMEDIATE")
-                if _head(log) != old:
-                    raise Outdated
-                log.execute("UPDATE head SET snapshot = ?, base = ?, version = ?", new)
-                log.execute("DELETE FROM patches WHERE version <= ?", [new.base])
-                if patch is not None:
-                    log.execute("INSERT INTO patches VALUES (?, ?)", [new.version, patch])
-                log.execute("COMMIT")
+        with self._writing(name), self._connect(self._folder(name)) as log:
+            log.execute("BEGIN IMMEDIATE")
+            if _head(log) != old:
+                raise Outdated
+            log.execute("UPDATE head SET snapshot = ?, base = ?, version = ?", new)
+            log.execute("DELETE FROM patches WHERE version <= ?", [new.base])
+            if patch is not None:
+                log.execute("INSERT INTO patches VALUES (?, ?)", [new.version, patch])
+            log.execute("COMMIT")
 
     def discard(self, name: str, snapshot: str) -> None:
         with suppress(OSError, Damaged):  # What is left is swept away at the next start.
             if self._current(name).snapshot != snapshot:
+                self._stamps.pop(snapshot, None)
                 self._snapshot(name, snapshot).unlink()
 
     def sweep(self) -> None:
-        """Removes what a writer left unfinished when it was killed."""
         before = time.time() - _ABANDONED_SECONDS
         found = [*self._path.glob(f"*{_UNFINISHED}"), *self._path.glob(f"*{_CATALOG}/*{_SNAPSHOT}")]
         for path in found:
@@ -135,19 +152,6 @@ class Folder:
                     shutil.rmtree(path)
                 elif path.parent in self._names:
                     self.discard(self._names[path.parent], path.stem)
-
-    def _take_lock(self) -> None:
-        """Takes the writer lock. The kernel releases it when the process ends, even by a crash."""
-        if not self._path.is_dir():
-            self._path.mkdir(parents=True, exist_ok=True)
-            _sync(self._path.parent)
-        self._lock = (self._path / "writer.lock").open("a+b")
-        try:
-            kind = fcntl.LOCK_EX if self._role == "owner" else fcntl.LOCK_SH
-            fcntl.flock(self._lock, kind | fcntl.LOCK_NB)
-        except OSError:
-            self._lock.close()
-            raise
 
     def _folder(self, name: str) -> Path:
         """Returns a catalog's subfolder.
@@ -168,15 +172,12 @@ class Folder:
             return _head(log)
 
     def _read_name(self, folder: Path) -> str:
-        try:
-            with self._reading(folder) as log:
-                if (verdict := log.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                    raise Damaged(f"{_LOG}: {quote(verdict)}")
-                [name] = log.execute("SELECT name FROM head").fetchone() or [None]
-            if type(name) is not str or not folder.stem.endswith(_digest(name)):
-                raise Damaged(f"{_LOG} is that of {quote(name)}")
-        except Damaged as error:
-            raise unreadable(folder.stem.rpartition("-")[0], str(folder), error) from error
+        with self._reading(folder) as log:
+            if (verdict := log.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise Damaged(f"{_LOG}: {quote(verdict)}")
+            [name] = log.execute("SELECT name FROM head").fetchone() or [None]
+        if type(name) is not str or not folder.stem.endswith(_digest(name)):
+            raise Damaged(f"{_LOG} is that of {quote(name)}")
         self._names[folder] = name
         return name
 
@@ -195,6 +196,7 @@ class Folder:
                 if not self._folder(name).exists():  # If it exists, a partner created it first.
                     raise
             _sync(self._path)
+            self._names[self._folder(name)] = name
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -224,7 +226,12 @@ class Folder:
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[None]:
+        self.check()
         try:
+            if not (folder := self._folder(name)).exists():
+                if folder in self._names:
+                    raise Damaged(f"its subfolder {folder.name} is gone")
+                self._create(name)
             yield
         except (OSError, sqlite3.Error, Damaged) as error:
             cause = getattr(error, "strerror", None) or error
@@ -239,6 +246,11 @@ def _head(log: sqlite3.Connection) -> LogHead:
         case [(str() | None as snapshot, int(base), int(version))] if 0 <= base <= version:
             return LogHead(snapshot, base, version)
     raise Damaged(f"{_LOG} has no valid head")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _digest(name: str) -> str:

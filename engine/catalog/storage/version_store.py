@@ -8,21 +8,24 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from operator import call
-from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
-from ...errors import LoadError, StorageError, Unavailable
+from ...errors import HornbeamError, LoadError, StorageError, Unavailable
 from ..build import Builder
 from ..catalog import Catalog
 from ..entries.delta import Delta
-from .base import NOTHING, LogHead, Outdated, Role, Storage
+from .adoption import Adoption, Policy
+from .base import LogHead, OtherRelease, Outdated, Role, Storage
+from .origin import Origin
 from .version import CatalogVersion
+from .watcher import Watcher
 
 if TYPE_CHECKING:
     from .archive import Archive
@@ -32,9 +35,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Runner = Callable[[Callable[[], Any]], Any]
 
-_FOLLOW_SECONDS = 0.5  # between polls for what other processes have written
-_RETRY_SECONDS = 5  # after a failure to follow or to merge
+_RETRY_SECONDS = 5  # after a merge has failed
 _QUICK_MERGE = 50_000  # Up to this many entries merge too quickly for a request to notice.
+_UNUSED = CatalogVersion()
 
 
 class VersionStore:
@@ -43,105 +46,118 @@ class VersionStore:
     Readers take no lock. Without a storage, catalogs are only in memory.
     """
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder, self._stopped = builder, builder.stopped
+    def __init__(self, builder: Builder, adoption: Adoption) -> None:
+        self._builder, self._stopped, self._adoption = builder, builder.stopped, adoption
         self._archive: Archive | None = None
+        self._role: Role = "owner"
+        self._policy = Policy()
+        self._is_in_charge = True  # of the storage, which it is not before or after its release
         self._current: dict[str, CatalogVersion] = {}
         self._changing = threading.Lock()
         self._merger: threading.Thread | None = None
-        self.is_read_only = False
+        self.watcher = Watcher(self._look)
+
+    @property
+    def is_read_only(self) -> bool:
+        return self._role == "follower"
 
     def get(self, name: str) -> Catalog | None:
-        current = self._current.get(name)
-        return current.catalog if current else None
+        return self._current.get(name, _UNUSED).catalog
 
     def catalogs(self) -> dict[str, Catalog]:
-        return {
-            name: current.catalog
-            for name, current in self._current.copy().items()
-            if current.catalog
-        }
+        return {name: each.catalog for name, each in self.current().items() if each.catalog}
 
-    def has_stored(self, name: str) -> bool:
-        """Whether the storage holds a catalog of this name, or a record of its deletion."""
-        return (
-            self._archive is not None and self._current.get(name, CatalogVersion()).head != NOTHING
-        )
+    def current(self) -> dict[str, CatalogVersion]:
+        return self._current.copy()
 
-    # The storage
+    # Beginning and ending
 
-    def open_folder(self, path: str | PathLike[str], role: Role) -> None:
-        from .folder import Folder
-
-        folder = Folder(path, role)
-        self.open(folder, role)
-        if role != "follower":
-            folder.sweep()
-
-    def open(self, storage: Storage, role: Role) -> None:
-        """Loads what is stored. Nothing is written unless all of that can be read."""
-        from .archive import Archive
-
-        self.is_read_only = role == "follower"
+    def open(self, storage: Storage | None, role: Role = "owner", may_move: bool = False) -> None:
+        """Loads what is stored, and the release's files. Nothing is written unless all of that can
+        be read. With `may_move`, catalogs of another release are carried over to this one.
+        """
         try:
-            self._archive = Archive(storage, self._builder)
-            self.refresh()
-            for name, current in self._current.copy().items():
-                if self.has_stored(name) and not (current.is_stored or self.is_read_only):
-                    self._store_again(name, current)
+            self._use(storage, role)
+            names, errors = storage.names() if storage else ([], [])
+            if errors:
+                raise errors[0]
+            found = {name: self._read(name, _UNUSED) for name in names}
+            found = dict.fromkeys(self._adoption.sources, _UNUSED) | found
+            self._install(found, replace(self._policy, may_move=may_move))
         except BaseException:
-            storage.close()
+            self.close()
             raise
-        if role != "owner":
-            threading.Thread(target=self._follow, name="hornbeam-follow", daemon=True).start()
+        if storage:
+            if not self.is_read_only:
+                storage.sweep()
+            self.watcher.start()
 
-    def refresh(self) -> None:
-        """Loads what other processes have written. An unreadable catalog holds up no other."""
-        assert self._archive
-        failure: LoadError | None = None
-        for name in sorted({*self._archive.storage.names(), *self._current.copy()}):
+    def prepare_to_succeed(self, old: "VersionStore", began: Mapping[str, CatalogVersion]) -> None:
+        """Does the slow part of `succeed`, while `old` still takes changes. `began` is what that
+        held when the reload began. Nothing is written.
+        """
+        self._is_in_charge = False
+        self._use(old._archive.storage if old._archive else None, old._role)
+        self._adoption.follow(old._builder.vocabulary, began)
+        for name, found in self._inherit(began).items():
+            new = self._adoption.adopt(name, found, replace(self._policy, may_move=True))
+            _prepare(began.get(name, _UNUSED), new)
+
+    def succeed(self, old: "VersionStore", swap: Callable[[], None]) -> None:
+        """Takes over from the last release, with every change that it has acknowledged. It calls
+        `swap`, and from then on `old` refuses changes.
+        """
+        with old._changing:
+            old._check_running()
+            self._is_in_charge = True
             try:
-                with self._changing:
-                    self._catch_up(name)
-            except LoadError as error:
-                failure = failure or error
-        if failure:
-            raise failure
+                self._install(self._inherit(old.current()), replace(self._policy, may_move=True))
+                swap()
+            except BaseException:
+                self._is_in_charge = False
+                raise
+            old._is_in_charge = False
+        old.watcher.stop()
+        if self._archive:
+            self.watcher.start()
 
     def close(self) -> None:
         self._stopped.set()
+        self.watcher.stop()
         with self._changing:  # A change that is being committed ends first; no other begins.
-            if self._archive:
+            if self._archive and self._is_in_charge:
                 self._archive.storage.close()
+
+    def refresh(self) -> None:
+        """Loads what other processes have written. An unreadable catalog holds up no other."""
+        for error in self._look(skip=()).values():
+            raise error
 
     # Changes
 
-    def preload(self, name: str, catalog: Catalog) -> None:
-        catalog.version = 1
-        catalog.prepare()
-        with self._changing:
-            if not self.has_stored(name):
-                self._current[name] = CatalogVersion(catalog, is_stored=False)
-
     def replace(self, name: str, catalog: Catalog) -> None:
-        def change(old: CatalogVersion) -> None:
-            self._commit(name, old, CatalogVersion(catalog, _starting(snapshot, old.version + 1)))
+        origin = self._adoption.origin(name)
 
-        with self._snapshot(name, catalog) as snapshot:
+        def change(old: CatalogVersion) -> None:
+            head = _starting(snapshot, old.version + 1)
+            self._commit(name, old, CatalogVersion(catalog, head, origin=origin))
+
+        with self._snapshot(name, catalog, origin) as snapshot:
             self._change(name, change)
 
-    def patch(self, name: str, apply: Callable[[], tuple[Catalog, Delta]]) -> Catalog:
-        """Commits the patched catalog that `apply` returns. It may call `apply` several times."""
+    def patch(self, name: str, apply: Callable[[], tuple[Catalog, Delta | None]]) -> Catalog:
+        """Commits the catalog that `apply` returns, which it may call several times. Without a
+        delta, that counts as an upload.
+        """
 
         def change(old: CatalogVersion) -> Catalog:
             (catalog, delta), version = apply(), old.version + 1
-            if old.is_stored:
-                head = old.head._replace(version=version)
-                self._commit(name, old, CatalogVersion(catalog, head, (*old.log, delta)), delta)
+            if delta and self._is_intact(name, old):
+                head, log = old.head._replace(version=version), (*old.log, delta)
+                self._commit(name, old, replace(old, catalog=catalog, head=head, log=log), delta)
             else:
-                catalog = catalog.merged()
-                with self._snapshot(name, catalog) as snapshot:
-                    self._commit(name, old, CatalogVersion(catalog, _starting(snapshot, version)))
+                origin = old.origin if delta else self._adoption.origin(name)
+                catalog = self._store(name, old, catalog, version, origin)
             if self._current[name].needs_merge and not (self._merger and self._merger.is_alive()):
                 self._merger = threading.Thread(
                     target=self._merge_or_wait, args=[name], name="hornbeam-merge", daemon=True
@@ -165,7 +181,7 @@ class VersionStore:
 
     def merge(self, name: str) -> None:
         """Folds a catalog's patches into a new snapshot. Requests and patches go on meanwhile."""
-        start = self._current.get(name, CatalogVersion())
+        start = self._current.get(name, _UNUSED)
         if not start.catalog or not start.log:
             return
         run: Runner = _when_idle if start.catalog.size > _QUICK_MERGE else call
@@ -177,17 +193,17 @@ class VersionStore:
                 later = old.log[len(start.log) :]
                 catalog = merged.patched(Delta.combine(later)) if later else merged
                 head = LogHead(snapshot, start.version, old.version)
-                self._commit(name, old, CatalogVersion(catalog, head, later))
+                self._commit(name, old, replace(old, catalog=catalog, head=head, log=later))
 
-        with self._snapshot(name, merged, run) as snapshot:
+        with self._snapshot(name, merged, start.origin, run) as snapshot:
             self._change(name, change)
 
     def _change(self, name: str, change: Callable[[CatalogVersion], T]) -> T:
         with self._changing:
             while True:
-                self._builder.check_running()
+                self._check_running()
                 with suppress(Outdated):
-                    return change(self._current.get(name, CatalogVersion()))
+                    return change(self._current.get(name, _UNUSED))
                 try:
                     self._catch_up(name)
                 except LoadError as error:
@@ -203,55 +219,138 @@ class VersionStore:
             self._archive.commit(name, old.head, new.head, delta)
         self._current[name] = new
 
+    def _store(
+        self, name: str, old: CatalogVersion, catalog: Catalog, version: int, origin: Origin
+    ) -> Catalog:
+        """Commits a whole catalog in the place of `old`."""
+        with self._snapshot(name, catalog := catalog.merged(), origin) as snapshot:
+            head = _starting(snapshot, version)
+            self._commit(name, old, CatalogVersion(catalog, head, origin=origin))
+        return catalog
+
     @contextmanager
-    def _snapshot(self, name: str, catalog: Catalog, run: Runner = call) -> Iterator[str]:
+    def _snapshot(
+        self, name: str, catalog: Catalog, origin: Origin, run: Runner = call
+    ) -> Iterator[str]:
         """Writes a new snapshot and yields its name. It is removed on exit unless committed."""
         snapshot = uuid4().hex
-        self._builder.check_running()
+        self._check_running()
         try:
             if self._archive:
-                run(partial(self._archive.write, name, snapshot, catalog))
+                run(partial(self._archive.write, name, snapshot, catalog, origin))
             yield snapshot
         finally:
             if self._archive:
                 self._archive.storage.discard(name, snapshot)
 
-    def _catch_up(self, name: str) -> None:
-        assert self._archive
-        old = self._current.get(name, CatalogVersion())
-        if (new := self._archive.catch_up(name, old)) is not old:
-            _prepare(old, new)
-            self._current[name] = new
+    def _is_intact(self, name: str, current: CatalogVersion) -> bool:
+        """Whether the storage holds this version, so that a patch can be appended to its log."""
+        snapshot, archive = current.head.snapshot or "", self._archive
+        return current.is_stored and (not archive or archive.storage.is_intact(name, snapshot))
 
-    def _store_again(self, name: str, current: CatalogVersion) -> None:
-        """Stores a catalog rebuilt for a new tokenizer, to spare the next start that work."""
-        assert current.catalog
-        with self._snapshot(name, current.catalog) as snapshot, self._changing, suppress(Outdated):
-            self._commit(
-                name, current, CatalogVersion(current.catalog, _starting(snapshot, current.version))
-            )
-
-    # Threads
-
-    def _follow(self) -> None:
-        pause = _FOLLOW_SECONDS
-        while not self._stopped.wait(pause):
-            pause = _FOLLOW_SECONDS if self._succeeds(self.refresh, "follow") else _RETRY_SECONDS
+    def _check_running(self) -> None:
+        self._builder.check_running()
+        if not self._is_in_charge:
+            raise Unavailable("A reload has replaced this release.")
 
     def _merge_or_wait(self, name: str) -> None:
-        if not self._succeeds(lambda: self.merge(name), "merge"):
+        try:
+            self.merge(name)
+        except Unavailable:
+            return
+        except Exception as error:
+            message = "Cannot merge the catalog %s, which serves as it was: %s"
+            log.error(message, name, error, exc_info=not isinstance(error, HornbeamError))
             self._stopped.wait(_RETRY_SECONDS)  # No other merge starts while this thread lives.
 
-    def _succeeds(self, work: Callable[[], None], verb: str) -> bool:
-        try:
-            work()
-        except Exception as error:
-            if not self._stopped.is_set():
-                is_expected = isinstance(error, LoadError | StorageError | Unavailable | OSError)
-                message = "Cannot %s the catalogs, which serve as they were: %s"
-                log.error(message, verb, error, exc_info=not is_expected)
-            return False
-        return True
+    # What others have made
+
+    def _use(self, storage: Storage | None, role: Role) -> None:
+        self._policy = Policy(may_write=role != "follower")
+        self._role = role
+        if storage:
+            from .archive import Archive
+
+            self._archive = Archive(storage, self._builder.vocabulary)
+            self._policy = replace(self._policy, where=storage.where)
+
+    def _read(self, name: str, known: CatalogVersion) -> CatalogVersion:
+        return self._archive.read(name, known) if self._archive else known
+
+    def _inherit(self, found: Mapping[str, CatalogVersion]) -> dict[str, CatalogVersion]:
+        """Returns the last release's versions as this one sees them, and as new as is stored."""
+        versions = {name: self._adoption.inherit(each) for name, each in found.items()}
+        versions = dict.fromkeys(self._adoption.sources, _UNUSED) | versions
+        if self._archive and self._role != "owner":
+            for name in {*self._archive.storage.names()[0], *versions}:
+                versions[name] = self._read(name, versions.get(name, _UNUSED))
+        return versions
+
+    def _install(self, found: dict[str, CatalogVersion], policy: Policy) -> None:
+        """Adopts these versions, and stores those that this changes. All are written before any
+        is committed, so that a full disk does not leave the storage between two releases.
+        """
+        self._adoption.check_files()
+        while found:
+            adopted = {name: self._adoption.adopt(name, found[name], policy) for name in found}
+            self._adoption.check_files()
+            with ExitStack() as written:
+                for name, new in adopted.items():
+                    if new.catalog and policy.may_write and new.needs_storing:
+                        catalog = new.catalog.merged()
+                        snapshot = written.enter_context(self._snapshot(name, catalog, new.origin))
+                        head = _starting(snapshot, new.version)
+                        adopted[name] = CatalogVersion(catalog, head, origin=new.origin)
+                for name, new in adopted.items():
+                    try:
+                        if new.head != (old := found.pop(name)).head:
+                            self._commit(name, old, new)
+                    except Outdated:  # A partner came first.
+                        found[name] = self._read(name, _UNUSED)
+                    else:
+                        _prepare(old, new)
+                        self._current[name] = new
+        self._adoption.finish()
+
+    def _look(self, skip: Container[str]) -> dict[str, HornbeamError]:
+        """Compares the storage with what is served. Returns what is amiss, by catalog."""
+        assert self._archive
+        storage, names = self._archive.storage, set(self.current())
+        storage.check()
+        errors: dict[str, HornbeamError] = {}
+        if self._role != "owner":
+            stored, unreadable = storage.names()
+            names, errors = names.union(stored), {error.message: error for error in unreadable}
+        for name in sorted(name for name in names if name not in skip):
+            try:
+                if self._role == "owner":
+                    self._change(name, partial(self._mend, name))
+                else:
+                    with self._changing:
+                        self._catch_up(name)
+            except (LoadError, StorageError) as error:
+                errors[name] = error
+        return errors
+
+    def _mend(self, name: str, current: CatalogVersion) -> None:
+        if current.catalog and current.head.snapshot and not self._is_intact(name, current):
+            self._store(name, current, current.catalog, current.version, current.origin)
+            log.warning("Catalog %s: its snapshot was damaged, and has been stored again", name)
+
+    def _catch_up(self, name: str) -> None:
+        assert self._archive
+        old = self._current.get(name, _UNUSED)
+        if (new := self._archive.read(name, old)) is old:
+            return
+        if new.foreign or new.head.snapshot != old.head.snapshot:
+            try:
+                policy = replace(self._policy, is_loading=False)
+                new = self._adoption.adopt(name, new, policy, serving=old.catalog)
+            except OtherRelease as error:
+                self._archive.refused[name] = new.head.snapshot, error.message
+                raise
+        _prepare(old, new)
+        self._current[name] = new
 
 
 def _when_idle(work: Callable[[], T]) -> T:

@@ -239,7 +239,7 @@ def test_a_catalog_dir_of_another_release_stops_the_start(tmp_path, out):
     Engine(str(FORMAT_1 / "folder"), options).close()
     np.save(tmp_path / "new.npy", CODES[::-1])
     pack(save("GRID", tmp_path), out, "--ids", tmp_path / "new.npy")
-    with pytest.raises(HornbeamError, match="belongs to another model"):
+    with pytest.raises(HornbeamError, match="belongs to another release"):
         Engine(str(out), options)
 
 

@@ -1,11 +1,13 @@
 """What a live catalog should be, as a list of dictionaries and plain Python over it."""
 
 import operator
+from types import SimpleNamespace
 
 from hypothesis import strategies as st
 
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.options import Options
+from hornbeam.engine.tokenizer.vocabulary import Vocabulary
 
 VALUES = {
     "colour": st.sampled_from(["red", "green", "", "röd"]),
@@ -117,5 +119,19 @@ def read_all(catalogs, name, limit=1000):
     return entries
 
 
+def of_release(sources, model="model", vocabulary=None):
+    """The catalogs of a release that has no real model. They are not open yet."""
+    release = SimpleNamespace(model_digest=model, sources=sources, check_unchanged=lambda: None)
+    return Catalogs(vocabulary or Vocabulary(None, 99, False), 1 << 30, release=release)
+
+
+def open_release(sources, model="model", vocabulary=None, **options):
+    catalogs = of_release(sources, model, vocabulary)
+    catalogs.open(Options(**options))
+    return catalogs
+
+
 def open_folder(vocabulary, folder, read_only=False):
-    return Catalogs.open(vocabulary, Options(catalog_dir=folder, catalog_dir_read_only=read_only))
+    catalogs = Catalogs(vocabulary, 1 << 30)
+    catalogs.open(Options(catalog_dir=folder, catalog_dir_read_only=read_only))
+    return catalogs

@@ -5,9 +5,11 @@ import json
 import pandas as pd
 import pytest
 
+from hornbeam.engine.catalog.storage.sources import CatalogSource
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.errors import HornbeamError, LoadError
 from hornbeam.engine.tokenizer.vocabulary import Vocabulary
+from tests.engine.catalog.model import open_release
 
 ENTRIES = [
     {"id": 1, "token_ids": [1], "attributes": {"price": 1, "brand": "a"}},
@@ -26,8 +28,17 @@ KIM = {"price": 9.5, "title": "Kim", "text": "new"}
 @pytest.fixture
 def catalogs():
     catalogs = Catalogs(Vocabulary(None, 9, False), 1 << 20)
-    catalogs.preload("a", ENTRIES)
+    catalogs.put("a", ENTRIES)
     return catalogs
+
+
+@pytest.fixture
+def join(file):
+    def join(path):
+        source = CatalogSource("a", file("entries.json", json.dumps(ENTRIES)), path)
+        return open_release([source])
+
+    return join
 
 
 @pytest.fixture
@@ -61,8 +72,9 @@ def attributes(catalogs):
         ),
     ],
 )
-def test_attributes_are_joined_by_id(catalogs, file, name, content):
-    assert catalogs.preload_attributes("a", file(name, content)) == (1, ["8"])
+def test_attributes_are_joined_by_id(join, file, name, content, caplog):
+    catalogs = join(path := file(name, content))
+    assert f"1 rows of {path} have unknown ids and were passed over, such as '8'" in caplog.text
     assert attributes(catalogs) == [{"brand": "a", "title": "Emma"}, KIM, KIM, {"price": 3}]
     assert catalogs.describe("a").version == 1
 
@@ -80,9 +92,9 @@ def test_attributes_are_joined_by_id(catalogs, file, name, content):
         ("a.jsonl", '{"id": 1, "n": 1}\n{"n": 2}', "line 2: it has no id"),
     ],
 )
-def test_a_bad_file_of_attributes_is_refused_with_its_cause(catalogs, file, name, content, words):
+def test_a_bad_file_of_attributes_is_refused_with_its_cause(join, file, name, content, words):
     with pytest.raises(LoadError, match=words):
-        catalogs.preload_attributes("a", file(name, content))
+        join(file(name, content))
 
 
 def test_put_takes_a_path(catalogs, file):

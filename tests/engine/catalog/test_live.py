@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from hypothesis.stateful import run_state_machine_as_test as run
 
 from hornbeam.engine.errors import InvalidRequest, NoLegalOutput
+from hornbeam.engine.options import Options
 from hornbeam.engine.search.rank import ranking
 from tests.engine.catalog import model
 from tests.engine.processors.brute_force import PROMPT
@@ -52,7 +53,7 @@ class LiveCatalog(RuleBasedStateMachine):
     def start(self):
         self.rig = Rig(self.checkpoint, cache_tokens=256)
         self.catalogs = self.rig.catalogs
-        self.catalogs.versions.open_folder(self.folder, "owner")
+        self.catalogs.open(Options(catalog_dir=self.folder))
 
     def teardown(self):
         self.catalogs.close()
@@ -70,7 +71,11 @@ class LiveCatalog(RuleBasedStateMachine):
 
     @rule(entries=st.lists(ENTRIES, min_size=2, max_size=12))
     def put(self, entries):
-        self.create(entries)
+        info = self.catalogs.put("items", entries)
+        if not any(model.tidy(entry).get("attributes") for entry in entries):
+            old = {str(entry["id"]): entry.get("attributes", {}) for entry in self.entries[::-1]}
+            entries = [entry | {"attributes": old.get(str(entry["id"]), {})} for entry in entries]
+        self.changed(info, entries)
 
     @rule(upsert=st.lists(ENTRIES, max_size=4), delete=st.sets(IDS, max_size=3), data=st.data())
     def patch(self, upsert, delete, data):

@@ -11,10 +11,12 @@ import pytest
 
 from hornbeam.engine.catalog.build import Builder
 from hornbeam.engine.catalog.catalog import Catalog
+from hornbeam.engine.catalog.storage import watcher
 from hornbeam.engine.catalog.storage.encoding import TokenizerFingerprint, read_snapshot
 from hornbeam.engine.catalog.storage.folder import Folder
 from hornbeam.engine.catalog.store import Catalogs
 from hornbeam.engine.errors import InvalidRequest, LoadError, ReadOnly, StorageError
+from hornbeam.engine.options import Options
 from hornbeam.engine.tokenizer.vocabulary import Vocabulary
 from tests.engine.catalog import model
 from tests.engine.catalog.model import read_all
@@ -260,7 +262,7 @@ def test_a_long_log_is_merged_by_itself(stored, start):
 def test_partners_lose_none_of_each_others_patches(stored, vocabulary, start, tmp_path):
     def patch(first):
         with closing(Catalogs(vocabulary, 1 << 30)) as catalogs:
-            catalogs.versions.open_folder(tmp_path, "partner")
+            catalogs.open(Options(catalog_dir=tmp_path), "partner")
             versions = [catalogs.patch("items", {first + n: "a"}).version for n in range(10)]
             catalogs.versions.merge("items")
             with pytest.raises(LoadError, match="Another server writes"):
@@ -294,9 +296,89 @@ def test_what_a_killed_writer_left_is_swept_away(stored, start, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_preloaded_catalog_is_stored_by_its_first_patch(start):
-    with closing(start()) as catalogs:
-        catalogs.preload("items", ITEMS)
-        assert start(read_only=True).list() == []
-        assert catalogs.patch("items", *PATCH).version == 2
-    assert read_all(start(), "items") == PATCHED
+@pytest.fixture
+def mounted(vocabulary, tmp_path):
+    """A writer and a follower of a folder that can be taken away."""
+    folder = tmp_path / "mount"
+    with closing(model.open_folder(vocabulary, folder)) as writer:
+        writer.put("items", ITEMS)
+        writer.patch("items", *PATCH)
+        with closing(model.open_folder(vocabulary, folder, read_only=True)) as follower:
+            yield folder, writer, follower
+
+
+@pytest.mark.parametrize("leaves_a_folder", [True, False])
+@pytest.mark.parametrize("put_back", [Path.rename, shutil.copytree])
+def test_a_lost_mount_drops_nothing_and_takes_no_change_until_it_is_back(
+    mounted, vocabulary, leaves_a_folder, put_back
+):
+    folder, writer, follower = mounted
+    away = folder.rename(folder.with_name("away"))
+    if leaves_a_folder:
+        folder.mkdir()
+    for change, name in (writer.put, "items"), (writer.put, "new"), (writer.patch, "items"):
+        with pytest.raises(StorageError, match="mount is lost"):
+            change(name, ["a"])
+    with pytest.raises(StorageError):
+        writer.delete("items")
+    with pytest.raises((LoadError, OSError)):
+        follower.versions.refresh()
+    assert read_all(writer, "items") == read_all(follower, "items") == PATCHED
+    if leaves_a_folder:
+        with pytest.raises(LoadError, match="Another server writes"):
+            model.open_folder(vocabulary, folder)
+        folder.rmdir()  # Nothing has been written to it.
+
+    put_back(away, folder)
+    assert writer.patch("items", delete=[5]).version == 3
+    follower.versions.refresh()
+    assert read_all(follower, "items") == PATCHED[:-1]
+
+
+def test_staleness_grows_only_while_something_is_amiss(mounted, monkeypatch):
+    folder, *servers = mounted
+    monkeypatch.setattr(watcher, "_SECONDS", 0.01)
+    away = folder.rename(folder.with_name("away"))
+    folder.mkdir()
+    wait_for(lambda: min(each.versions.watcher.stale_seconds for each in servers) > 1)
+    away.replace(folder)
+    wait_for(lambda: max(each.versions.watcher.stale_seconds for each in servers) < 1)
+
+
+def test_a_lost_subfolder_holds_up_no_other_catalog(mounted):
+    folder, writer, follower = mounted
+    shutil.rmtree(next(folder.glob("items-*")))
+    with pytest.raises(StorageError, match="is gone"):
+        writer.put("items", ["a"])
+    writer.put("more", ["b"])
+    with pytest.raises(LoadError, match=r"'items' was at version 2, and .* has lost that"):
+        follower.versions.refresh()
+    assert (read_all(follower, "items"), read_all(follower, "more")) == (PATCHED, [{"text": "b"}])
+
+
+def test_a_stray_subfolder_is_passed_over(mounted, vocabulary):
+    folder, writer, follower = mounted
+    (stray := folder / "a-0123456789abcdef.catalog").mkdir()
+    writer.patch("items", delete=[5])
+    follower.versions.refresh()
+    model.open_folder(vocabulary, folder, read_only=True).close()
+    (stray / "log.sqlite").write_text("no database")
+    writer.patch("items", delete=[1])
+    with pytest.raises(LoadError, match="catalog 'a' cannot be read"):
+        follower.versions.refresh()
+    assert read_all(follower, "items") == ITEMS[1:3]
+
+
+@pytest.mark.parametrize("patches", [True, False])
+@pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: bytes(len(data))])
+def test_a_snapshot_that_is_spoilt_under_its_writer_is_stored_again(stored, start, spoil, patches):
+    writer, old = start(), snapshot(stored)
+    with old.open("r+b") as file:
+        data = spoil(old.read_bytes())
+        file.write(data)
+        file.truncate()
+    assert read_all(writer, "items") == PATCHED
+    if patches:
+        writer.patch("items", delete=[5])
+    wait_for(lambda: not old.exists())
+    assert read_all(start(read_only=True), "items") == PATCHED[: -1 if patches else None]
