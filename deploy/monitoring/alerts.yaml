@@ -4,7 +4,7 @@ groups:
     rules:
       - alert: HornbeamDown
         # The engine's gauges appear once its model has loaded.
-        expr: absent(hornbeam_cache_tokens{job="hornbeam"})
+        expr: absent(hornbeam_cache_tokens{job="hornbeam",pod!~"hornbeam-writer-.*"})
         for: 2m
         labels:
           severity: critical
@@ -20,6 +20,22 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has running requests but finishes no step."
           description: A plugin or the device hangs. Restart the replica.
+
+      - alert: HornbeamStaleCatalogs
+        expr: hornbeam_catalog_stale_seconds > 600
+        labels:
+          severity: critical
+        annotations:
+          summary: "The catalogs of {{ $labels.instance }} do not match their folder."
+          description: The mount is lost, a catalog is damaged, or it waits for a reload. See its log.
+
+      - alert: HornbeamReloadFailed
+        expr: increase(hornbeam_failed_reloads_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has refused a new release, and serves the old one."
+          description: Its log has the reason.
 
       - alert: HornbeamFailingRequests
         # By code, not by status: a stream that fails has already sent its 200.

@@ -97,7 +97,8 @@ class Model:
     def _allocate(self) -> None:
         cache = allocate_cache(self._eager, self.cache_tokens, self.info)
         # Kept between steps: faulting in fresh pages would cost a CPU half as much as the head.
-        self._logits = torch.empty(self.piece_rows, self.info.vocab_size, device=self.device)
+        shape = self.piece_rows, self.info.vocab_size
+        self._logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         self.runner, self.cache = self._capture(cache), cache
 
 

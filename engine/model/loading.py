@@ -89,10 +89,9 @@ def _load_checkpoint(name: str, options: Options, tokenizer: Any | None) -> Mode
         if tokenizer is None and not is_recommender_folder(name):
             log.warning("%s has no tokenizer: prompts and entries must be token ids", name)
         drop_towers(network)
-        _copy_what_stays(network)
         place = Path(name).resolve() if Path(name).is_dir() else str(name)
         origin = Origin(partial(_read_again, place, options.adapter, dtype))
-        model = _prepare(name, network.to(device), tokenizer, options, origin)
+        model = _prepare(name, _unmapped(network.to(device)), tokenizer, options, origin)
         model.files = checkpoint.files()
         return model
 
@@ -121,15 +120,12 @@ def _load_module(module: nn.Module, options: Options, tokenizer: Any | None) -> 
         return _prepare(name, network, tokenizer, options, origin)
 
 
-def _copy_what_stays(network: Any) -> None:
-    """Copies the weights that are not repacked out of the memory-mapped checkpoint.
-
-    Otherwise a norm's few bytes would keep the file mapped, beside the repacked weights.
-    """
-    for module in network.modules():
-        for weight in module.parameters(recurse=False):
-            if weight.ndim < 2 or isinstance(module, nn.Embedding):
-                weight.data = weight.data.clone()
+def _unmapped(network: Any) -> Any:
+    """Copies the weights out of the mapped checkpoint, which the next release may overwrite."""
+    for tensor in *network.parameters(), *network.buffers():
+        if not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
+    return network
 
 
 def _prepare(

@@ -8,6 +8,8 @@ tests:
     input_series:
       - {series: 'hornbeam_cache_tokens{job="hornbeam"}', values: 4096x20}
       - {series: hornbeam_requests_running, values: 8x20}
+      - {series: hornbeam_catalog_stale_seconds, values: 0.3x5 60+60x8 0.3x5} # a rollout
+      - {series: hornbeam_failed_reloads_total, values: 2x20}
       - {series: hornbeam_forward_passes_total, values: 0+900x20}
       - {series: 'hornbeam_responses_total{status="200"}', values: 0+100x20}
       - {series: 'hornbeam_errors_total{code="invalid_request"}', values: 0+30x20}
@@ -37,6 +39,7 @@ tests:
     input_series:
       - {series: 'hornbeam_cache_tokens{job="hornbeam",instance="a"}', values: 4096x4 stale}
       - {series: 'hornbeam_cache_tokens{job="hornbeam",instance="b"}', values: 4096x9 stale}
+      - {series: 'hornbeam_cache_tokens{job="hornbeam",pod="hornbeam-writer-1"}', values: 4096x20}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 9m, exp_samples: []}
       - expr: &firing count by (alertname) (ALERTS{alertstate="firing"})
@@ -58,6 +61,19 @@ tests:
             exp_annotations:
               summary: b has running requests but finishes no step.
               description: A plugin or the device hangs. Restart the replica.
+
+  - name: A follower refuses the new release, and so falls behind
+    interval: 1m
+    input_series:
+      - {series: 'hornbeam_cache_tokens{job="hornbeam"}', values: 4096x20}
+      - {series: hornbeam_catalog_stale_seconds, values: 0.3x2 60+60x18}
+      - {series: hornbeam_failed_reloads_total, values: 0x2 1x18}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="HornbeamStaleCatalogs"}', value: 1}
+          - {labels: '{alertname="HornbeamReloadFailed"}', value: 1}
 
   - name: An overloaded replica
     interval: 1m

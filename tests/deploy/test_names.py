@@ -58,6 +58,13 @@ def test_every_variable_is_a_setting():
     assert {"API_KEY", "HOST"} <= named <= {name.upper() for name in Settings.model_fields}
 
 
+def test_the_pod_monitor_selects_every_deployments_pods():
+    folder = ROOT / "deploy/kubernetes"
+    monitor = yaml.safe_load((folder / "monitoring/pod-monitor.yaml").read_text())
+    [selected] = monitor["spec"]["selector"]["matchExpressions"]
+    assert find(rf"{selected['key']}: ([\w-]+)", *folder.rglob("*.yaml")) == set(selected["values"])
+
+
 def test_kubernetes_waits_for_the_drain_before_it_kills():
     base = ROOT / "deploy/kubernetes/base"
     pod = yaml.safe_load((base / "deployment.yaml").read_text())["spec"]["template"]["spec"]

@@ -12,3 +12,5 @@ spec:
             - name: HORNBEAM_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: hornbeam, key: HORNBEAM_ADMIN_KEY}
+            # A release comes as a rollout, and the new pod carries the patches over to it.
+            - {name: HORNBEAM_RELOAD_AT_START, value: "true"}

@@ -4,13 +4,14 @@ kind: PodMonitor
 metadata:
   name: hornbeam
 spec:
-  jobLabel: app.kubernetes.io/name
   selector:
-    matchLabels:
-      app.kubernetes.io/name: hornbeam
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [hornbeam, hornbeam-writer]}
   podMetricsEndpoints:
     - port: http
       interval: 15s
+      relabelings:
+        - {targetLabel: job, replacement: hornbeam}
       authorization:
         credentials:
           name: hornbeam

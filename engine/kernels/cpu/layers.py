@@ -59,7 +59,7 @@ class CpuKernels:
         self, qkv: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, rotary: Rotary | None
     ) -> Tensor:
         tokens, heads, dim = qkv.shape
-        queries = torch.empty(tokens, heads - 2 * cache.shape[1], dim)
+        queries = torch.empty(tokens, heads - 2 * cache.shape[1], dim, dtype=torch.float32)
         if (kind := (rotary, heads * dim, queries.shape[1] * dim)) not in self._stores:
             instruction = store_instruction(*kind) | Fields(source=HIDDEN)
             self._stores[kind] = Executable([instruction], self._space)

@@ -53,7 +53,7 @@ class CompiledProgram:
         self, x: Tensor, cache: Sequence[Tensor], inputs: Inputs, cross: Inputs | None = None
     ) -> Tensor:
         space, rows, kept_rows = self._space, x.shape[0], inputs.keep.shape[0] * self._keeps
-        kept = torch.empty(kept_rows, x.shape[1])
+        kept = torch.empty(kept_rows, x.shape[1], dtype=torch.float32)
         buffers: dict[int, Tensor | Array] = {
             HIDDEN: x,
             HEADS: space.scratch("heads", rows, self._query_width),

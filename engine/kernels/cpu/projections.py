@@ -32,7 +32,8 @@ class PanelLinear:
         activation = {None: PLAIN, "relu": RELU, "swiglu": SWIGLU}[weights.activation]
         self._space, self._halves = space, 2 if activation == SWIGLU else 1
         self.width, self.depth = len(weights.weight) // self._halves, weights.weight.shape[1]
-        self._affine = torch.zeros(-(-self.width * self._halves // PANEL), 2, PANEL)
+        panels = -(-self.width * self._halves // PANEL)
+        self._affine = torch.zeros(panels, 2, PANEL, dtype=torch.float32)
         self._affine[:, 0] = 1
         self._panels: Panels | None = None
         # The panels' address, and whether they are narrow. Programs look here at every call.
@@ -75,7 +76,9 @@ class PanelLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is None:
-            return self._run(self._writes, x, torch.empty(x.shape[0], self.width))
+            return self._run(
+                self._writes, x, torch.empty(x.shape[0], self.width, dtype=torch.float32)
+            )
         return self._run(self._adds, x, residual)
 
     def head(self, x: Tensor, out: Tensor, columns: Ints | None = None) -> None:

@@ -189,6 +189,7 @@ def test_a_closed_engine_lets_go_of_the_module(tiny):
 def test_a_forked_process_is_told_that_it_has_no_engine(engine, new, monkeypatch):
     monkeypatch.setattr(engine._thread, "_process", 0)
     for call in lambda: logprobs(engine), lambda: engine.update_weights(new):
+        assert "forked" in engine.check_health(60)
         with pytest.raises(Unavailable, match="forked"):
             call()
 
