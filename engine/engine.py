@@ -19,10 +19,10 @@ from .frontend.baselines import Baselines
 from .frontend.blocking import wait_for
 from .frontend.budget import Lease
 from .frontend.calls import call_for_each, checked_params, checked_setup, plain_prompt
-from .frontend.cost import cost_of
 from .frontend.job import GenerationJob, Job, job_for
 from .frontend.thread import EngineThread
 from .inputs.builder import Resources
+from .inputs.cost import cost_of
 from .inputs.defaults import with_defaults
 from .inputs.intake import Intake
 from .options import Options
@@ -144,6 +144,7 @@ class Engine:
         lazy: bool = False,
         tenant: str = "",
         apart: bool = False,
+        held: list[Lease] | None = None,
     ) -> list[GenerationJob]: ...
 
     @overload
@@ -155,6 +156,7 @@ class Engine:
         *,
         tenant: str = "",
         apart: bool = False,
+        held: list[Lease] | None = None,
     ) -> list[Job[RankResult]]: ...
 
     async def submit_all(
@@ -165,34 +167,39 @@ class Engine:
         lazy: bool = False,
         tenant: str = "",
         apart: bool = False,
+        held: list[Lease] | None = None,
     ) -> list[Any]:
         """Queues a job for each prompt, or none at all. Every request enters here.
 
         Timings count from `arrived`, by the monotonic clock. Only requests of the same `tenant`
         share cached prompts. `lazy` is as in `report_on`. The limits on a response's size apply
-        to all the prompts together, unless they are answered `apart`.
+        to all the prompts together, unless they are answered `apart`. Their memory counts until
+        their searches end, or else until the caller releases what is added to `held`.
         """
         arrived = arrived or time.monotonic()
         if self._recommender:
             params = with_defaults(params, prompts, self._recommender)
         prepare = partial(self._intake.prepare, prompts, params, tenant, apart)
-        cost = cost_of(prompts, params, self.vocabulary, self.catalogs, self._intake.histories)
+        is_quick = partial(self._intake.histories.is_quick, params=params, catalogs=self.catalogs)
+        cost = cost_of(prompts, params, self.vocabulary, is_quick)
         finish = None
         if isinstance(params, RankParams) and params.baseline:
             finish = partial(self._baselines.attach, params, tenant)
         while True:
             version = self._baselines.version
-            requests, lease = await self.admission.prepare(prepare, cost, len(prompts), finish)
+            requests, leases = await self.admission.prepare(prepare, cost, len(prompts), finish)
             jobs = [self._job(request, lazy) for request in requests]
             with self._queuing:
                 if not finish or version == self._baselines.version:
-                    if lease:
-                        _release_after(jobs, lease)
+                    if held is not None:
+                        held += leases
+                    elif leases:
+                        _release_after(jobs, leases)
                     for request, job in zip(requests, jobs, strict=True):
                         request.submitted = arrived
                         self._thread.enqueue(request, job)
                     return jobs
-            if lease:  # The weights changed under its baseline, so it begins again.
+            for lease in leases:  # The weights changed under its baseline, so it begins again.
                 lease.release()
 
     def update_weights(self, weights: nn.Module | Mapping[str, Tensor]) -> None:
@@ -266,12 +273,12 @@ class Engine:
         return max(0, jobs - self._thread.core.scheduler.stats.requests_running)
 
 
-def _release_after(jobs: Sequence[Job[Any]], lease: Lease) -> None:
+def _release_after(jobs: Sequence[Job[Any]], leases: Sequence[Lease]) -> None:
     running = set(range(len(jobs)))
 
     def end(number: int) -> None:
         running.discard(number)
-        if not running:
+        for lease in () if running else leases:
             lease.release()
 
     for number, job in enumerate(jobs):

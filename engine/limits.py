@@ -27,6 +27,7 @@ GRAMMAR_SECONDS = 0.5  # CPU time to compile one grammar
 FORCED_BYTES = 16 * 1024  # consecutive bytes that a grammar or `force_prefix` may force
 RESPONSE_VALUES = 4_000_000  # tokens and log-probabilities that a response may come to hold
 TRACE_NODES = 100_000
+RESPONSE_ENTRY_BYTES = 256 << 20  # memory for the ids and attributes that a response may name
 CANDIDATES = 4_000_000  # beam candidates that one step may have to rank
 LENGTH_PENALTY = 32
 PREDICTION_CHARACTERS = 64  # characters of a `prediction` that are read per output token
@@ -50,6 +51,9 @@ PAGE_ENTRIES = 10_000
 
 # These are shared by all requests. A request that finds no room waits its turn.
 GRAMMAR_COMPILERS = 2  # child processes
-TABLE_BYTES = 256 << 20  # memory for the large tables of `stop`, `require` and `baseline`
+TABLE_BYTES = 256 << 20  # for the large tables of `stop`, `require`, `boost` and `max_per`
+SEARCH_BYTES = 512 << 20  # memory for large searches and their responses
+# Up to so many characters to read or values to write take about 50 ms, and wait behind no more.
+LIGHT_WORK = 1 << 16
 
-BASELINE_BYTES = 64 << 20  # of the baselines that are kept for later requests
+BASELINE_BYTES = 64 << 20  # of the baselines that are kept, and as much for those being computed

@@ -15,7 +15,6 @@ from ..wire.generate import (
     progress_json,
     progress_size,
     response_json,
-    response_size,
 )
 from .jobs import Jobs
 from .transport import DONE, CurrentService, JsonRoute, as_events, event_response, json_response
@@ -34,10 +33,8 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     if body.stream:
         return event_response(_events(jobs, model, params))
     [result] = await jobs.results()
-    return await json_response(
-        lambda: response_json(model, jobs.model_version, params, result),
-        response_size(params, [result]),
-    )
+    response = partial(response_json, model, jobs.model_version, params, result)
+    return await json_response(response, jobs.size_of([result]))
 
 
 @router.get("/processors")
@@ -50,7 +47,7 @@ async def _events(jobs: Jobs, model: str, params: Params) -> AsyncIterator[bytes
     async for _, update in jobs.events():
         if isinstance(update, Result):
             values: Iterable[object] = [response_json(model, jobs.model_version, params, update)]
-            size = response_size(params, [update])
+            size = jobs.size_of([update])
         else:
             values = map(partial(progress_json, params), update)
             size = progress_size(params, update)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from fastapi import Request
 
 from ...engine.errors import InvalidRequest, Unavailable
+from ...engine.frontend.budget import Lease
 from ...engine.params import AnyPrompt, Params, RankParams
 from ...engine.results import Progress, RankResult, Result
 from ..bodies import Arrival
 from ..middleware.keys import tenant_of
 from ..service import Service
+from ..wire.generate import response_size
 
 if TYPE_CHECKING:
     from ...engine.frontend.job import GenerationJob
@@ -33,6 +35,8 @@ class Jobs:
         self._arrived, self._tenant = arrival.time, tenant_of(request.scope)
         self._jobs: list[GenerationJob] = []
         self._timed_out = False
+        self._held: list[Lease] = []  # Their memory counts until the response has been sent.
+        self.entry_values = 0  # the most that ids and attributes add to the response's size
         # A timer, not a scope: it frees the work even while a slow reader holds up the stream.
         seconds, loop = service.time_left(arrival.time), asyncio.get_running_loop()
         self._timer = None if seconds is None else loop.call_later(seconds, self._time_out)
@@ -56,8 +60,9 @@ class Jobs:
             raise InvalidRequest(f"The queue holds {room} prompts (--max-queue).", "prompt")
         async with self.service.time_limit(self._arrived):
             self._jobs = await self.engine.submit_all(
-                prompts, params, self._arrived, lazy=True, tenant=self._tenant
+                prompts, params, self._arrived, lazy=True, tenant=self._tenant, held=self._held
             )
+        self.entry_values = sum(job.entry_values for job in self._jobs)
         if self._timed_out:  # The timer has found no jobs to cancel.
             raise self.service.timed_out()
 
@@ -65,8 +70,9 @@ class Jobs:
         """A ranking has no stream, so it ends with this call, however that ends."""
         async with self.service.time_limit(self._arrived):
             [job] = await self.engine.submit_all(
-                [prompt], params, self._arrived, tenant=self._tenant
+                [prompt], params, self._arrived, tenant=self._tenant, held=self._held
             )
+            self.entry_values = job.entry_values
             result = await job.result()
         self._metrics.observe_ranking(result)
         return result
@@ -88,11 +94,17 @@ class Jobs:
                     self._metrics.observe(self.params, event.timing)
                 yield prompt, event
 
+    def size_of(self, results: Sequence[Result]) -> int:
+        """Estimates how many JSON values the response to these results holds."""
+        return response_size(self.params, results) + self.entry_values
+
     def cancel(self) -> None:
         if self._timer:
             self._timer.cancel()
         for job in self._jobs:
             job.cancel()
+        for lease in self._held:
+            lease.release()
 
     def _interval(self) -> float:
         """Updates take the GIL from the engine, so a busy server sends each stream fewer."""

@@ -13,7 +13,7 @@ from ...engine.results import Result, TokenLogprob
 from ...engine.tokenizer.tools import ToolSupport
 from ..wire.body import ERROR_EVENT, Json, event
 from ..wire.choices import ChatChoices, Choices, CompletionChoices, Echo
-from ..wire.generate import progress_size, response_size
+from ..wire.generate import progress_size
 from ..wire.openai import ChatRequest, CompletionRequest, Translation
 from ..wire.response_writer import ResponseWriter
 from ..wire.responses import ResponsesRequest
@@ -69,7 +69,7 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
         request.scope[ERROR_EVENT] = writer.error
         return event_response(_response_events(jobs, writer, echo_size))
     [result] = await jobs.results()
-    size = response_size(asked.params, [result]) + echo_size
+    size = jobs.size_of([result]) + echo_size
     return await json_response(partial(writer.response, result), size)
 
 
@@ -132,7 +132,7 @@ async def _answer(jobs: Jobs, prompts: Sequence[Prompt], choices: Choices) -> Re
         choices.echo_size += 4 * choices.request.n * jobs.prompt_tokens
     if not choices.request.stream:
         results = await jobs.results()
-        size = response_size(choices.params, results) + choices.echo_size
+        size = jobs.size_of(results) + choices.echo_size
         return await json_response(lambda: choices.response(results), size)
     if choices.request.counts_as_it_streams:
         choices.prompt_tokens = jobs.prompt_tokens
@@ -144,7 +144,7 @@ async def _events(jobs: Jobs, choices: Choices, several: bool) -> AsyncIterator[
     async for prompt, update in jobs.events():
         if isinstance(update, Result):
             usages.append(update.usage)
-            chunks, size = choices.endings(prompt, update, several), response_size(params, [update])
+            chunks, size = choices.endings(prompt, update, several), jobs.size_of([update])
         else:
             chunks = filter(None, map(partial(choices.progress, prompt), update))
             size = progress_size(params, update)
@@ -164,7 +164,7 @@ async def _response_events(
         yield piece
     async for _, update in jobs.events():
         if isinstance(update, Result):
-            events, size = writer.ending(update), response_size(writer.params, [update]) + echo_size
+            events, size = writer.ending(update), jobs.size_of([update]) + echo_size
         else:
             events, size = writer.progress(update), progress_size(writer.params, update)
         async for piece in as_events(events, size):

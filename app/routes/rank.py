@@ -18,4 +18,4 @@ async def rank(body: RankRequest, request: Request) -> Response:
     model = jobs.service.model_name(body.model)
     result = await jobs.rank(*body.translate())
     response = partial(ranking_json, model, jobs.model_version, result)
-    return await json_response(response, ranking_size(result))
+    return await json_response(response, ranking_size(result) + jobs.entry_values)

@@ -100,14 +100,13 @@ def response_json(model: str, version: str, params: Params, result: Result) -> G
 
 
 def response_size(params: Params, results: Iterable[Result]) -> int:
-    """Estimates how many JSON values the response to these results holds."""
+    """Estimates how many JSON values the response holds, beside its ids and attributes."""
     size = 0
     for result in results:
         size += len(result.prompt_logprobs or ()) * _values_per_token(params.prompt_logprobs)
         size += result.usage.completion_tokens * _values_per_token(params.logprobs)
         size += sum(6 * (len(s.kept) + len(s.finished) + len(s.pruned)) for s in result.trace or ())
-        for output in result.outputs:
-            size += 5 + len(output.entries or ()) + 2 * len(output.attributes or ())
+        size += 5 * len(result.outputs)
     return size
 
 

@@ -142,8 +142,8 @@ def ranking_json(model: str, version: str, result: RankResult) -> RankResponse:
 
 
 def ranking_size(result: RankResult) -> int:
-    """Estimates how many JSON values the response holds."""
-    return sum(5 + len(r.token_ids) + 2 * len(r.attributes or ()) for r in result.results)
+    """Estimates how many JSON values the response holds, beside its ids and attributes."""
+    return sum(5 + len(ranked.token_ids) for ranked in result.results)
 
 
 def _ranked_json(ranked: Ranked) -> RankedEntry:

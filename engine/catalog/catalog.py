@@ -12,6 +12,7 @@ from .. import limits
 from ..arrays import NONE, Bools, Ints
 from ..errors import InvalidEntry, InvalidRequest, quote
 from ..jit.records import Struct
+from ..meter import charge
 from ..plain import plain, whole
 from ..results import Attributes, Entry
 from ..tokenizer.vocabulary import Prefix, Vocabulary
@@ -30,6 +31,8 @@ from .index.trie import Trie
 if TYPE_CHECKING:
     from .entries.attributes import Columns
 
+_MOST_COMPARED = 10_000  # entries of a patch. A larger one counts as changing every attribute.
+_ALIAS_WORK = 64  # For each entry, finding aliases takes as long as reading so many bytes.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -89,9 +92,9 @@ class Catalog:
         return [entry["text"] for entry in self.objects(self.entries.after(NONE, self.size))]
 
     def prepare(self) -> None:
-        """Fills the caches that a request on the event loop may read: the id index and kind."""
+        """Fills the caches that a request on the event loop may read."""
         self.entries.find({b""})
-        _ = self.holds_only_ids
+        _ = self.holds_only_ids, self.entries.most_bytes(1)
 
     # Searching
 
@@ -119,6 +122,7 @@ class Catalog:
     def prepare_to_rank(self) -> None:
         """Finds the aliases. This waits for the first ranking, since nothing else needs them."""
         if not self._aliases:
+            charge(_ALIAS_WORK * self.size)
             names = self.entries.shared_names()
             self._aliases = {
                 trie: None if names is None else find_aliases(trie, names)
@@ -219,8 +223,12 @@ class Catalog:
 
         tries = {p: change(trie, delta.written.tokens[p]) for p, trie in self.tries.items()}
         catalog = Catalog(self._vocabulary, entries, tries, delta.written.skipped)
+        changed = None
         if tries == self.tries:  # Only attributes have changed.
             catalog._aliases = self._aliases
+            if self._scans and len(added) <= _MOST_COMPARED:
+                changed = _changed_attributes(self.entries, entries, added)
+        catalog._inherit_scans(self, changed)
         return catalog
 
     def joined(self, names: Sequence[bytes], columns: "Columns") -> tuple["Catalog", Ints]:
@@ -254,7 +262,13 @@ class Catalog:
         tries = {prefix: renumber(trie) for prefix, trie in self.tries.items()}
         catalog = Catalog(self._vocabulary, entries, tries, self.skipped)
         catalog._aliases = {renumber(trie): aliases for trie, aliases in self._aliases.items()}
+        catalog._inherit_scans(self, changed=set())
         return catalog
+
+    def _inherit_scans(self, old: "Catalog", changed: set[str] | None) -> None:
+        for prefix, trie in self.tries.items():
+            if trie not in self._scans and (scans := old._scans.get(old.tries[prefix])):
+                self._scans[trie] = scans.successor(self.entries, trie, changed)
 
     def _find_trie(self, prefix: Prefix) -> Trie | None:
         if not self.has_text:
@@ -262,6 +276,14 @@ class Catalog:
         if prefix not in self.tries and not (self.has_words or prefix.before_all):
             prefix = Prefix("")
         return self.tries.get(prefix)
+
+
+def _changed_attributes(old: EntryTable, new: EntryTable, entries: Ints) -> set[str]:
+    def cells(attributes: Attributes) -> set[tuple[str, str]]:
+        return {(name, repr(value)) for name, value in attributes.items()}
+
+    pairs = zip(old.attributes(entries), new.attributes(entries), strict=True)
+    return {name for before, after in pairs for name, _ in cells(before) ^ cells(after)}
 
 
 def _is_bare(item: Any) -> bool:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,13 @@ class SentIds:
     unknown: list[int | str] | None = None
 
 
+class Footprint(NamedTuple):
+    """The most bytes that a request may come to hold, beside its slots of the cache."""
+
+    search: int = 0
+    entries: int = 0  # the ids and attributes in its result
+
+
 class Request:
     def __init__(
         self,
@@ -64,7 +71,7 @@ class Request:
         self.has_begun = self.streams = False
         self.error: HornbeamError | None = None
         self.warning: str | None = None
-        self.sent_ids = SentIds()
+        self.sent_ids, self.footprint = SentIds(), Footprint()
         self.cached_tokens = 0
         self.submitted = time.monotonic()
         self._was_preempted, self._reported_length = False, 0

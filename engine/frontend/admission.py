@@ -7,10 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 from .. import limits
+from ..core.request import Request
 from ..errors import QueueFull, Unavailable
 from ..inputs.builder import Checkpoint
+from ..inputs.cost import Cost, bytes_to_reserve
+from ..meter import Meter, Overdrawn
 from .budget import ByteBudget, Lease
-from .cost import Cost
 from .lanes import COMPILING, HEAVY_PREPARING, LIGHT_INPUT, by_size
 
 T = TypeVar("T")
@@ -25,7 +27,8 @@ class Admission:
         """
         self._max_queue, self._queued, self._check_engine = max_queue, queued, check_engine
         self._unprepared, self._lock = 0, threading.Lock()
-        self.tables = ByteBudget(limits.TABLE_BYTES)
+        self._tables = ByteBudget(limits.TABLE_BYTES)
+        self._searches = ByteBudget(limits.SEARCH_BYTES)
 
     @property
     def waiting(self) -> int:
@@ -50,33 +53,40 @@ class Admission:
 
     async def prepare(
         self,
-        prepare: Callable[[Checkpoint], T],
+        prepare: Callable[[Checkpoint], list[Request]],
         cost: Cost,
         count: int,
-        finish: Callable[[T], Awaitable[None]] | None = None,
-    ) -> tuple[T, Lease | None]:
-        """Prepares `count` requests, which keep their places until `finish` is done with them too.
-        The caller releases the lease when they have all ended.
+        finish: Callable[[list[Request]], Awaitable[None]] | None = None,
+    ) -> tuple[list[Request], list[Lease]]:
+        """Prepares `count` requests, which keep their places until `finish` is done with them too,
+        and there is memory for their searches. The caller releases the leases once they have ended.
         """
-        if not (cost.work or finish):
-            self.check_room(count)
-            return prepare(self._check_engine), None
+        requests, leases = None, list[Lease]()
         with self.places(count):
-            lease = await self.tables.take(cost.memory) if cost.memory else None
             try:
-                if cost.work:
-                    prepared = await self.in_lane(prepare, cost)
-                else:
-                    prepared = prepare(self._check_engine)
+                while requests is None:
+                    if cost.tables or cost.columns:
+                        leases.append(await self._tables.take(cost.tables + cost.columns))
+                    meter = cost.meter()
+                    try:
+                        requests = await self.in_lane(partial(_metered, meter, prepare), cost)
+                    except Overdrawn:
+                        cost = cost.raised_to(meter)
+                    if leases:  # It keeps only what it has turned out to hold.
+                        leases[-1].shrink(0 if requests is None else cost.tables + meter.held)
                 if finish:
-                    await finish(prepared)
-                return prepared, lease
+                    await finish(requests)
+                if size := bytes_to_reserve(requests):
+                    leases.append(await self._searches.take(size))
             except BaseException:
-                if lease:
+                for lease in leases:
                     lease.release()
                 raise
+        return requests, leases
 
     async def in_lane(self, prepare: Callable[[Checkpoint], T], cost: Cost) -> T:
+        if not cost.work:
+            return prepare(self._check_engine)
         is_wanted = True
 
         def checkpoint() -> None:
@@ -91,3 +101,7 @@ class Admission:
             return await by_size(cost.work, LIGHT_INPUT, HEAVY_PREPARING).run(work)
         finally:
             is_wanted = False
+
+
+def _metered(meter: Meter, prepare: Callable[[Checkpoint], T], checkpoint: Checkpoint) -> T:
+    return meter.run(partial(prepare, checkpoint))

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import limits
 from ..core.request import Request
+from ..inputs.cost import HEAVY, Cost
 from ..inputs.intake import Intake
 from ..params import RankParams
 from ..processors.in_catalog import InCatalog
@@ -18,7 +19,6 @@ from ..search.rank.ranking import Ranking
 from .admission import Admission
 from .blocking import for_each
 from .budget import ByteBudget
-from .cost import HEAVY, Cost
 from .job import Job
 
 # A baseline's prompts run together, up to so many of them, or until they rank so many entries.
@@ -43,6 +43,7 @@ class Baselines:
     ) -> None:
         self._intake, self._admission, self._start = intake, admission, start
         self._kept = OrderedDict[Hashable, _Kept]()  # the least recently used first
+        self._memory = ByteBudget(limits.BASELINE_BYTES)  # for those that are being computed
         self._lock, self.nbytes = threading.RLock(), 0
         # These take no places in the queue. The requests that wait for them have theirs.
         self.rankings: set[Request] = set()
@@ -79,7 +80,7 @@ class Baselines:
         if numbers := sorted(baseline.missing):
             prepare = partial(self._intake.prepare_baseline, params, numbers, catalog, tenant)
             at_once = min(_PROMPTS_AT_ONCE, 1 + _ENTRIES_AT_ONCE // catalog.scope.catalog.size)
-            with await self._admission.tables.take(baseline.nbytes):
+            with await self._memory.take(baseline.nbytes):
                 waiting = await self._admission.in_lane(prepare, Cost(HEAVY))
                 await for_each(numbers, rank, at_once)
 

@@ -21,6 +21,7 @@ R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
 _SMALL = 4096  # values: a hop to another thread would cost about as much as reporting these
+_BYTES_OF_A_VALUE = 64
 _BATCH = 64  # samples, whose progress is worked out at once
 
 
@@ -32,6 +33,8 @@ class Job(Generic[R]):
     ) -> None:
         self._request, self._report, self._withdraw = request, report, withdraw
         self.prompt_tokens = len(request.prompt)
+        # The most values that the ids and attributes of its result count for.
+        self.entry_values = request.footprint.entries // _BYTES_OF_A_VALUE
         self.on_end: Callable[[], None] | None = None  # may be called again, and from any thread
         self._alarm = Alarm.of_running_loop()
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
@@ -48,7 +51,7 @@ class Job(Generic[R]):
         try:
             while isinstance(await self._next(), BeamSnapshot):
                 pass
-            return await _build(self._report.result, self._report.size)
+            return await _build(self._report.result, self._report.size + self.entry_values)
         finally:
             self.cancel()
 

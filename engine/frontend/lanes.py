@@ -10,8 +10,6 @@ from .. import limits
 
 T = TypeVar("T")
 
-MOST_LIGHT = 1 << 16  # characters to read or values to write, which take about 50 ms
-
 
 class Lane:
     """A pool of threads with a queue before it."""
@@ -40,4 +38,4 @@ HEAVY_OUTPUT = Lane("heavy-output", 2)
 
 
 def by_size(size: int, light: Lane, heavy: Lane) -> Lane:
-    return light if size <= MOST_LIGHT else heavy
+    return light if size <= limits.LIGHT_WORK else heavy

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 from ..arrays import Ints
 from ..cache.slots import Slots
 from ..catalog.store import Catalogs
+from ..core.request import Footprint
 from ..core.step import Core
 from ..drafts.draft_model import DraftModel
 from ..drafts.speculation import Speculation
@@ -62,6 +63,7 @@ class BuiltSearch:
     trunk: Ints  # the decoder's tokens before the search begins
     trunk_growth: int  # the most tokens that may join those later
     warnings: Sequence[str | None]
+    footprint: Footprint
     speculation: Speculation | None = None
     prompt_scores: PromptScores | None = None
 

@@ -21,9 +21,9 @@ from ..search.beam.endings import Endings
 from ..search.beam.generation import Generation
 from ..search.prompt_scores import PromptScores
 from .builder import BuiltSearch, Checkpoint, ReadPrompt, Resources
+from .cost import ResponseSize, check_search_size, most_steps
 from .opening import Opening, build_opening
 from .shared_parts import SharedParts
-from .sizes import ResponseSize, check_search_size, most_steps
 from .thought import Thought, refuse_constraining_a_thought, specs_before_marker
 
 _ANSWER_TOKENS = 64  # are left for an output that has no limit of its own
@@ -72,8 +72,7 @@ class GenerationBuilder:
 
     def build(self, prompt: ReadPrompt) -> BuiltSearch:
         params, chain = self.params, self._chain(prompt)
-        check_search_size(params, chain.bounds.max_tokens, len(prompt.tokens))
-        self._response.add(chain, len(prompt.tokens))
+        footprint = self._response.add(chain, len(prompt.tokens))
         search, scores = self._search(prompt, chain), None
         if params.prompt_logprobs is not None:
             scores = PromptScores(prompt.tokens, params.prompt_logprobs)
@@ -82,6 +81,7 @@ class GenerationBuilder:
             prompt.setting.history,
             chain.bounds.max_tokens,
             [self._shared.defaults.warning, *(p.warning for p in chain.processors)],
+            footprint,
             self._speculation(search, prompt.source, prompt.setting.history),
             scores,
         )

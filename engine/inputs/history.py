@@ -14,13 +14,12 @@ from ..catalog.store import Catalogs
 from ..core.request import SentIds
 from ..errors import InvalidRequest, quote
 from ..params import History, Params, Prompt, RankParams
-from ..processors.specs import Arguments, arguments_of
+from ..processors.specs import Arguments, arguments_of, catalog_spec
 from ..recommender import ITEMS, Recommender
 from .builder import Resources
 from .defaults import first_catalog
 from .prompt_format import PromptFormat
 from .prompts import PromptReader
-from .ranking import catalog_spec
 
 _FEW_IDS = 256
 _USUAL_ITEMS = 32  # A history of up to so many that fits is measured only once.

@@ -160,4 +160,5 @@ class Intake:
             prompt.tokens, trunk, built.search, built.speculation, built.prompt_scores
         )
         request.warning = " ".join(filter(None, [prompt.start.warning, *built.warnings])) or None
+        request.footprint = built.footprint
         return request

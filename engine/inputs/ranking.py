@@ -9,33 +9,21 @@ from .. import limits
 from ..arrays import NONE, Ints
 from ..catalog.query.boosts import read_boosts
 from ..catalog.query.caps import CapRules
+from ..core.request import Footprint
 from ..errors import InvalidEntry, InvalidRequest, NoLegalOutput
 from ..jit.records import Struct
 from ..params import SCORING_FIELDS, Chat, History, Prompt, RankParams
 from ..processors.base import Setting
 from ..processors.in_catalog import InCatalog
+from ..processors.specs import catalog_spec
 from ..results import End
 from ..search.rank.ranking import Ranking, RankLimits, RankPlan, RankRules
 from ..state import OutputRules
 from ..tokenizer.output_start import OutputStart
 from .builder import BuiltSearch, ReadPrompt, Resources
+from .cost import footprint_of_ranking
 from .opening import Opening, build_opening
 from .thought import refuse_ranking_a_thought
-
-
-def catalog_spec(params: RankParams) -> dict[str, Any]:
-    """Returns the `catalog` processor that allows the entries which a ranking is to rank."""
-    args = {
-        "name": params.catalog,
-        "entries": params.candidates,
-        "prefix": params.prefix,
-        "end": params.end,
-        "include": params.include,
-        "exclude": params.exclude,
-        "filter": params.filter,
-        "softmax_over": params.softmax_over or "vocabulary",
-    }
-    return {"name": "catalog", "args": args}
 
 
 def _baseline_key(params: RankParams, catalog: InCatalog) -> bytes:
@@ -88,7 +76,7 @@ class RankingBuilder:
         self._spec = catalog_spec(params)
         # The prompts of one call share these, where their outputs start alike.
         self._catalogs: dict[OutputStart, InCatalog] = {}
-        self._plans: dict[tuple[InCatalog, int], RankPlan] = {}
+        self._plans: dict[tuple[InCatalog, int], tuple[RankPlan, Footprint]] = {}
 
     def output_tokens(self, opening: Opening | None) -> int:
         """An entry's last token, or its end, is scored but never computed."""
@@ -108,9 +96,10 @@ class RankingBuilder:
         slots = self._resources.slots.capacity - len(prompt.source) - len(trunk) + 1
         self._check_fit(prompt.given, catalog.longest, len(trunk), slots)
         if (key := (catalog, len(forced))) not in self._plans:
-            self._plans[key] = self._plan(*key)
-        ranking = Ranking(self._plans[key], forced, prompt.setting.output_start.lead, slots)
-        return BuiltSearch(ranking, trunk, 0, [catalog.warning])
+            self._plans[key] = (plan := self._plan(*key)), footprint_of_ranking(plan)
+        plan, footprint = self._plans[key]
+        ranking = Ranking(plan, forced, prompt.setting.output_start.lead, slots)
+        return BuiltSearch(ranking, trunk, 0, [catalog.warning], footprint)
 
     def _catalog_for(self, number: int, setting: Setting) -> InCatalog:
         if (catalog := self._catalogs.get(setting.output_start)) is None:
@@ -132,9 +121,6 @@ class RankingBuilder:
             raise NoLegalOutput(message, scope.narrowed_by)
         if params.baseline:
             self._check_scores_all(plan)
-        if plan.count * catalog.longest > limits.RESPONSE_VALUES:
-            message = f"The results could hold more than {limits.RESPONSE_VALUES} tokens. Lower n."
-            raise InvalidRequest(message, "n")
         return plan
 
     def _limits(self, catalog: InCatalog) -> RankLimits:

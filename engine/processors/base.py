@@ -4,7 +4,7 @@ A state is an array with one row for each beam, and a value: the chain gathers i
 every fork, and `advance` returns a new one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -141,6 +141,7 @@ class Constraint(Restriction):
     closers: Ints | None = None  # the tokens that close a phrase, if its end token stands for them
     longest: int | None = None  # the most tokens that an output can have
     most_entries = 0  # the most that `entries_of` gives for one output
+    entry_bytes: Callable[[int], int] | None = None  # the most that so many different ones take
     shows: frozenset[int] = frozenset()  # special tokens that it asks for, so the text keeps them
     # True if it is spelled for `Setting.output_start`, and False if for the prompt as given.
     fits_start = False

@@ -30,6 +30,7 @@ class Deferred(Constraint):
         self.ends_without_token, self.is_narrowed = inner.ends_without_token, inner.is_narrowed
         self.closers, self.trie = inner.closers, inner.trie
         self.reserves, self.most_entries = inner.reserves, inner.most_entries
+        self.entry_bytes = inner.entry_bytes
 
     def check(self, params: Params) -> None:
         self._inner.check(params)

@@ -80,6 +80,7 @@ class InCatalog(Constraint):
         self.beginnings = scope.beginnings(setting.output_start)
         self.longest = scope.trie.longest + self.trie.scores_end
         self.most_entries = scope.trie.most_shared
+        self.entry_bytes = scope.catalog.entries.most_bytes
         self.ends_without_token = not self.trie.scores_end
 
     def _check_end(self, end: End, setting: Setting) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..params import RankParams
+
 Spec = str | Mapping[str, Any]  # a name, or {"name": ..., "args": {...}}
 Arguments = Mapping[str, Any]
 
@@ -15,3 +17,18 @@ def name_of(spec: Spec) -> str:
 def arguments_of(spec: Spec) -> Arguments:
     args = spec.get("args") if isinstance(spec, Mapping) else None
     return args if isinstance(args, Mapping) else {}
+
+
+def catalog_spec(params: RankParams) -> dict[str, Any]:
+    """Returns the `catalog` processor that allows the entries which a ranking is to rank."""
+    args = {
+        "name": params.catalog,
+        "entries": params.candidates,
+        "prefix": params.prefix,
+        "end": params.end,
+        "include": params.include,
+        "exclude": params.exclude,
+        "filter": params.filter,
+        "softmax_over": params.softmax_over or "vocabulary",
+    }
+    return {"name": "catalog", "args": args}

@@ -314,7 +314,7 @@ class Selection:
         self, keys: Tensor, table: SelectionTable, values: Tensor | None, rows: slice
     ) -> Tensor:
         """Looks up each key in `values`, which cover `rows` of `table`. Other keys get NaN."""
-        found = torch.full(keys.shape, torch.nan, device=keys.device)
+        found = torch.full(keys.shape, torch.nan, dtype=torch.float32, device=keys.device)
         if values is not None:
             first_rows = table.group_bounds[:-1].repeat(table.counts)
             wanted = slice(*first_rows.searchsorted([rows.start, rows.stop]))

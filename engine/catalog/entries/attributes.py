@@ -1,6 +1,6 @@
 """Entries' attributes as Arrow columns. Imported only when a catalog has attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from types import NoneType
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from ... import limits
 from ...arrays import NONE, Bools, Floats, Ints, offsets
 from ...errors import InvalidEntry, InvalidRequest, quote
+from ...meter import charge
 from ...plain import is_null, plain
 from ...results import Attributes
 from ...tables import cells
@@ -35,6 +36,9 @@ TYPES: dict[Kind, Any] = {
 }
 _KIND_OF_TYPE = {type_: kind for kind, type_ in TYPES.items()}
 _COMPARISONS = {"$lt": "less", "$lte": "less_equal", "$gt": "greater", "$gte": "greater_equal"}
+_HASHING, _PARSING = 4, 16  # They take about so many times as long as comparing does.
+_OBJECT_BYTES = 64  # of a Python value, beside its characters
+_SLICE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -104,11 +108,24 @@ class Columns:
     def read(self, rows: Ints) -> list[Attributes]:
         found: list[Attributes] = [{} for _ in range(len(rows))]
         for name, array in self.take(rows).arrays.items():
-            for attributes, value in zip(found, array.to_pylist(), strict=True):
+            for attributes, value in zip(found, _as_python(array), strict=True):
                 if value is not None:
                     is_whole = type(value) is float and value.is_integer()
                     attributes[name] = int(value) if is_whole else value
         return found
+
+    def result_bytes(self) -> Ints:
+        """Returns about how much memory each row takes once it is read."""
+        sizes: Any = 0
+        for name, array in self.arrays.items():
+            sizes = sizes + _as_flags(array.is_valid()) * (_OBJECT_BYTES + len(name))
+            if array.type == TYPES["string"]:
+                sizes = sizes + _byte_lengths(array)
+            elif array.type == TYPES["list"]:
+                sizes = sizes + _add_up_by_list(
+                    array, _byte_lengths(array.flatten()) + _OBJECT_BYTES
+                )
+        return np.asarray(sizes)
 
     def first_with(self, name: str) -> int:
         return int(pc.index(self.arrays[name].is_valid(), True).as_py())
@@ -123,7 +140,7 @@ class Columns:
 
     def codes(self, name: str) -> Ragged:
         """Returns each row's values, or items of a list, as int32 numbers. Equal ones share one."""
-        array = self.arrays[name]
+        charge(_HASHING * (array := self.arrays[name]).nbytes)
         sizes = pc.list_value_length(array) if self.has(name, "list") else array.is_valid()
         codes = pc.dictionary_encode(self._values(name).drop_null()).indices
         return Ragged(offsets(sizes.cast(pa.int64()).fill_null(0).to_numpy()), np.array(codes))
@@ -137,6 +154,7 @@ class Columns:
         Text that is a date or a time is compared as a point in time.
         """
         values = self._values(name)
+        charge(values.nbytes * (_HASHING if len(operands) > 1 or self.has(name, "list") else 1))
         wanted = pa.array(operands, values.type)
         has_times = values.type == TYPES["string"] and any(map(is_time, operands))
         times = cells.instants(wanted).drop_null() if has_times else ()
@@ -154,6 +172,7 @@ class Columns:
         request.
         """
         if name not in self._times:
+            charge(_PARSING * self.arrays[name].nbytes)
             instants = cells.instants(values := self._values(name))
             are_times = _as_flags(instants.is_valid())
             are_others = ~are_times & ~_as_flags(cells.are_gaps(values))
@@ -265,6 +284,13 @@ def _check_each(name: str, values: list[Any], first: int) -> Kind | None:
         if kind != (common := common or kind):
             raise InvalidEntry(number, mixed_kinds(name, kind, common))
     return common
+
+
+def _as_python(array: Any) -> Iterator[Any]:
+    """Converts a slice at a time, so that other threads get the GIL in between."""
+    step = max(1, len(array) * _SLICE_BYTES // max(1, array.nbytes))
+    for start in range(0, len(array), step):
+        yield from array[start : start + step].to_pylist()
 
 
 def _test(values: Any, operator: str, wanted: Any) -> Bools:

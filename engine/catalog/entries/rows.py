@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...arrays import Array, Bools, Ints
+from ... import limits
+from ...arrays import Array, Bools, Ints, offsets
 from ...jit.decorators import compiled_without_gil, jit_helper
 from ...jit.sorting import count_below
 from ...results import Attributes, Entry
 from .forms import TOKEN_IDS, TOKEN_NAMES, Content, Id
 from .ragged import Ragged, hash_of
+from .schema import Kind
 
 if TYPE_CHECKING:
     from .attributes import Columns
@@ -27,6 +29,7 @@ _ID_KINDS = {type(None): NO_ID, int: INTEGER, str: STRING}
 _TOKENS_BYTE = 0xFF  # starts a name made of tokens; no UTF-8 text has it
 _TOKENS = bytes([_TOKENS_BYTE])
 _ROW_BITS = 31
+_LABEL_BYTES = 56  # of a Python string, beside its characters
 
 TokenNamer = Callable[[int], str]
 
@@ -83,6 +86,22 @@ class Rows:
         """The size in bytes, including the name index."""
         attributes = self.attributes.nbytes if self.attributes else 0
         return 10 * len(self) + self.ids.nbytes + self.contents.nbytes + attributes
+
+    @cached_property
+    def heaviest(self) -> Ints:
+        """Item `n` is about the most memory that the labels and attributes of `n` rows take in a
+        result. Past its end, each further row takes no more than the last.
+        """
+        has_no_id = self.id_kinds == NO_ID
+        sizes = _LABEL_BYTES + self.ids.lengths + has_no_id * self.contents.lengths
+        if self.attributes:
+            sizes += self.attributes.result_bytes()
+        return offsets(np.sort(sizes)[: -limits.RANK_RESULTS - 1 : -1])
+
+    def scan(self, name: str, kind: Kind, read: Callable[["Columns"], Array], dtype: type) -> Array:
+        """Returns what `read` makes of an attribute, or zeros if no row has one of this kind."""
+        has_it = self.attributes and self.attributes.has(name, kind)
+        return read(self.attributes) if self.attributes and has_it else np.zeros(len(self), dtype)
 
     def take(self, rows: Ints) -> "Rows":
         attributes = self.attributes and self.attributes.take(rows)

@@ -57,6 +57,15 @@ class EntryTable:
         """The overlay's rows and the deleted entries: what a merge would clear up."""
         return len(self.owners) + len(self.rows) - self.size
 
+    def most_bytes(self, count: int) -> int:
+        """Returns about the most memory that so many different entries take in a result."""
+        total = 0
+        for _, part in self._parts():
+            sums, wanted = part.heaviest, min(count, len(part))
+            listed = min(wanted, len(sums) - 1)
+            total += sums.item(listed) + (wanted - listed) * (sums.item(-1) - sums.item(-2))
+        return total
+
     # Reading
 
     def labels(self, entries: Ints, token_name: TokenNamer) -> list[Entry]:
@@ -116,12 +125,7 @@ class EntryTable:
         A part that lacks the attribute gives zeros.
         """
         kind = self.schema[attribute].kind
-        parts = [
-            read(part.attributes)
-            if part.attributes and part.attributes.has(attribute, kind)
-            else np.zeros(len(part), dtype)
-            for _, part in self._parts()
-        ]
+        parts = [part.scan(attribute, kind, read, dtype) for _, part in self._parts()]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     def codes(self, attribute: str) -> Ragged:

@@ -13,6 +13,7 @@ from ...arrays import NONE, Bools
 from ...errors import InvalidRequest, nearest, quote
 from ...plain import plain
 from ...tables.dates import DAY_OR_MONTH_FIRST, LIKE_A_DATE, is_time
+from ..entries.rows import Rows
 from ..entries.schema import KINDS, Kind
 from ..entries.table import EntryTable
 
@@ -30,17 +31,22 @@ class Condition:
     """Tests that an attribute exists, or has a value in `operands` or passing a comparison."""
 
     attribute: str
+    kind: Kind
     operator: str  # "$in", "$exists", or one of `_ORDERS`
     operands: tuple[Any, ...]
     is_negated: bool
 
-    def matches(self, entries: EntryTable) -> Bools:
+    @property
+    def attributes(self) -> frozenset[str]:
+        return frozenset([self.attribute])
+
+    def matches(self, rows: Rows) -> Bools:
         """Returns a mask of the rows that pass."""
-        name, test = self.attribute, (self.operator, self.operands)
+        name, kind, test = self.attribute, self.kind, (self.operator, self.operands)
         if self.operator == "$exists":
-            holds = entries.scan(name, lambda columns: columns.present(name), np.bool_)
+            holds = rows.scan(name, kind, lambda columns: columns.present(name), np.bool_)
         else:
-            holds = entries.scan(name, lambda columns: columns.compare(name, *test), np.bool_)
+            holds = rows.scan(name, kind, lambda columns: columns.compare(name, *test), np.bool_)
         return ~holds if self.is_negated else holds
 
 
@@ -49,11 +55,15 @@ class Join:
     needs_all: bool
     parts: tuple["Filter", ...]
 
-    def matches(self, entries: EntryTable) -> Bools:
+    @property
+    def attributes(self) -> frozenset[str]:
+        return frozenset[str]().union(*(part.attributes for part in self.parts))
+
+    def matches(self, rows: Rows) -> Bools:
         if not self.parts:
-            return np.ones(len(entries.base) + len(entries.owners), np.bool_)
+            return np.ones(len(rows), np.bool_)
         join = np.logical_and if self.needs_all else np.logical_or
-        return reduce(join, (part.matches(entries) for part in self.parts))
+        return reduce(join, (part.matches(rows) for part in self.parts))
 
 
 Filter = Condition | Join
@@ -125,15 +135,15 @@ class FilterReader:
         if operator == "$exists":
             if type(given) is not bool:
                 raise self._error(f"{path} must be true or false, not {quote(given)}")
-            return Condition(name, operator, (), is_negated=not given)
+            return Condition(name, kind, operator, (), is_negated=not given)
         if operator in _ORDERS:
             operand = self._operand(name, kind, given, path)
             self._check_order(name, operand, path)
-            return Condition(name, operator, (operand,), is_negated=False)
+            return Condition(name, kind, operator, (operand,), is_negated=False)
 
         operands = tuple(self._operand(name, kind, v, path) for v in values if v is not None)
         self._check_dates(name, operands, path)
-        among = Condition(name, "$in", operands, is_negated=operator in ("$ne", "$nin"))
+        among = Condition(name, kind, "$in", operands, is_negated=operator in ("$ne", "$nin"))
         if None not in values:
             return among
         missing = replace(among, operator="$exists", operands=(), is_negated=not among.is_negated)

@@ -1,15 +1,19 @@
 """Work and memory in proportion to a request, counted and never timed."""
 
 import asyncio
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from hornbeam.engine import Engine, Options, Params, RankParams
+from hornbeam.engine import Engine, HornbeamError, Options, Params, RankParams, limits
+from hornbeam.engine.catalog.entries.attributes import Columns
+from hornbeam.engine.frontend import lanes
 from hornbeam.engine.frontend.budget import ByteBudget
-from hornbeam.engine.frontend.cost import FREE, cost_of
+from hornbeam.engine.inputs import cost as costs
+from hornbeam.engine.inputs.cost import FREE, cost_of
 from hornbeam.engine.model.logits import Logits
 from hornbeam.engine.processors.automaton import Automaton
 from hornbeam.engine.processors.bans import NoRepeatNgram
@@ -31,7 +35,7 @@ def halve(input_ids, scores):
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    with Engine(tiny(), Options(dtype="float64", cache_tokens=2048)) as engine:
+    with Engine(tiny(), Options(dtype="float64", cache_tokens=8192)) as engine:
         yield engine
 
 
@@ -124,7 +128,7 @@ def test_the_prefix_cache_keeps_only_a_digest_of_a_salt(engine):
 
 
 def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(engine):
-    parts = engine.vocabulary, engine.catalogs, engine._intake.histories
+    parts = engine.vocabulary, None
 
     def cost(**args):
         params = Params(logits_processors=[spec("catalog", **args)])
@@ -136,9 +140,6 @@ def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(en
     assert cost(name="a", exclude=[1, "b"]) is FREE
     for args in {"entries": ["a"]}, {"name": "a", "filter": {}}, {"exclude": [1] * 1000}:
         assert cost(**args).work
-    engine.catalogs.put("a", [{"token_ids": [7], "attributes": {"price": 1}}])
-    assert ranking().work  # The first ranking finds the aliases.
-    engine.rank_sync([5], RankParams(catalog="a"))
     assert ranking(exclude=[1, "b"]) is FREE
     assert ranking(filter={"price": 1}).work
     assert ranking(boost=[{"attribute": "price", "by": 1}]).work
@@ -146,6 +147,127 @@ def test_only_a_request_with_nothing_to_build_or_scan_is_prepared_on_the_loop(en
     assert ranking(softmax_over="level").work
     assert ranking(softmax_over="catalog", baseline=[[5] * 100] * 8) is FREE
     assert ranking(baseline=[[5] * 100] * 80).work
+
+
+@pytest.fixture
+def shop(engine):
+    entries = [
+        {"id": n, "token_ids": [5 + n // 50, 5 + n % 50], "attributes": dict.fromkeys("abcdef", n)}
+        for n in range(2000)
+    ]
+    engine.catalogs.put("shop", entries)
+
+    def rank(**fields):
+        result = engine.rank_sync([5], RankParams(catalog="shop", n=5, **fields))
+        return sorted(found.entry for found in result.results)
+
+    return rank
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    """The thread and the number of rows of each comparison that a filter has made."""
+    made, compare = [], Columns.compare
+
+    def noting(columns, *test):
+        passes = compare(columns, *test)
+        made.append((threading.current_thread().name, len(passes)))
+        return passes
+
+    monkeypatch.setattr(Columns, "compare", noting)
+    return made
+
+
+def test_only_a_long_scan_waits_for_the_threads_of_heavy_work(engine, shop, compared, monkeypatch):
+    monkeypatch.setattr(costs, "_LIGHT_SCAN", 200_000)
+    long = {"$or": [{"a": n} for n in range(63)], "b": {"$lt": 3}}
+    assert shop(filter=long) == [0, 1, 2]
+    assert compared[-1][0].startswith("hornbeam-heavy")
+    beams = Params(logits_processors=[spec("catalog", name="shop", filter=long | {"b": 7})])
+    assert engine.generate_sync([5], beams).outputs[0].entry == 7
+
+    monkeypatch.setattr(lanes.HEAVY_PREPARING, "run", None)
+    assert shop(filter=long) == [0, 1, 2]
+    assert shop(filter={"a": 9}, boost=[{"attribute": "b", "by": 1}]) == [9]
+
+
+def test_a_patch_makes_no_filter_scan_the_catalog_again(engine, shop, compared):
+    few = {"a": {"$lt": 3}}
+    assert shop(filter=few) == [0, 1, 2]
+    engine.catalogs.patch("shop", [{"id": 1, "attributes": {"b": -1}}])
+    assert (shop(filter=few), len(compared)) == ([0, 1, 2], 1)
+    engine.catalogs.patch("shop", [{"id": 9, "attributes": {"a": 0}}])
+    assert shop(filter=few) == [0, 1, 2, 9]
+    engine.catalogs.patch("shop", [{"id": "new", "token_ids": [4], "attributes": {"a": 5}}], [0])
+    assert shop(filter=few) == [1, 2, 9]
+    engine.catalogs.versions.merge("shop")
+    assert shop(filter=few) == [1, 2, 9]
+    assert [rows for _, rows in compared] == [2000, 2, 3]
+
+
+def test_boosts_share_their_columns_and_count_the_new_ones(engine, shop, monkeypatch):
+    monkeypatch.setattr(costs, "_SMALL_TABLES", 10_000)
+    monkeypatch.setattr("hornbeam.engine.catalog.index.scans._CACHED_ATTRIBUTES", 1 - limits.CAPS)
+    params = RankParams(catalog="shop", boost=[{"attribute": name, "by": 1} for name in "abcdef"])
+
+    async def reserved():
+        jobs = await engine.submit_all([[5]], params, held=(held := []))
+        return jobs, held
+
+    async def main():
+        (first, held), (second, none) = await reserved(), await reserved()
+        assert (await first[0].result()).results == (await second[0].result()).results
+        amounts = [sum(lease.amount for lease in each) for each in (held, none)]
+        for lease in held:
+            lease.release()
+        return amounts
+
+    first, second = asyncio.run(main())
+    assert (first >= 4 * 8 * 2000, second) == (True, 0)  # Its earlier tries left two in the cache.
+
+
+HEAVY_ENTRIES = [
+    {"text": "Paris", "attributes": {"tags": ["a"] * 10_000}},
+    {"text": "Paris", "id": "x" * 2**20},
+]
+
+
+@pytest.mark.parametrize("entry", HEAVY_ENTRIES, ids=["attribute", "id"])
+def test_a_response_that_would_repeat_a_large_entry_too_often_is_refused(engine, entry):
+    def sample(n):
+        params = Params(n=n, temperature=1, logits_processors=[spec("catalog", entries=[entry])])
+        return engine.generate_sync("a", params).outputs
+
+    assert [output.attributes for output in sample(2)] == [entry.get("attributes")] * 2
+    with pytest.raises(HornbeamError, match=r"ids and attributes .* MiB") as refusal:
+        sample(limits.SAMPLES)
+    assert refusal.value.param == "n"
+
+
+def test_one_large_entry_does_not_count_for_every_result(engine, shop, monkeypatch):
+    engine.catalogs.patch("shop", [{"id": 0, "attributes": HEAVY_ENTRIES[0]["attributes"]}])
+    everything = RankParams(catalog="shop", n=2000)
+    assert len(engine.rank_sync([5], everything).results) == 2000
+    monkeypatch.setattr(limits, "RESPONSE_ENTRY_BYTES", 1 << 20)
+    with pytest.raises(HornbeamError, match="ids and attributes"):
+        engine.rank_sync([5], everything)
+
+
+def test_large_searches_take_turns_and_small_ones_pass_them(engine, monkeypatch):
+    monkeypatch.setattr(engine.admission, "_searches", ByteBudget(1))
+    monkeypatch.setattr(costs, "_SMALL_FOOTPRINT", 5000)
+    large = Params(beam_width=20, max_tokens=2)
+
+    async def main():
+        await engine.submit_all([[5]], large, held=(held := []))
+        second = asyncio.create_task(engine.generate([5], large))
+        await engine.generate([5], Params(max_tokens=8))
+        assert (second.done(), engine.stats().requests_waiting) == (False, 1)
+        held[0].release()
+        await second
+        await engine.generate([5], large)
+
+    asyncio.run(main())
 
 
 def test_grammar_compilers_are_few_and_leave_when_idle(monkeypatch):
