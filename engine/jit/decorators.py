@@ -2,14 +2,17 @@
 
 import inspect
 import logging
+import pickle
 import re
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import IndexDataCacheFile
 
 from .compiler import WholeProgram, define_helper
 from .progress import expect
@@ -69,7 +72,25 @@ def _cached(function: F, nogil: bool) -> F:
         dispatcher.enable_caching()
     except RuntimeError:  # numba can write to neither folder.
         _warn_of_no_cache()
+    else:  # numba has no setting for the class that reads the files.
+        dispatcher._cache._cache_file.__class__ = _CacheFiles
     return cast(F, dispatcher)
+
+
+class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """One function's index and machine code. A power cut can leave such a file empty or cut short.
+    It then counts as missing, so numba compiles the function and writes the file again.
+    """
+
+    def _load_index(self) -> Any:
+        with suppress(EOFError, pickle.UnpicklingError):
+            return super()._load_index()
+        return {}
+
+    def _load_data(self, name: str) -> Any:
+        with suppress(EOFError, pickle.UnpicklingError):
+            return super()._load_data(name)
+        return None
 
 
 @cache

@@ -1,4 +1,5 @@
 import importlib
+import runpy
 import sys
 
 import numba
@@ -32,6 +33,24 @@ def test_cached_code_is_compiled_again_when_a_file_that_it_imports_changes(tmp_p
             monkeypatch.delitem(sys.modules, name)
         answer = importlib.import_module("sample.top").answer
         assert (answer(), bool(answer.stats.cache_hits)) == (value, comes_from_disk)
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_cache_file_that_is_empty_or_cut_short_is_written_again(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    source = tmp_path / "sample.py"
+    source.write_text("def double(x):\n    return 2 * x")
+
+    def start():
+        double = decorators.compiled(runpy.run_path(str(source), run_name=__name__)["double"])
+        assert double(21) == 42
+        return "loaded" if double.stats.cache_hits else "compiled"
+
+    start()
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    for size in 0, 5, file.stat().st_size // 2, -1:
+        file.write_bytes(file.read_bytes()[:size])
+        assert [start(), start()] == ["compiled", "loaded"]
 
 
 @checked_run
