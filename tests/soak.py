@@ -1,18 +1,20 @@
 """`python -m tests.soak [REQUESTS]`: mixed traffic against a real server with a tight cache.
 
-Good requests run among hang-ups, failing plugins, bad bodies, catalog changes and restarts. Each
-answer must equal the one that a second server, with room to spare, gives to that request alone.
+Good requests run among hang-ups, failing plugins, bad bodies, catalog changes, reloads, a vanishing
+folder and restarts. Each answer must equal the one that a second server, with room to spare, gives
+to that request alone, under the model and the catalog that the answer names.
 """
 
 import json
 import random
 import signal
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -21,8 +23,16 @@ import psutil
 import pytest
 import typer
 
+from tests.releases import point, save_release, vanished
 from tests.server import Server, events, serve
-from tests.tiny import save_model
+from tests.soak_requests import (
+    BAD_BODIES,
+    CATALOGS,
+    Question,
+    draw_body,
+    draw_ranking,
+    draw_recommendation,
+)
 
 CLIENTS = 16
 ROUNDS = 10
@@ -30,6 +40,7 @@ BODIES = 500  # that differ, of each route. Each is run alone once.
 RESTARTS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL)  # in the first rounds
 MOST_GROWTH_MIB = 4  # over the second half of the rounds, by when the server's caches are full
 
+CITIES = "/catalogs/cities"
 FLAGS = [
     "--dtype",
     "float64",
@@ -39,44 +50,11 @@ FLAGS = [
 TIGHT = ["--cache-tokens", "320", "--max-batch-tokens", "48"]
 ROOMY = ["--cache-tokens", "8192", "--no-enable-prefix-cache"]
 
-WORDS = ["the", "old", "oak", "grows", "by", "a", "river", "and", "café", "near", "York", "42"]
-CATALOGS = [
-    {"a": "New York", "b": "New York City", "c": "Paris", "d": "Oslo", "e": "Lima"},
-    {"a": "Newark", "c": "Paris", "f": "Parma", "g": "Osaka", "h": "Lagos", "i": "Lisbon"},
-]
-FROM_CATALOG = {"name": "catalog", "args": {"name": "cities"}}
-SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}
-PROCESSORS = [
-    {"name": "no_repeat_ngram", "args": {"size": 2}},
-    {"name": "regex", "args": {"pattern": r"[a-f]{2,4}-\d\d"}},
-    {"name": "json_schema", "args": {"schema": SCHEMA}},
-    {"name": "force_prefix", "args": {"text": " oak"}},
-    {"name": "fail_at", "args": {"length": 10_000}},  # a plugin that does not fail
-    FROM_CATALOG,
-]
-BAD_BODIES = [
-    b'{"prompt": "a", ',
-    b'{"prompt": "a", "temperature": NaN}',
-    b'{"prompt": "\\ud800"}',
-    b'{"prompt": ' + b"[" * 5000,
-    b'{"prompt": "a", "beam_width": 1000000000}',
-    b'{"prompt": "a", "beam_widht": 2}',
-    b'{"prompt": [-1]}',
-    b'{"prompt": "a", "logits_processors": [{"name": "regex", "args": {"pattern": "("}}]}',
-]
 # It outgrows the tight cache, so its length counts the slots without trusting a gauge.
 FILLS_THE_CACHE = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
 KINDS = {"good": 40, "stream": 12, "rank": 25, "hang-up": 5, "failing": 5, "bad": 6}
-KINDS |= {"swap": 2, "patch": 5}
+KINDS |= {"swap": 2, "patch": 5, "reload": 1, "vanish": 1}
 NUMBERS = ("score", "cumulative_logprob", "logprob", "probability")
-
-
-@dataclass
-class Question:
-    path: str
-    body: dict
-    # Its outputs when alone: one list for each catalog that may be in place when it arrives.
-    solos: list[list[dict]] = field(default_factory=list)
 
 
 @dataclass
@@ -97,8 +75,121 @@ class Stopping(Exception):
     """The server has answered 503."""
 
 
+class Traffic:
+    """Sends the cases, and remembers what the server has confirmed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.link, self.kept = folder / "current", folder / "kept"
+        self.releases = [save_release(folder / str(number), number) for number in range(2)]
+        self.model_versions: list[str] = []
+        self.serving = 0  # the release that the link names
+        self.confirmed: dict[int, int] = {}  # by version of the cities, their index in `CATALOGS`
+        self.seen: set[tuple[int, frozenset[int]]] = set()  # versions, and what answers there fit
+        self.lost_mounts = 0  # It is odd while the folder is gone.
+        self.operator = threading.Lock()  # who does one thing at a time
+
+    @contextmanager
+    def serve(self, *flags: str) -> Iterator[Server]:
+        point(self.link, self.releases[self.serving])
+        items = f"items={self.link}/ids.json"
+        with serve(f"{self.link}/model", "--catalog", items, *FLAGS, *flags) as server:
+            yield server
+
+    def run_alone(self, questions: list[Question]) -> None:
+        with self.serve(*ROOMY) as server:
+            mark_items(server.http)
+            for release in self.releases:
+                point(self.link, release)
+                self.model_versions.append(version := ask(server.http, "/reload")["model_version"])
+                for entries in CATALOGS:
+                    server.http.put(CITIES, json={"entries": entries}).raise_for_status()
+                    for question in questions:
+                        if version not in question.solos or question.reads_cities:
+                            answer = ask(server.http, question.path, question.body)
+                            question.solos.setdefault(version, []).append(outputs_of(answer))
+
+    @contextmanager
+    def restarted(self) -> Iterator[Server]:
+        """A kill may have cut off a reload, which the start then finishes."""
+
+        def notice_stop(response: httpx.Response) -> None:
+            if response.status_code == 503:
+                raise Stopping
+
+        with self.serve(*TIGHT, "--catalog-dir", str(self.kept), "--reload-at-start") as server:
+            if not self.confirmed:
+                mark_items(server.http)
+                self.change(server.http, "PUT", {"entries": CATALOGS[0]}, 0)
+            assert server.http.get(CITIES).json()["version"] >= max(self.confirmed)
+            server.http.event_hooks["response"] = [notice_stop]
+            yield server
+
+    def send(self, http: httpx.Client, case: Case) -> None:
+        index = case.number % len(CATALOGS)
+        match case.kind:
+            case "good" | "rank" | "short":
+                self.check(ask(http, case.question.path, case.question.body), case)
+            case "stream":
+                self.check(stream(http, case), case)
+            case "swap":
+                self.change(http, "PUT", {"entries": CATALOGS[index]}, index)
+            case "patch":  # From either catalog, it leads to this one.
+                upsert = {id: text for id, text in CATALOGS[index].items() if id != "c"}
+                others = [id for other in CATALOGS for id in other if id not in CATALOGS[index]]
+                self.change(http, "PATCH", {"upsert": upsert, "delete": others}, index)
+            case "reload":
+                with self.operator:
+                    self.serving = 1 - self.serving
+                    point(self.link, self.releases[self.serving])
+                    version = ask(http, "/reload")["model_version"]
+                    assert version == self.model_versions[self.serving]
+            case "vanish":
+                with self.operator, self.losing_the_mount():
+                    assert http.put(CITIES, json={"entries": ["lost"]}).status_code == 507
+                    self.check(ask(http, case.question.path, case.question.body), case)
+            case _:
+                misbehave(http, case)
+
+    @contextmanager
+    def losing_the_mount(self) -> Iterator[None]:
+        self.lost_mounts += 1
+        try:
+            with vanished(self.kept):
+                yield
+        finally:
+            self.lost_mounts += 1
+
+    def change(self, http: httpx.Client, method: str, body: dict, index: int) -> None:
+        before, response = self.lost_mounts, http.request(method, CITIES, json=body)
+        if response.status_code == 507 and (before % 2 or before != self.lost_mounts):
+            return
+        version = response.raise_for_status().json()["version"]
+        assert version not in self.confirmed, f"Two changes were confirmed as version {version}."
+        self.confirmed[version] = index
+
+    def check(self, answer: dict, case: Case) -> None:
+        def approximately(solo: list[dict]) -> list[dict]:
+            return [
+                out | {name: pytest.approx(out[name], abs=1e-9) for name in NUMBERS if name in out}
+                for out in solo
+            ]
+
+        outputs, solos = outputs_of(answer), case.question.solos[answer["model_version"]]
+        fitting = {at for at, solo in enumerate(solos) if outputs in (solo, approximately(solo))}
+        assert fitting, f"{case} got {json.dumps(answer)}"
+        if case.question.reads_cities:
+            self.seen.add((answer["catalog_version"], frozenset(fitting)))
+
+    def check_versions(self) -> None:
+        """It comes last, since an answer may name a version before that has been confirmed."""
+        possible = {version: {index} for version, index in self.confirmed.items()}
+        for version, fitting in self.seen:
+            possible[version] = possible.get(version, fitting) & fitting
+            assert possible[version], f"An answer at version {version} came from other entries."
+
+
 def soak(
-    model: str, requests: int, seed: int = 0, restarts: Sequence[int] = RESTARTS, short: float = 0
+    folder: Path, requests: int, seed: int = 0, restarts: Sequence[int] = RESTARTS, short: float = 0
 ) -> Report:
     """Raises `AssertionError` on a wrong answer, a leaked slot or a lost change.
 
@@ -116,21 +207,21 @@ def soak(
         Case(kind, rng.choice(pools.get(kind, generations)), number)
         for number, kind in enumerate(kinds)
     ]
-    with serve(model, *FLAGS, *ROOMY) as server:
-        asked = (case.question for case in cases if case.kind in ("good", "stream", *pools))
-        run_alone(server.http, list({id(question): question for question in asked}.values()))
+    traffic, answered = Traffic(folder), ("good", "stream", "vanish", *pools)
+    asked = {id(case.question): case.question for case in cases if case.kind in answered}
+    traffic.run_alone(list(asked.values()))
 
-    rounds, version = [cases[start::ROUNDS] for start in range(ROUNDS)], 0
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as clients:
+    rounds = [cases[start::ROUNDS] for start in range(ROUNDS)]
+    with ThreadPoolExecutor(CLIENTS) as clients:
         for stop in restarts:
-            with restarted(model, folder, version) as server:
-                version, unanswered = interrupt(server, clients, rounds.pop(0), stop)
+            with traffic.restarted() as server:
+                unanswered = interrupt(traffic, server, clients, rounds.pop(0), stop)
             rounds[0] += unanswered
 
-        with restarted(model, folder, version) as server:
+        with traffic.restarted() as server:
             at_first, resident = fill_the_cache(server.http), []
             for cases in rounds:
-                list(clients.map(lambda case: send(server.http, case), cases))
+                list(clients.map(lambda case: traffic.send(server.http, case), cases))
                 check_idle(server)
                 resident.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
             strain = {
@@ -140,104 +231,42 @@ def soak(
             }
             assert fill_the_cache(server.http) == at_first, "The cache holds less than it did."
             assert server.metric("hornbeam_errors_total", code="internal_error") == 0
+    traffic.check_versions()
     return Report(Counter(kinds), strain, resident)
 
 
-@contextmanager
-def restarted(model: str, folder: str, version: int) -> Iterator[Server]:
-    """`version` is that of the last change that the server before this one confirmed."""
-
-    def notice_stop(response: httpx.Response) -> None:
-        if response.status_code == 503:
-            raise Stopping
-
-    with serve(model, *FLAGS, *TIGHT, "--catalog-dir", folder) as server:
-        if not version:
-            put_catalog(server.http, CATALOGS[0])
-        assert server.http.get("/catalogs/cities").json()["version"] >= version
-        server.http.event_hooks["response"] = [notice_stop]
-        yield server
-
-
 def interrupt(
-    server: Server, clients: ThreadPoolExecutor, cases: list[Case], stop: int
-) -> tuple[int, list[Case]]:
-    """Stops the server in mid-traffic. Gives the newest version, and the cases to send again."""
-    sent = [clients.submit(send, server.http, case) for case in cases]
+    traffic: Traffic, server: Server, clients: ThreadPoolExecutor, cases: list[Case], stop: int
+) -> list[Case]:
+    """Stops the server in mid-traffic. Returns the cases to send again."""
+    sent = [clients.submit(traffic.send, server.http, case) for case in cases]
     for future in sent[: -min(100, len(cases) // 2)]:
         future.result()
     server.process.send_signal(stop)
     wait(sent)
     assert server.process.wait(180) == (0 if stop == signal.SIGTERM else -stop)
-    versions, unanswered = [1], []
+    unanswered = []
     for case, future in zip(cases, sent, strict=True):
         try:
-            versions.append(future.result() or 0)
+            future.result()
         except (Stopping, httpx.TransportError):
             unanswered.append(case)
-    return max(versions), unanswered
+    return unanswered
 
 
-def draw_recommendation(rng: random.Random) -> Question:
-    prompt = rng.choices(range(5, 12), k=rng.randint(1, 6))
-    if rng.random() < 0.9:
-        return Question("/rank", {"prompt": prompt, "catalog": "cities", "n": rng.randint(1, 2)})
-    body = {"prompt": prompt, "beam_width": 2, "logits_processors": [FROM_CATALOG]}
-    return Question("/generate", body)
+def stream(http: httpx.Client, case: Case) -> dict:
+    with http.stream("POST", "/generate", json=case.question.body | {"stream": True}) as response:
+        *progress, last, done = events(response)
+    assert done == "[DONE]", (case, done)
+    first = last["outputs"][0]
+    deltas = [event["delta"] for event in progress if event.get("index") == first.get("index")]
+    assert "".join(deltas) == first["text"], (case, deltas)
+    return last
 
 
-def draw_ranking(rng: random.Random) -> dict:
-    body = {"prompt": " ".join(rng.choices(WORDS, k=rng.randint(1, 12))), "n": rng.randint(1, 6)}
-    if rng.random() < 0.6:
-        return body | {"catalog": "cities", "exclude": rng.choice([[], ["c"]])}
-    candidates = {" ".join(rng.sample(WORDS, 2)) for _ in range(rng.randint(2, 20))}
-    return body | {"candidates": sorted(candidates), "end": rng.choice(["eos", "boundary"])}
-
-
-def draw_body(rng: random.Random) -> dict:
-    opening = rng.choice(["", "the old oak grows by the river and ", "near a café in York "])
-    prompt = opening + " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
-    width, seed = rng.randint(2, 8), rng.randrange(2**32)
-    searches = [
-        {},
-        {"prediction": prompt},
-        {"temperature": 1, "top_p": 0.9, "n": rng.randint(1, 4), "seed": seed},
-        {"beam_width": width},
-        {"beam_width": width, "length_penalty": 0, "repetition_penalty": 1.3},
-        {"beam_width": [2, width], "stop": "e"},
-        {"beam_width": 4, "beam_groups": 2, "diversity_penalty": 0.5},
-    ]
-    body = {"prompt": prompt, "max_tokens": rng.randint(8, 20), **rng.choice(searches)}
-    if "stop" not in body and rng.random() < 0.6:
-        body["logits_processors"] = [rng.choice(PROCESSORS)]
-    return body
-
-
-def run_alone(http: httpx.Client, questions: list[Question]) -> None:
-    for entries in CATALOGS:
-        put_catalog(http, entries)
-        for question in questions:
-            if not question.solos or "cities" in str(question.body):
-                question.solos.append(ask(http, question))
-
-
-def send(http: httpx.Client, case: Case) -> int | None:
-    """Gives the catalog's new version, if it made one."""
+def misbehave(http: httpx.Client, case: Case) -> None:
     body, number = case.question.body, case.number
-    entries = CATALOGS[number % len(CATALOGS)]
     match case.kind:
-        case "good" | "rank" | "short":
-            check_outputs(ask(http, case.question), case)
-        case "stream":
-            with http.stream("POST", "/generate", json=body | {"stream": True}) as response:
-                *progress, last, done = events(response)
-            assert done == "[DONE]", (case, done)
-            check_outputs(last["outputs"], case)
-            first = last["outputs"][0]
-            deltas = [
-                event["delta"] for event in progress if event.get("index") == first.get("index")
-            ]
-            assert "".join(deltas) == first["text"], (case, deltas)
         case "hang-up":  # A stream leaves after its first bytes, the others at any moment.
             endless = {"prompt": body["prompt"], "beam_width": 2, "max_tokens": 90}
             endless |= {"ignore_eos": True, "stream": number % 2 == 0}
@@ -255,25 +284,6 @@ def send(http: httpx.Client, case: Case) -> int | None:
             headers = {"Content-Type": "application/json"}
             response = http.post("/generate", content=content, headers=headers)
             assert response.status_code == 400, (content, response.text)
-        case "swap":
-            return put_catalog(http, entries)
-        case "patch":  # From either catalog, it leads to this one.
-            others = [id for other in CATALOGS for id in other if id not in entries]
-            change = {"upsert": {id: entries[id] for id in entries if id != "c"}, "delete": others}
-            return http.patch("/catalogs/cities", json=change).raise_for_status().json()["version"]
-    return None
-
-
-def check_outputs(outputs: list[dict], case: Case) -> None:
-    def approximately(solo: list[dict]) -> list[dict]:
-        return [
-            out | {name: pytest.approx(out[name], abs=1e-9) for name in NUMBERS if name in out}
-            for out in solo
-        ]
-
-    solos = case.question.solos
-    is_right = outputs in solos or outputs in map(approximately, solos)
-    assert is_right, f"{case} got {json.dumps(outputs)}"
 
 
 def check_idle(server: Server) -> None:
@@ -282,32 +292,32 @@ def check_idle(server: Server) -> None:
 
 
 def fill_the_cache(http: httpx.Client) -> int:
-    answer = generate(http, FILLS_THE_CACHE)
+    answer = ask(http, "/generate", FILLS_THE_CACHE)
     assert "outgrew the cache" in answer["warning"]
     return answer["usage"]["completion_tokens"]
 
 
-def generate(http: httpx.Client, body: dict, path: str = "/generate") -> dict:
+def ask(http: httpx.Client, path: str, body: dict | None = None) -> dict:
     response = http.post(path, json=body)
     assert response.status_code == 200, (body, response.text)
     return response.json()
 
 
-def ask(http: httpx.Client, question: Question) -> list[dict]:
-    answer = generate(http, question.body, question.path)
-    return answer["results" if question.path == "/rank" else "outputs"]
+def outputs_of(answer: dict) -> list[dict]:
+    return answer["results" if "results" in answer else "outputs"]
 
 
-def put_catalog(http: httpx.Client, entries: dict[str, str]) -> int:
-    response = http.put("/catalogs/cities", json={"entries": entries})
-    return response.raise_for_status().json()["version"]
+def mark_items(http: httpx.Client) -> None:
+    """Gives every reload a patch to carry over."""
+    upsert = [{"id": f"item{at}", "attributes": {"marked": True}} for at in range(0, 24, 3)]
+    http.patch("/catalogs/items", json={"upsert": upsert}).raise_for_status()
 
 
 def main(
     requests: Annotated[int, typer.Argument(min=ROUNDS)] = 5000, seed: int = 0, short: float = 0
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        report = soak(save_model(Path(folder)), requests, seed, short=short)
+        report = soak(Path(folder), requests, seed, short=short)
     print(", ".join(f"{count} {kind}" for kind, count in report.kinds.most_common()))
     print(", ".join(f"{count:.0f} {what}" for what, count in report.strain.items()))
     print("Every good answer equals its solo run, no slot leaked, and no change was lost.")

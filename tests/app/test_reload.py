@@ -10,15 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from hornbeam.app import loading
 from hornbeam.engine.catalog.storage.sources import CatalogSource
 from hornbeam.engine.errors import LoadError
-from tests.releases import codes, point, save_release
+from tests.releases import PROMPT, codes, logprobs, point, save_release
 from tests.server import events, serve, wait_for
 
-PROMPT = [5, 6, 7]
 RANKING = {"prompt": PROMPT, "catalog": "items", "n": 3}
 
 
@@ -31,14 +29,9 @@ def releases(tmp_path_factory):
 def truths(releases):
     """For each release, its items with their log-probabilities, best first."""
 
-    @torch.no_grad()
     def truth(number):
-        model = AutoModelForCausalLM.from_pretrained(releases[number] / "model")
-        ids = torch.tensor([PROMPT + tokens for tokens in codes(number).values()])
-        scores = (
-            model(ids).logits.log_softmax(-1)[:, -3:-1].gather(2, ids[:, -2:, None]).sum((1, 2))
-        )
-        pairs = sorted(zip(scores.tolist(), codes(number), strict=True), reverse=True)
+        scores = logprobs(releases[number], number)
+        pairs = sorted(((scores[a][b], id) for id, (a, b) in codes(number).items()), reverse=True)
         return [(id, pytest.approx(score, abs=1e-4)) for score, id in pairs]
 
     return [truth(0), truth(1)]
