@@ -23,7 +23,7 @@ from .calibration import Calibration
 from .defaults import Defaults, Kind, read_object
 from .errors import error_json
 from .flags import flag_of
-from .loading import Loaded, load_in_terminal
+from .loading import load_in_terminal
 from .request_files import Line, RequestFile
 from .settings import EngineSettings
 from .terminal import counted, note, showing_progress
@@ -69,7 +69,8 @@ class BatchRun:
         self._defaults = defaults
         self._has_failed = False
         self._check_flags()
-        self._version, self._shared_digest = "", b""  # are known once the model has loaded
+        # These are known once the model has loaded.
+        self._version, self._catalog_versions, self._shared_digest = "", dict[str, int](), b""
 
     def run(self, concurrency: int, resume: bool) -> Tally:
         # A table is written at the end. Until then, its responses gather beside it.
@@ -79,7 +80,9 @@ class BatchRun:
             for path in self._target, output.path:
                 path.open("ab").close()
             with load_in_terminal(self._settings) as loaded:
-                self._version, self._shared_digest = loaded.version, self._digest_of_run(loaded)
+                self._catalog_versions = {c.name: c.version for c in loaded.engine.catalogs.list()}
+                self._version = loaded.version
+                self._shared_digest = self._digest_of_run()
                 if resume:
                     lines = self._lines()
                     output.recover((self._digest(it), partial(self._read_back, it)) for it in lines)
@@ -143,9 +146,9 @@ class BatchRun:
         except InvalidRequest:
             return None
 
-    def _digest_of_run(self, loaded: Loaded) -> bytes:
+    def _digest_of_run(self) -> bytes:
         """Digests what every answer depends on. Under --calibrate, that is the whole file."""
-        sources = loaded.version, {it.name: it.version for it in loaded.engine.catalogs.list()}
+        sources = self._version, self._catalog_versions
         texts = [text for _, text in self._lines()] if self._calibrate else []
         return blake2b(to_json([sources, self._defaults, texts])).digest()
 
@@ -250,6 +253,8 @@ class BatchRun:
         if self._id(line) not in (None, response.get("id")):
             return None
         if response.get("model_version", self._version) != self._version:
+            return None
+        if response.get("catalog_version") not in (None, *self._catalog_versions.values()):
             return None
         if response.keys().isdisjoint(("outputs", "results", "error")):
             return None

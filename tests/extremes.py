@@ -76,7 +76,18 @@ class Extremes(random.Random):
         most = self.choice([16, 16, CONTEXT - 8])
         return self.tokens(most) if self.random() < 0.5 else self.text(self.size(most))
 
+    def heavy_entry(self) -> dict:
+        """Every output that names it repeats its id and attributes."""
+        makers = [
+            lambda: {"id": self.text(self.size(1 << 20))},
+            lambda: {"attributes": {"tags": ["a"] * self.size(limits.ATTRIBUTE_BYTES // 2)}},
+            lambda: {"attributes": dict.fromkeys(_WORDS[: self.size(limits.ATTRIBUTES)], 0.5)},
+        ]
+        return {"token_ids": [self.token()]} | self.mix(makers, 2)
+
     def entries(self) -> list:
+        if self.random() < 0.2:
+            return self.some(self.heavy_entry, self.size(8))
         if self.random() < 0.6:
             return self.texts(limits.INLINE_ENTRIES, self.choice([24, limits.ENTRY_CHARACTERS]))
         count = self.size(limits.INLINE_ENTRIES)
@@ -112,6 +123,7 @@ class Extremes(random.Random):
 
         kinds = [
             ("catalog", inline),
+            ("catalog", lambda: {"entries": [self.heavy_entry()]}),
             ("catalog", lambda: {"name": CATALOG, **self.narrowing()}),
             ("bad_words", lambda: {"words": self.texts(limits.BAD_WORDS, 256)}),
             ("ban_tokens", lambda: {"token_ids": self.tokens(VOCABULARY)}),
@@ -141,8 +153,9 @@ class Extremes(random.Random):
             {"beam_width": width, "beam_groups": width, "diversity_penalty": 1e6},
             {"n": width, "temperature": 1, "seed": 1},
             {"n": width, "temperature": 1e6, "seed": 1, "top_p": 0.99, "min_p": 1e-9},
+            {"beam_width": width, "stochastic_beams": True, "temperature": 1, "seed": 1},
         ]
-        search = self.choices(searches, [3, 4, 1, 1, 3, 1])[0]
+        search = self.choices(searches, [3, 4, 1, 1, 3, 1, 1])[0]
         makers = [
             *[self.processors] * 6,
             lambda: {"stop": self.texts(limits.STOPS, limits.STOP_BYTES)},
@@ -193,16 +206,30 @@ class Extremes(random.Random):
 
     def rank(self) -> Call:
         def boost():
-            boosts = [{"by": limits.BOOST, "attribute": "price"}, {"by": -1, "entries": self.ids()}]
-            return {"boost": [self.choice(boosts)] * self.size(limits.BOOSTS)}
+            kinds = [
+                lambda: {"by": self.uniform(-limits.BOOST, limits.BOOST), "attribute": "price"},
+                lambda: {"by": -1, "filter": {"price": self.randrange(100)}},
+                lambda: {"by": -1, "entries": self.ids()},
+            ]
+            return {"boost": self.some(self.choice(kinds), self.size(limits.BOOSTS))}
+
+        def history():
+            ids = self.some(lambda: self.randrange(CATALOG_SIZE), self.size(limits.HISTORY))
+            return {"prompt": None, "history": ids, "exclude_history": self.random() < 0.5}
+
+        def cap():
+            return {"max_per": {"price": self.size(limits.RANK_RESULTS)}}
 
         if self.random() < 0.5:
             fields = {"candidates": self.entries()}
+            if self.random() < 0.1:
+                fields["baseline"] = self.texts(limits.BASELINE_PROMPTS, 16)
         else:
-            fields = {"catalog": CATALOG} | self.mix([self.narrowing, boost], 2)
+            fields = {"catalog": CATALOG} | self.mix([self.narrowing, boost, history, cap], 3)
         rows = self.size(limits.MAX_ROWS if self.random() < 0.05 else 64)
-        fields |= {"prompt": self.prompt(), "n": self.size(limits.RANK_RESULTS), "max_rows": rows}
-        return Call("POST", "/rank", fields, rows)
+        sizes = {"n": self.size(limits.RANK_RESULTS), "max_rows": rows}
+        rows += len(fields.get("baseline", ())) * len(fields.get("candidates", ()))
+        return Call("POST", "/rank", {"prompt": self.prompt()} | fields | sizes, rows)
 
     def patch(self) -> Call:
         """Every id of the catalog stays in it."""

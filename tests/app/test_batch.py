@@ -1,9 +1,13 @@
+import asyncio
 import json
 import subprocess
 
 import pandas as pd
 import pytest
 
+from hornbeam.app.batch import BatchRun
+from hornbeam.engine import Engine, Options
+from hornbeam.engine.catalog.storage import watcher
 from tests.app.commands import ENGINE, hornbeam
 from tests.server import HORNBEAM, wait_for
 
@@ -184,6 +188,29 @@ def test_resume_leaves_the_answers_to_another_file_as_they_are(batch, tmp_path, 
     done, answers = batch([GOOD | {"id": 1}], "--resume")
     assert (done.status, answers) == (1, earlier)
     assert f"out.jsonl, line {len(earlier)}: " in done.err
+
+
+def test_a_run_keeps_to_one_version_of_a_live_catalog(batch, model, tmp_path, monkeypatch):
+    rank, folder = BatchRun._rank, tmp_path / "kept"
+
+    async def rank_after_a_patch(run, engine, fields):
+        writer.catalogs.patch("cities", [fields["prompt"]])
+        await asyncio.sleep(0.05)  # A follower would look many times.
+        return await rank(run, engine, fields)
+
+    def versions(*flags):
+        lines = [{"prompt": prompt, "catalog": "cities"} for prompt in "abc"]
+        follow = "--catalog-dir", folder, "--catalog-dir-read-only", "--concurrency", "1"
+        done, answers = batch(lines, *follow, *flags)
+        return done.status, [answer["catalog_version"] for answer in answers]
+
+    monkeypatch.setattr(watcher, "_SECONDS", 0.002)
+    monkeypatch.setattr(BatchRun, "_rank", rank_after_a_patch)
+    with Engine(model, Options(cache_tokens=64, catalog_dir=folder)) as writer:
+        writer.catalogs.put("cities", ["Oslo"])
+        assert versions() == (0, [1, 1, 1])
+        (out := tmp_path / "out.jsonl").write_text(out.read_text().splitlines(keepends=True)[0])
+        assert versions("--resume") == (1, [1])
 
 
 def test_one_seed_gives_each_line_its_own_draw_every_time(batch):

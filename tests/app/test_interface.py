@@ -17,7 +17,7 @@ from hornbeam.engine.evaluation.metrics import SearchMetrics
 ROUTES = """post:/generate get:/processors get:/catalogs get:/catalogs/{name} put:/catalogs/{name}
 delete:/catalogs/{name} post:/v1/completions post:/v1/chat/completions get:/v1/models
 get:/v1/models/{name} post:/tokenize post:/detokenize get:/tokenizer_info get:/health get:/ready
-get:/metrics post:/rank patch:/catalogs/{name} get:/catalogs/{name}/entries"""
+get:/metrics post:/rank patch:/catalogs/{name} get:/catalogs/{name}/entries post:/reload"""
 PROMPT = "truncate_prompt_tokens source_language target_language"
 SEARCH = f"""model beam_width n max_tokens min_tokens length_penalty early_stopping renormalize
 beam_groups diversity_penalty temperature top_k top_p min_p seed stop stop_token_ids ignore_eos
@@ -37,10 +37,10 @@ FIELDS = {
     "CatalogPatch": "upsert delete skip_unknown",
     "RankRequest": f"""{CHAT} {PROMPT} model prompt cache_salt catalog candidates n prefix include
     exclude filter end length_penalty boost max_rows {HISTORY}""",
-    "RankResponse": "id model results proven mass end usage catalog_version warning",
+    "RankResponse": "id model results proven mass end usage catalog_version model_version warning",
     "RankedEntry": "entry text token_ids logprob score probability attributes",
     "RankUsage": "prompt_tokens cached_tokens rows passes",
-    "GenerateResponse": "id model outputs proven usage prompt_logprobs warning trace",
+    "GenerateResponse": "id model model_version outputs proven usage prompt_logprobs warning trace",
     "GenerateOutput": """text token_ids score cumulative_logprob finish_reason index logprobs entry
     entries attributes""",
     "Usage": "prompt_tokens completion_tokens cached_tokens drafted_tokens accepted_tokens",
@@ -48,7 +48,8 @@ FIELDS = {
 ENGINE_FLAGS = """device dtype quantize cache-tokens max-batch-tokens max-beam-width
 max-catalog-bytes max-logits-bytes plugin catalog chat-template speculate draft-model draft-tokens
 enable-beam-search-kernel no-enable-beam-search-kernel enable-model-kernels enable-cuda-graphs
-enable-prefix-cache adapter max-context skip-unspellable catalog-dir catalog-dir-read-only"""
+enable-prefix-cache adapter max-context skip-unspellable catalog-dir catalog-dir-read-only
+reload-at-start"""
 FLAGS = {
     "serve": f"""{ENGINE_FLAGS} host port served-model-name api-key admin-key allow-origin max-queue
     max-body-bytes max-upload-bytes request-timeout step-timeout drain-timeout log-level
@@ -63,7 +64,7 @@ FLAGS = {
 METRICS = """requests_running requests_waiting cache_tokens cache_tokens_used forward_passes_total
 preemptions_total cached_tokens_total drafted_tokens_total accepted_tokens_total errors_total
 queue_seconds_bucket first_token_seconds_bucket request_seconds_bucket batch_rows_bucket
-beam_width_bucket"""
+beam_width_bucket release_info catalog_stale_seconds failed_reloads_total"""
 EXPORTS = """Chat Engine HornbeamError Options Output Params Progress RankParams RankResult Result
 to_dataframe History evaluate to_tensors"""
 CALLS = "generate stream rank generate_sync rank_sync generate_many rank_many update_weights asleep"

@@ -1,10 +1,12 @@
 """Two replicas on a local Ray cluster, started from deploy/ray/serve.yaml. `make test-ray`."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,8 +18,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.local_ray import local_ray
+from tests.releases import PROMPT, codes, logprobs, point, save_release
 from tests.server import events, serve, wait_for
-from tests.tiny import save_model
 
 ray_serve = pytest.importorskip("hornbeam.app.ray_serve", exc_type=ModuleNotFoundError)
 
@@ -28,8 +30,8 @@ SLOW = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "logits_processors
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
+def releases(tmp_path_factory):
+    return [save_release(tmp_path_factory.mktemp("release"), number) for number in range(2)]
 
 
 @pytest.fixture(scope="module", params=["ledger", "folder"])
@@ -38,7 +40,13 @@ def storage(request):
 
 
 @pytest.fixture(scope="module")
-def cluster(model, storage, tmp_path_factory):
+def link(releases, storage, tmp_path_factory):
+    point(link := tmp_path_factory.mktemp(storage) / "current", releases[0])
+    return link
+
+
+@pytest.fixture(scope="module")
+def cluster(link, storage, tmp_path_factory):
     """The `serve run` process, and a client that has the API key."""
     home = tmp_path_factory.mktemp("ray")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -46,7 +54,8 @@ def cluster(model, storage, tmp_path_factory):
     config = yaml.safe_load((ROOT / "deploy/ray/serve.yaml").read_text())
     config["http_options"]["port"] = port
     config["applications"][0]["args"] |= {
-        "model": model,
+        "model": f"{link}/model",
+        "catalog": [f"items={link}/ids.json"],
         "dtype": "float64",
         "cache_tokens": 8192,
         "plugin": [f"slow={ROOT}/tests/app/plugins.py:slow"],
@@ -134,8 +143,8 @@ def kill(cluster, deployment):
     raise AssertionError(f"No process is called {title}.")
 
 
-def test_both_replicas_give_the_beams_of_a_plain_server(http, model):
-    with serve(model, "--dtype", "float64", "--cache-tokens", "512") as plain:
+def test_both_replicas_give_the_beams_of_a_plain_server(http, link):
+    with serve(f"{link}/model", "--dtype", "float64", "--cache-tokens", "512") as plain:
         expected = plain.http.post("/generate", json=BEAMS).json()["outputs"]
     for outputs in on_every_replica(http, BEAMS):
         assert [out["token_ids"] for out in outputs] == [out["token_ids"] for out in expected]
@@ -209,6 +218,47 @@ def test_patches_that_race_on_different_replicas_all_reach_every_one(http):
     assert entries_everywhere(http, "words") == {frozenset("abcdefg")}
 
 
+def test_a_reload_moves_all_replicas_under_load_and_loses_no_patch(http, link, releases):
+    def rank():
+        body = {"prompt": PROMPT, "catalog": "items", "n": 24}
+        answer = http.post("/rank", json=body).raise_for_status().json()
+        return answer["model_version"], {it["entry"]: it["logprob"] for it in answer["results"]}
+
+    def truth(number):
+        scores = logprobs(releases[number], number)
+        return pytest.approx({id: scores[a][b] for id, (a, b) in codes(number).items()}, abs=1e-4)
+
+    def ask():
+        while not is_over.is_set():
+            answers.append(rank())
+
+    def patch():
+        count = 0
+        while not is_over.is_set():
+            body = {"upsert": [{"id": f"item{count % 24}", "attributes": {"last": count}}]}
+            http.patch("/catalogs/items", json=body, headers=ADMIN).raise_for_status()
+            entries = http.get("/catalogs/items/entries").json()["entries"]
+            lasts = {it["attributes"]["last"] for it in entries if "attributes" in it}
+            assert lasts == set(range(max(0, count - 23), count + 1))
+            count += 1
+
+    old, answers, is_over = rank()[0], [], threading.Event()
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(work) for work in (ask, ask, patch)]
+        try:
+            point(link, link.with_name("nowhere"))
+            assert f"{old} still serves" in http.post("/reload", headers=ADMIN).text
+            point(link, releases[1])
+            new = http.post("/reload", headers=ADMIN).raise_for_status().json()["model_version"]
+            assert {rank()[0] for _ in range(20)} == {new}
+        finally:
+            is_over.set()
+        for client in clients:
+            client.result()
+    expected = {old: truth(0), new: truth(1)}
+    assert len(expected) == 2 and all(found == expected[version] for version, found in answers)
+
+
 def test_service_outlives_the_ledger_and_a_replica_and_the_new_one_has_the_catalogs(
     cluster, storage, http
 ):
@@ -229,6 +279,7 @@ def test_service_outlives_the_ledger_and_a_replica_and_the_new_one_has_the_catal
     wait_for(lambda: set(served(http)) - old)
     assert entries_everywhere(http, "trees") == {frozenset({"oak", "elm"})}
     assert entries_everywhere(http, "rivers") == {frozenset({"Rhine"})}
+    assert len(set(re.findall(r'model_version="(\w+)"', http.get("/metrics").text))) == 1
 
 
 @pytest.mark.parametrize(
