@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-_CPU_VALUES = 1 << 21
+# glibc is slow to use a freed tensor's memory again, so a loop's blocks take many times this.
+_CPU_VALUES = 1 << 20
 
 
 def blocks(count: int, scores: Tensor) -> Iterator[slice]:

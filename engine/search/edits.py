@@ -5,6 +5,7 @@ docs/scores.md has the order. Each stage is a few torch calls over the rows that
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class Edits:
             scores.index_fill_(0, self._index(self._rows["is_forced"]), 0)
         self._run_plugins(run_plugins)
         if max(table.mask_rows.max(), table.list_starts.max()) >= 0:
-            scores.masked_fill_(~legal_tokens(table, scores.shape[1], scores.device), -math.inf)
+            self._mask(table)
         self._divide_by_temperature(sampling["draws"])
         self._log_softmax(sampling["draws"] | (is_beam & sampling["renormalize"]))
 
@@ -97,6 +98,15 @@ class Edits:
         rows, tokens = join_arrays(self._sampling["bias_tokens"])
         if len(rows):
             self._add(rows, tokens, join_arrays(self._sampling["bias_values"])[1].view(np.float32))
+
+    def _mask(self, table: SelectionTable) -> None:
+        for block in blocks(len(self._rows), self._scores):
+            starts, stops = table.list_starts[block], table.list_stops[block]
+            own = replace(
+                table, mask_rows=table.mask_rows[block], list_starts=starts, list_stops=stops
+            )
+            legal = legal_tokens(own, self._scores.shape[1], self._scores.device)
+            self._scores[block].masked_fill_(~legal, -math.inf)
 
     def _divide_by_temperature(self, where: Bools) -> None:
         temperatures = np.where(where, self._sampling["temperature"], np.float32(1))

@@ -16,7 +16,7 @@ from ..jit.decorators import jit_inline
 from ..kernels.transfer import upload
 from .blocks import blocks
 
-_VALUES = 1 << 21  # drawn at once
+_VALUES, _CPU_VALUES = 1 << 21, 1 << 19  # drawn at once, each from several int64s
 _Bits = Any  # an int64 in compiled code, or an array or tensor of them
 
 
@@ -51,8 +51,8 @@ def row_key(seed: _Bits, position: _Bits, sample: _Bits) -> _Bits:
 def add_noise(scores: Tensor, rows: Ints, seeds: Ints, positions: Ints, samples: Ints) -> None:
     """Adds noise to `rows` of `scores`. The other arrays have a value for each of those rows."""
     keys, index = upload([row_key(seeds, positions, samples), rows], scores.device)
-    vocab = scores.shape[1]
-    tokens, stride = torch.arange(vocab, device=scores.device) * GOLDEN, max(1, _VALUES // vocab)
+    vocab, most = scores.shape[1], _CPU_VALUES if scores.is_cpu else _VALUES
+    tokens, stride = torch.arange(vocab, device=scores.device) * GOLDEN, max(1, most // vocab)
     for some_keys, some_rows in zip(keys.split(stride), index.split(stride), strict=True):
         # The winners come from near 0, where a float is finest.
         uniform = mix(some_keys[:, None] + tokens).float().abs_().mul_(LEAST).clamp_(LEAST, MOST)

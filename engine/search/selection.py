@@ -26,6 +26,8 @@ from .pieces import cut_into_pieces
 from .support import find_support
 from .table import RowTable, listed_indices
 
+_CANDIDATE_SIZE = 8  # Until it is read, a candidate takes about as much memory as so many logits.
+
 
 @dataclass(frozen=True)
 class Top:
@@ -135,9 +137,9 @@ class Selection:
         self._readings, self._listed = _Readings(), 0
 
     def launch(self, logits: Logits, select: Select, run_plugins: RunPlugins) -> None:
-        table = self._table
+        table, most = self._table, self._piece_rows(logits)
         pieces, self._run_rows, counts, self._run_bounds = cut_into_pieces(
-            self._forest.requests, table.row_bounds, table.rows, table.groups, logits.piece_rows
+            self._forest.requests, table.row_bounds, table.rows, table.groups, most
         )
         start = first_run = 0
         for stop, stop_run, *flags in pieces.tolist():
@@ -173,6 +175,19 @@ class Selection:
             self._edited,
             read["best"],
         )
+
+    def _piece_rows(self, logits: Logits) -> int:
+        """Returns how many rows fit the room for logits, together with the copies made of them."""
+        # The copies are the rows to edit, the model's own log-probabilities, and the draw's.
+        copies = sum(rows.start < rows.stop for rows in (self._edited, self._reported))
+        copies += self._has_stochastic_beams
+        if not copies:
+            return logits.piece_rows
+        # A group's candidates are kept from each piece. With millions of them, as under hundreds
+        # of stop tokens, more pieces would take more memory than they save.
+        kept = len(self._table.rows) * int(self._table.groups["count"].max()) * _CANDIDATE_SIZE
+        least = min(1 + kept // (logits.piece_rows * self._vocab), logits.piece_rows)
+        return max(least, logits.piece_rows // (1 + copies))
 
     def _draw(self, logits: Floats, log_totals: Floats) -> Findings:
         table, everything = self._table, self._all_legal
