@@ -1,5 +1,6 @@
 """The release that a server serves, and how the next one takes its place."""
 
+import gc
 import logging
 import threading
 import time
@@ -9,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..engine.errors import HornbeamError, Unavailable
+from ..engine.kernels.host import give_back_memory
 from ..engine.options import Options
 from ..engine.results import Stats
 from .errors import ReloadFailed
@@ -60,8 +62,14 @@ class Releases:
         except BaseException:
             new.engine.close()
             raise
-        arguments = old, open_requests(), open_requests
-        threading.Thread(target=self._retire, args=arguments, daemon=True).start()
+        retiring, its_requests = [old], open_requests()  # The thread must be able to let go of it.
+
+        def retire() -> None:
+            self._retire(retiring.pop(), its_requests, open_requests)
+            gc.collect()
+            give_back_memory()
+
+        threading.Thread(target=retire, daemon=True).start()
 
     def stats(self) -> Stats:
         """Counters go on from one release to the next."""

@@ -36,14 +36,19 @@ class _Ids:
     """Some rows, grouped by name. An id with aliases has several, and the first stands for all."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, self._names = rows, Ragged.of_bytes(rows.names(np.arange(len(rows))))
+        self.rows, numbers = rows, np.arange(len(rows))
+        self._names = rows.ids if rows.id_kinds.all() else Ragged.of_bytes(rows.names(numbers))
+        self._firsts, (namesakes, first_of) = numbers.copy(), rows.namesakes
+        self._firsts[namesakes] = namesakes[first_of]
+        self.is_first: Bools = self._firsts == numbers
         # By row, a hash of the texts or tokens of all its id's rows. It ends with a spare.
-        self._contents, firsts = np.zeros(len(rows) + 1, np.int64), self.find_in(self)
-        np.add.at(self._contents, firsts, 1 + rows.contents.hashes())
-        self.is_first: Bools = firsts == np.arange(len(rows))
+        self._contents = np.zeros(len(rows) + 1, np.int64)
+        np.add.at(self._contents, self._firsts, 1 + rows.contents.hashes())
 
     def find_in(self, other: "_Ids") -> Ints:
         """Returns, by row, the first row of `other` with the same name, or NONE."""
+        if self._names.equals(other._names):
+            return other._firsts.copy()
         own, theirs = other.rows.find(self._names)
         found = np.full(len(self.rows), NONE)
         found[own[::-1]] = theirs[::-1]

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -38,8 +39,11 @@ def usable_cores(root: Path = _ROOT) -> int:
 def give_back_memory() -> None:
     """Returns freed heap memory to the operating system.
 
-    glibc keeps what is freed, and loading a model or a catalog frees about its own size.
+    glibc and Arrow's own allocator keep what is freed, and loading a model or a catalog frees about
+    its own size.
     """
+    if pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
+        pool().release_unused()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -125,7 +125,9 @@ class VersionStore:
         self._stopped.set()
         self.watcher.stop()
         with self._changing:  # A change that is being committed ends first; no other begins.
-            if self._archive and self._is_in_charge:
+            if not self._is_in_charge:  # The collector never frees a server's first release.
+                self._current = {}
+            elif self._archive:
                 self._archive.storage.close()
 
     def refresh(self) -> None:
