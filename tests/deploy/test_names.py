@@ -44,7 +44,7 @@ def test_every_metric_that_a_file_names_is_exported(families, path):
 
 
 def test_manual_lists_the_exported_metrics(families):
-    listed = {name.removesuffix("_total") for name in find(r"`(hornbeam_\w+)", MANUAL)}
+    listed = {re.sub("_total$|_info$", "", name) for name in find(r"`(hornbeam_\w+)", MANUAL)}
     assert listed == {family.name for family in families if family.name.startswith("hornbeam_")}
 
 
