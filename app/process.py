@@ -16,7 +16,7 @@ import psutil
 import uvicorn
 
 from ..engine.errors import HornbeamError, LoadError
-from ..engine.kernels.host import give_back_memory
+from ..engine.kernels.host import give_back_memory, limit_heaps
 from .logs import log_as_json
 from .server import create_app
 from .service import Service
@@ -34,6 +34,7 @@ def serve(settings: Settings) -> None:
     log_as_json(settings.log_level)
     # The engine's thread retakes the GIL after each kernel, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0002)
+    limit_heaps()
     with _listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"

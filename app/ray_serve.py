@@ -23,6 +23,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine.catalog.storage.base import OtherRelease
 from ..engine.errors import HornbeamError, LoadError, StorageError, Unavailable, nearest, quote
+from ..engine.kernels.host import limit_heaps
 from ..engine.options import Options
 from .errors import ReloadFailed
 from .flags import read_settings
@@ -175,6 +176,7 @@ class Replica:
         settings.require_key_if_public("Ray's proxy")
         log_as_json(settings.log_level)
         sys.setswitchinterval(0.0002)  # as in `process.serve`
+        limit_heaps()
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)

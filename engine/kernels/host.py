@@ -3,12 +3,12 @@
 import ctypes
 import os
 import platform
-import sys
 from pathlib import Path
 
 import psutil
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8  # from malloc.h
 
 
 def free_memory(root: Path = _ROOT) -> int:
@@ -39,13 +39,21 @@ def usable_cores(root: Path = _ROOT) -> int:
 def give_back_memory() -> None:
     """Returns freed heap memory to the operating system.
 
-    glibc and Arrow's own allocator keep what is freed, and loading a model or a catalog frees about
-    its own size.
+    glibc keeps what is freed, and loading a model or a catalog frees about its own size.
     """
-    if pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
-        pool().release_unused()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def limit_heaps() -> None:
+    """Keeps freed memory where `give_back_memory` reaches it. Call it before threads start.
+
+    glibc makes up to eight heaps for each core, and all but the first keep up to 64 MiB at their
+    ends for good. With fewer than one for each core, the tokenizer's threads wait for each other.
+    """
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Its own has a heap per thread.
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(2, usable_cores()))
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
