@@ -21,6 +21,7 @@ from .sections import (
     host,
     live,
     recommenders,
+    reloads,
     rules,
     serving,
     speed,
@@ -46,6 +47,7 @@ SECTIONS = {
     "training": training.training,
     "candidates": candidates.candidates,
     "live": live.live,
+    "reloads": reloads.reloads,
     "host": host.host,
     "start-up": start_up.start_up,
 }
