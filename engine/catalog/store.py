@@ -64,12 +64,13 @@ class Catalogs:
     ) -> None:
         """The release's files are read by `open`, unless the storage has what grew from them."""
         self._max_bytes = max_bytes
-        self.codebooks = Codebooks(codebooks, vocabulary)
+        levels = self.codebooks = Codebooks(codebooks, vocabulary)
         builder = self._builder = Builder(vocabulary, threading.Event())
         self._uploading = threading.Lock()  # One build at a time bounds the memory.
 
+        # With `self` in here, a closed store would keep its memory until a garbage collection.
         def read(source: CatalogSource, taken: int) -> Catalog:
-            return source.read(builder, self.codebooks, max_bytes - taken)
+            return source.read(builder, levels, max_bytes - taken)
 
         self.versions = VersionStore(builder, Adoption(builder, release, read))
         self._pinned: Mapping[str, Catalog] = {}

@@ -55,7 +55,7 @@ class VersionStore:
         self._current: dict[str, CatalogVersion] = {}
         self._changing = threading.Lock()
         self._merger: threading.Thread | None = None
-        self.watcher = Watcher(self._look)
+        self.watcher = Watcher()
 
     @property
     def is_read_only(self) -> bool:
@@ -90,7 +90,7 @@ class VersionStore:
         if storage:
             if not self.is_read_only:
                 storage.sweep()
-            self.watcher.start()
+            self.watcher.start(self._look)
 
     def prepare_to_succeed(self, old: "VersionStore", began: Mapping[str, CatalogVersion]) -> None:
         """Does the slow part of `succeed`, while `old` still takes changes. `began` is what that
@@ -119,7 +119,7 @@ class VersionStore:
             old._is_in_charge = False
         old.watcher.stop()
         if self._archive:
-            self.watcher.start()
+            self.watcher.start(self._look)
 
     def close(self) -> None:
         self._stopped.set()

@@ -1,8 +1,10 @@
 import errno
+import gc
 import resource
 import shutil
 import signal
 import sqlite3
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -382,3 +384,15 @@ def test_a_snapshot_that_is_spoilt_under_its_writer_is_stored_again(stored, star
         writer.patch("items", delete=[5])
     wait_for(lambda: not old.exists())
     assert read_all(start(read_only=True), "items") == PATCHED[: -1 if patches else None]
+
+
+def test_a_closed_store_is_freed_without_a_garbage_collection(stored, vocabulary, tmp_path):
+    gc.disable()
+    try:
+        with closing(model.open_folder(vocabulary, tmp_path, False)) as catalogs:
+            catalog = weakref.ref(catalogs.get("items"))
+        assert catalog().size == len(PATCHED)
+        del catalogs
+        wait_for(lambda: catalog() is None)
+    finally:
+        gc.enable()
