@@ -65,7 +65,7 @@ def test_only_legal_outputs_come_back(http, generate):
 
 def test_keys_that_do_not_apply_are_left_out(generate):
     response = generate(prompt=PROMPT, beam_width=2, max_tokens=2)
-    assert set(response) == {"id", "model", "outputs", "proven", "usage"}
+    assert set(response) == {"id", "model", "model_version", "outputs", "proven", "usage"}
     assert response["model"] == "tiny"
     assert set(response["outputs"][0]) == {
         *("text", "token_ids", "score", "cumulative_logprob", "finish_reason")

@@ -99,7 +99,8 @@ def test_samples_go_in_pieces_and_stay_the_same(rig, monkeypatch, processors):
 
     whole, sizes, take = sample(), [], Logits.take
     monkeypatch.setattr(Logits, "take", noting_size)
-    assert_same_answer(sample(max_logits_bytes=16 * 4 * 325), whole)
+    # A sampled row takes room three times: as the model gave it, edited, and as it is reported.
+    assert_same_answer(sample(max_logits_bytes=16 * 3 * 4 * 325), whole)
     assert max(sizes) == 16
 
 
