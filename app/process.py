@@ -31,10 +31,7 @@ _GROWTH_BYTES = 64 << 20  # Once resident memory grows this much, the server tri
 def serve(settings: Settings) -> None:
     """Runs the server until it has drained. Raises `LoadError` if it cannot start."""
     settings.require_key_if_public(settings.host)
-    log_as_json(settings.log_level)
-    # The engine's thread retakes the GIL after each kernel, and by default waits 5 ms for it.
-    sys.setswitchinterval(0.0002)
-    limit_heaps()
+    prepare_process(settings)
     with _listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"
@@ -49,6 +46,14 @@ def serve(settings: Settings) -> None:
     if server.is_lost or server.cut_off_requests or server.service.reloading.locked():
         logging.shutdown()
         os._exit(server.is_lost)  # Python would wait for threads that cannot be stopped.
+
+
+def prepare_process(settings: Settings) -> None:
+    """Sets what holds for all of a serving process, be it this one or a replica under Ray."""
+    log_as_json(settings.log_level)
+    # The engine's thread retakes the GIL after each kernel, and by default waits 5 ms for it.
+    sys.setswitchinterval(0.0002)
+    limit_heaps()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -6,7 +6,6 @@ may make a change, and then has the others read it.
 
 import asyncio
 import logging
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -23,13 +22,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine.catalog.storage.base import OtherRelease
 from ..engine.errors import HornbeamError, LoadError, StorageError, Unavailable, nearest, quote
-from ..engine.kernels.host import limit_heaps
 from ..engine.options import Options
 from .errors import ReloadFailed
 from .flags import read_settings
 from .ledger import Ledger, LedgerStorage
 from .loading import Loaded
-from .logs import log_as_json
+from .process import prepare_process
 from .server import create_app
 from .service import Service
 from .settings import Settings
@@ -174,9 +172,7 @@ class Replica:
         if settings.device == "auto" and not ray.get_gpu_ids():  # Ray may leave others' visible.
             settings.device = "cpu"
         settings.require_key_if_public("Ray's proxy")
-        log_as_json(settings.log_level)
-        sys.setswitchinterval(0.0002)  # as in `process.serve`
-        limit_heaps()
+        prepare_process(settings)
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
