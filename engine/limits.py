@@ -48,6 +48,9 @@ CAPS = 8  # attributes in `max_per`
 BASELINE_PROMPTS = 128
 BASELINE_ENTRIES = 10_000  # Every one is scored after each of those prompts.
 PAGE_ENTRIES = 10_000
+SEARCH_WORDS = 16
+SEARCH_CHARACTERS = 256
+SEARCHED_ENTRIES = 65_536  # by one page, so that each is quick and a client can stop in between
 
 # These are shared by all requests. A request that finds no room waits its turn.
 GRAMMAR_COMPILERS = 2  # child processes

@@ -15,7 +15,7 @@ router = APIRouter(prefix="/catalogs", route_class=JsonRoute, tags=["Catalogs"])
 
 Entries = Annotated[list[Any] | Json, expects("a list of entries, or a mapping from id to entry")]
 
-_PAGE_PARAMETERS = ("id", "limit", "cursor")
+_PAGE_PARAMETERS = ("id", "limit", "cursor", "search")
 
 
 class CatalogUpload(Body):
@@ -57,6 +57,9 @@ async def get_entries(
     id: Annotated[list[str] | None, Query(description="Only this id's. Repeatable.")] = None,
     limit: Annotated[str | None, Query(description="Entries in a page; 100 by default.")] = None,
     cursor: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
+    search: Annotated[
+        str | None, Query(description="Words that an entry's id, text or attributes must hold.")
+    ] = None,
 ) -> Response:
     """Entries as they were given, in the catalog's order."""
     for key in request.query_params:
@@ -66,7 +69,7 @@ async def get_entries(
     if limit is not None and not (limit.isdecimal() and len(limit) < 20):
         raise InvalidRequest(f"limit must be a positive integer, not {quote(limit)}.", "limit")
     read, count = service.engine.catalogs.entries, None if limit is None else int(limit)
-    page = await run_in_threadpool(read, name, id, limit=count, cursor=cursor)
+    page = await run_in_threadpool(read, name, id, limit=count, cursor=cursor, search=search)
     return await json_response(lambda: vars(page), 32 * len(page.entries))
 
 

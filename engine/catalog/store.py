@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from .. import limits
-from ..arrays import NONE
+from ..arrays import NONE, Ints
 from ..errors import InvalidRequest, ReadOnly, UnknownCatalog, nearest, quote
 from ..kernels.host import give_back_memory
 from ..options import Options
@@ -21,6 +21,7 @@ from .codebooks import Codebooks
 from .entries.delta import Delta
 from .entries.forms import Entries
 from .entries.schema import Kind
+from .entries.table import EntryTable
 from .files.catalog_file import FileName, reading
 from .patch import Patch, names_of
 from .storage.adoption import Adoption, ReleaseFiles
@@ -113,24 +114,20 @@ class Catalogs:
         *,
         limit: int | None = None,
         cursor: str | None = None,
+        search: str | None = None,
     ) -> Page:
-        """Returns the entries with these `ids`, or else a page, as given and in catalog order."""
-        catalog, following = self.get(name), None
+        """Returns the entries with these `ids`, or else a page, as given and in catalog order.
+
+        `search` keeps the entries that hold all its words. Its pages may be short, or empty.
+        """
+        catalog = self.get(name)
         table = catalog.entries
-        if ids is not None:
-            if limit is not None or cursor is not None:
-                raise InvalidRequest("Give either ids, or limit and cursor.", "id")
-            found = table.find(names_of(ids, catalog, "id"))
+        if ids is None:
+            found, following = _page(table, 100 if limit is None else limit, cursor, search)
+        elif (limit, cursor, search) == (None, None, None):
+            found, following = table.find(names_of(ids, catalog, "id")), None
         else:
-            limit = 100 if limit is None else limit
-            if not 1 <= limit <= limits.PAGE_ENTRIES:
-                raise InvalidRequest(f"limit must be between 1 and {limits.PAGE_ENTRIES}.", "limit")
-            if cursor is not None and not _CURSOR.fullmatch(cursor):
-                message = f"cursor is {quote(cursor)}; give the next of an earlier page."
-                raise InvalidRequest(message, "cursor")
-            found = table.after(NONE if cursor is None else int(cursor), limit + 1)
-            if len(found) > limit:
-                found, following = found[:limit], str(table.serials[found[limit - 1]])
+            raise InvalidRequest("Give either ids, or limit, cursor and search.", "id")
         return Page(catalog.objects(found), following, catalog.version)
 
     def build(self, entries: Entries, prefix: Prefix, skip_unspellable: bool) -> Catalog:
@@ -224,6 +221,36 @@ class Catalogs:
 
     def list(self) -> list[CatalogInfo]:
         return [_describe(*item) for item in sorted(self.versions.catalogs().items())]
+
+
+def _page(
+    table: EntryTable, limit: int, cursor: str | None, search: str | None
+) -> tuple[Ints, str | None]:
+    """Returns a page's entries, and the cursor of the following page."""
+    if not 1 <= limit <= limits.PAGE_ENTRIES:
+        raise InvalidRequest(f"limit must be between 1 and {limits.PAGE_ENTRIES}.", "limit")
+    if cursor is not None and not _CURSOR.fullmatch(cursor):
+        message = f"cursor is {quote(cursor)}; give the next of an earlier page."
+        raise InvalidRequest(message, "cursor")
+    words = _words(search or "")
+    span = limits.SEARCHED_ENTRIES if words else limit
+    ahead = table.after(NONE if cursor is None else int(cursor), span + 1)
+    found = read = ahead[:span]
+    if words:
+        from .entries.matching import with_words
+
+        found = with_words(table, read, words)
+    if len(found) > limit:
+        found = read = found[:limit]
+    return found, str(table.serials[read[-1]]) if len(read) < len(ahead) else None
+
+
+def _words(search: str) -> list[str]:
+    most_words, most_characters = limits.SEARCH_WORDS, limits.SEARCH_CHARACTERS
+    if len(search) > most_characters or len(words := search.split()) > most_words:
+        message = f"search takes up to {most_words} words, of {most_characters} characters in all."
+        raise InvalidRequest(message, "search")
+    return words
 
 
 def _describe(name: str, catalog: Catalog) -> CatalogInfo:

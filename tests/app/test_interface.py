@@ -116,7 +116,7 @@ def test_a_catalogs_description_and_entries(http):
     assert not missing(description, http.get("/catalogs/cities").json())
     assert not missing("entries next", http.get("/catalogs/cities/entries").json())
     route = http.get("/openapi.json").json()["paths"]["/catalogs/{name}/entries"]["get"]
-    assert not missing("id limit cursor", (each["name"] for each in route["parameters"]))
+    assert not missing("id limit cursor search", (each["name"] for each in route["parameters"]))
 
 
 def test_an_evaluations_columns():

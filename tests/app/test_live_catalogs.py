@@ -92,6 +92,7 @@ def test_a_patch_shows_in_the_pages(http, books):
         ("GET", "/catalogs/books/entries?limit=0", None, "limit"),
         ("GET", "/catalogs/books/entries?limit=ten", None, "limit"),
         ("GET", "/catalogs/books/entries?cursor=x", None, "cursor"),
+        ("GET", "/catalogs/books/entries?id=1&search=a", None, "id"),
         ("GET", "/catalogs/books/entries?id=a&limit=1", None, "id"),
         ("GET", "/catalogs/books/entries?offset=1", None, "offset"),
         ("POST", "/rank", {"prompt": "a", "catalog": "books", "filter": {"cost": 1}}, "filter"),

@@ -1,6 +1,6 @@
 """Entries' attributes as Arrow columns. Imported only when a catalog has attributes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from types import NoneType
@@ -164,6 +164,14 @@ class Columns:
         if len(times):
             holds |= _test(self.times(name).instants, operator, times)
         return self._by_row(name, holds)
+
+    def any_string(self, test: Callable[[Any], Bools]) -> Bools:
+        """Returns a mask of the rows in which some string passes `test`, in any attribute."""
+        passes = np.zeros(max(map(len, self.arrays.values()), default=1), np.bool_)
+        for name in self.arrays:
+            if self.has(name, "string") or self.has(name, "list"):
+                passes |= self._by_row(name, test(self._values(name)))
+        return passes
 
     def times(self, name: str) -> Times:
         """Parses a text attribute as times, and caches the result.

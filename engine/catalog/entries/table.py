@@ -68,20 +68,30 @@ class EntryTable:
 
     # Reading
 
+    def read(self, entries: Ints, read: Callable[[Rows, Ints], list[T]]) -> list[T]:
+        """Calls `read` with the base's rows and the overlay's, and returns a value per entry."""
+        if not self.overlay:
+            return read(self.base, entries)
+        rows = self.rows[entries]
+        is_overlaid = rows >= len(self.base)
+        base = iter(read(self.base, rows[~is_overlaid]))
+        overlay = iter(read(self.overlay, rows[is_overlaid] - len(self.base)))
+        return [next(overlay if flag else base) for flag in is_overlaid.tolist()]
+
     def labels(self, entries: Ints, token_name: TokenNamer) -> list[Entry]:
-        return self._read(entries, partial(Rows.labels, token_name=token_name))
+        return self.read(entries, partial(Rows.labels, token_name=token_name))
 
     def objects(self, entries: Ints, token_name: TokenNamer) -> list[dict[str, Any]]:
-        return self._read(entries, partial(Rows.objects, token_name=token_name))
+        return self.read(entries, partial(Rows.objects, token_name=token_name))
 
     def attributes(self, entries: Ints) -> list[Attributes]:
-        return self._read(entries, Rows.read_attributes)
+        return self.read(entries, Rows.read_attributes)
 
     def contents(self, entries: Ints) -> list[Content]:
-        return self._read(entries, Rows.read_contents)
+        return self.read(entries, Rows.read_contents)
 
     def names(self, entries: Ints) -> list[bytes]:
-        return self._read(entries, Rows.names)
+        return self.read(entries, Rows.names)
 
     def after(self, serial: int, count: int) -> Ints:
         """Returns the first `count` entries whose serial numbers are above `serial`."""
@@ -211,15 +221,6 @@ class EntryTable:
         entries, is_overlaid = rows.copy(), rows >= len(self.base)
         entries[is_overlaid] = self.owners[rows[is_overlaid] - len(self.base)]
         return np.where(self.rows[entries] == rows, entries, NONE)
-
-    def _read(self, entries: Ints, read: Callable[[Rows, Ints], list[T]]) -> list[T]:
-        if not self.overlay:
-            return read(self.base, entries)
-        rows = self.rows[entries]
-        is_overlaid = rows >= len(self.base)
-        base = iter(read(self.base, rows[~is_overlaid]))
-        overlay = iter(read(self.overlay, rows[is_overlaid] - len(self.base)))
-        return [next(overlay if flag else base) for flag in is_overlaid.tolist()]
 
 
 def _forms(rows: Rows) -> Ints:

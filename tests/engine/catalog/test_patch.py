@@ -145,6 +145,32 @@ def test_a_cursor_outlives_patches_and_merges(engine):
     assert rest.next is None
 
 
+@pytest.mark.parametrize("limit", [1, 2, 100])
+def test_a_search_finds_the_entries_that_hold_all_its_words(engine, monkeypatch, limit):
+    monkeypatch.setattr("hornbeam.engine.limits.SEARCHED_ENTRIES", 3)
+    catalogs = engine.catalogs
+    note = {"note": "ÜBER (.*) 50%"}
+    catalogs.patch("cities", {1: {"attributes": note}, 21: "York", "x": [40, 42]}, ["the thing"])
+    entries = read_all(catalogs, "cities")
+
+    def words_of(entry):
+        attributes = entry.get("attributes", {})
+        strings = [attributes.get("note", ""), *attributes.get("tags", [])]
+        return " ".join([str(entry.get("id", "")), entry.get("text", ""), *strings]).lower()
+
+    counts = []
+    for search in ["york", " CITY  new ", "1", "über OLD", "(.*)", "%", "(", "thing", "2.1", ""]:
+        pages = [catalogs.entries("cities", search=search, limit=limit)]
+        while cursor := pages[-1].next:
+            pages.append(catalogs.entries("cities", search=search, limit=limit, cursor=cursor))
+        words = search.lower().split()
+        expected = [entry for entry in entries if all(word in words_of(entry) for word in words)]
+        assert [entry for page in pages for entry in page.entries] == expected
+        assert max(len(page.entries) for page in pages) <= limit
+        counts.append(len(expected))
+    assert counts == [3, 1, 2, 1, 1, 1, 1, 0, 0, 6]
+
+
 def test_a_patch_may_not_outgrow_the_budget_but_may_shrink(rig):
     catalogs = rig(max_catalog_bytes=3000).catalogs
     catalogs.put("items", {n: [40, n] for n in range(20)})
