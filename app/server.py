@@ -41,7 +41,7 @@ def create_app(service: Service) -> FastAPI:
         middleware.insert(0, Middleware(CORSMiddleware, origins, **rules))
     app = FastAPIOffline(  # /docs then needs no CDN.
         title="Hornbeam",
-        summary="Beam search under constraints",
+        summary="A model's best k legal answers",
         version=version("hornbeam"),
         redoc_url=None,
         static_url="/static/docs",

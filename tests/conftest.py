@@ -69,6 +69,15 @@ def quick_collections():
 
 
 @pytest.fixture(scope="session")
+def serve_only(tmp_path_factory):
+    """The variables under which `python` and `hornbeam` have only what `make serve` installs."""
+    from tests.serve_only import make_environment
+
+    commands = make_environment(tmp_path_factory.mktemp("serve-only"))
+    return {"PATH": f"{commands}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(architecture, **config)` is the folder of a tiny checkpoint. Leave it as it is."""
     from tests.tiny import save_model  # Imports torch, which has to come after the thread limits.

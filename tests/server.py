@@ -67,7 +67,14 @@ def serve(
         log_file = Path(folder, "server.log")
         with log_file.open("wb") as log:
             process = subprocess.Popen(
-                [HORNBEAM, "serve", model, "--port", "0", *flags],
+                [
+                    "hornbeam" if "PATH" in (env or {}) else HORNBEAM,
+                    "serve",
+                    model,
+                    "--port",
+                    "0",
+                    *flags,
+                ],
                 stdout=log,
                 stderr=log,
                 env={**os.environ, **(env or {})},
