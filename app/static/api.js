@@ -1,5 +1,7 @@
 // Calls the server. Paths are relative, so the page also works behind a proxy's prefix.
 
+import { byId } from "./dom.js";
+
 export class Refusal extends Error {
   constructor({ message, code, param }) {
     super(message);
@@ -7,10 +9,15 @@ export class Refusal extends Error {
   }
 }
 
-async function send(path, key, options = {}) {
-  const headers = new Headers({ "Content-Type": "application/json" });
-  if (key) headers.set("Authorization", `Bearer ${key}`);
-  const response = await fetch(path, { ...options, headers }).catch((cause) => {
+export const key = () => byId("key").value.trim();
+
+async function send(path, signal, request) {
+  const fitsHeader = /^[ -\xff]*$/.test(key());
+  if (!fitsHeader) throw new Refusal({ code: "invalid_api_key" });
+  const headers = { "Content-Type": "application/json" };
+  if (key()) headers.Authorization = `Bearer ${key()}`;
+  const options = { method: request ? "POST" : "GET", body: JSON.stringify(request) };
+  const response = await fetch(path, { ...options, headers, signal }).catch((cause) => {
     throw new Error("The server cannot be reached.", { cause });
   });
   if (response.ok) return response;
@@ -19,19 +26,24 @@ async function send(path, key, options = {}) {
   throw new Refusal(body?.error ?? { message: `The server answered ${response.status}.` });
 }
 
-export const get = async (path, key, signal) => (await send(path, key, { signal })).json();
+/** An id beyond 2^53 would be rounded, so it stays text. The server takes that as the same id. */
+const parse = (text) =>
+  JSON.parse(text, (_, value, { source = "" } = {}) =>
+    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? source : value,
+  );
 
-export async function rank(request, key, signal) {
-  const body = JSON.stringify(request);
-  return (await send("rank", key, { method: "POST", body, signal })).json();
-}
+/** A GET, or with a `request` a POST. */
+export const call = async (path, signal, request) =>
+  parse(await (await send(path, signal, request)).text());
+
+export const entriesOf = (catalog, query, signal) =>
+  call(`catalogs/${catalog}/entries?${new URLSearchParams(query)}`, signal);
 
 /** Streams a request: hands each event to `onProgress`, and returns the response. */
-export async function generate(request, key, signal, onProgress) {
-  const body = JSON.stringify({ ...request, stream: true });
-  for await (const line of lines(await send("generate", key, { method: "POST", body, signal }))) {
+export async function generate(request, signal, onProgress) {
+  for await (const line of lines(await send("generate", signal, { ...request, stream: true }))) {
     if (!line.startsWith("data: {")) continue;
-    const event = JSON.parse(line.slice("data: ".length));
+    const event = parse(line.slice("data: ".length));
     if (event.error) throw new Refusal(event.error);
     if (event.outputs) return event;
     onProgress(event);

@@ -18,7 +18,7 @@ export function svg(tag, attributes = {}, ...children) {
 export const span = (className, ...children) => html("span", { className }, ...children);
 
 /** Tells the form of a change that was not typed, such as a part that came or went. */
-export const edited = (element) => element.dispatchEvent(new Event("input", { bubbles: true }));
+export const edited = () => byId("request").dispatchEvent(new Event("input"));
 
 /** A click handler that passes over the second click of a double click. */
 export const once = (action) => (event) => (event.detail > 1 ? event.preventDefault() : action?.());
@@ -28,7 +28,7 @@ export function removeButton(ariaLabel, focusNext) {
   const onclick = ({ target }) => {
     target.closest(".item").remove();
     focusNext.focus();
-    edited(focusNext);
+    edited();
   };
   return html("button", { type: "button", className: "remove", ariaLabel, onclick }, "×");
 }

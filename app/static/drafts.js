@@ -1,59 +1,96 @@
-// Keeps what was typed: across reloads, and when an example takes its place.
+// Keeps what was typed: in each mode, across reloads and tabs, and when an example takes its place.
+//
+// Session storage has this tab's two forms. A form that is edited becomes a *draft*, under a name
+// of its own in local storage. A page writes only to the drafts that it began, so no tab can
+// overwrite another's.
 
 import { byId } from "./dom.js";
-import { restoreForm, saveForm, writeRequest } from "./form.js";
+import { mode, restoreForm, saveForm, writeRequest } from "./form.js";
 
-const [DRAFTS, KEY] = ["hornbeam.drafts", "hornbeam.key"];
-const MOST_EARLIER = 10;
-const [form, backButton, keyField] = ["request", "back", "key"].map(byId);
-let earlier = []; // the forms that examples replaced, the latest last
-let isEdited = false; // An example that nobody has changed needs no way back.
+const [TAB, DRAFT, KEY] = ["hornbeam.tab", "hornbeam.draft", "hornbeam.key"];
+const MOST_DRAFTS = 30;
+const [backButton, keyField] = ["back", "key"].map(byId);
+const begunHere = new Set();
+const tab = {}; // by mode: its `form`, and the `name` of the draft that it shows, if any
+export let isUntouched = true; // The tab has shown nothing but the first example.
 
-form.addEventListener("input", () => {
-  isEdited = true;
-  save();
+byId("request").addEventListener("input", ({ target }) => {
+  if (target.closest("[data-no-edit]")) return;
+  let { name } = tab[mode()];
+  if (!begunHere.has(name)) begunHere.add((name = DRAFT + Math.random()));
+  const draft = JSON.stringify({ form: saveForm(), time: Date.now() });
+  const isStored = tried(() => localStorage.setItem(name, draft));
+  byId("unsaved").hidden = remember(name) && isStored;
+  for (const old of drafts().slice(MOST_DRAFTS)) localStorage.removeItem(old.name);
 });
-keyField.addEventListener("input", () => store("sessionStorage", KEY, keyField.value));
+keyField.addEventListener("input", () => tried(() => sessionStorage.setItem(KEY, keyField.value)));
+addEventListener("storage", offerWayBack);
 
-/** Shows the request that this tab last had, else that of any tab, else `example`. */
-export function reopen(example) {
-  try {
-    keyField.value = sessionStorage.getItem(KEY) ?? "";
-    const saved = JSON.parse(sessionStorage.getItem(DRAFTS) ?? localStorage.getItem(DRAFTS));
-    restoreForm(saved.form);
-    [earlier, isEdited] = [[...saved.earlier], saved.isEdited];
-  } catch {
-    writeRequest(example); // Nothing is stored, or the browser withholds it.
+/** Shows what this tab last had, or else the newest draft, or else each mode's first example. */
+export function reopen(examples) {
+  for (const request of examples.toReversed()) {
+    writeRequest(request);
+    tab[mode()] = { form: saveForm() };
   }
-  backButton.hidden = !earlier.length;
+  const isRestored = tried(() => {
+    keyField.value = sessionStorage.getItem(KEY) ?? "";
+    const own = JSON.parse(sessionStorage.getItem(TAB));
+    for (const draft of own ?? drafts().slice(0, 1)) show(draft);
+  });
+  if (!isRestored) showExample(examples[0]);
+  offerWayBack();
 }
+
+/** Follows the switch of modes, which has already moved. */
+export const switchMode = () => show(tab[mode()]);
 
 export function showExample(request) {
-  if (isEdited) earlier = [...earlier, saveForm()].slice(-MOST_EARLIER);
   writeRequest(request);
-  isEdited = false;
-  save();
+  remember();
 }
 
-/** An edited form joins the far end of the line, so going back loses nothing either. */
+/** Goes to the next older draft, and from the oldest to the newest. */
 export function goBack() {
-  if (isEdited) earlier.unshift(saveForm());
-  restoreForm(earlier.pop());
-  isEdited = true;
-  save();
+  const all = drafts().filter(({ name }) => name !== otherMode().name);
+  const at = all.findIndex(({ name }) => name === tab[mode()].name);
+  show(all[(at + 1) % all.length]);
 }
 
-function save() {
-  const text = JSON.stringify({ form: saveForm(), earlier, isEdited });
-  store("localStorage", DRAFTS, text);
-  byId("unsaved").hidden = store("sessionStorage", DRAFTS, text);
-  backButton.hidden = !earlier.length;
+function show({ form, name }) {
+  restoreForm(form);
+  remember(name);
 }
 
 /** False if the storage is full or forbidden. */
-function store(storage, name, text) {
+function remember(name) {
+  tab[mode()] = { form: saveForm(), name };
+  isUntouched = false;
+  offerWayBack();
+  return tried(() => sessionStorage.setItem(TAB, JSON.stringify([otherMode(), tab[mode()]])));
+}
+
+const otherMode = () => tab[mode() === "rank" ? "generate" : "rank"];
+
+function offerWayBack() {
+  const shown = [tab.rank.name, tab.generate.name];
+  backButton.hidden = drafts().every(({ name }) => shown.includes(name));
+}
+
+/** Those of all tabs, the newest first. */
+function drafts() {
+  const all = [];
+  tried(() => {
+    for (const name of Object.keys(localStorage).filter((name) => name.startsWith(DRAFT))) {
+      tried(() => all.push({ name, time: 0, ...JSON.parse(localStorage[name]) }));
+    }
+  });
+  return all.filter(({ form }) => form?.values).sort((a, b) => b.time - a.time);
+}
+
+/** Storage may be forbidden, full or damaged. */
+function tried(action) {
   try {
-    window[storage].setItem(name, text);
+    action();
     return true;
   } catch {
     return false;

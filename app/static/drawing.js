@@ -32,7 +32,8 @@ export function draw(columns, font) {
     x += widest + GAP;
   });
   const [width, height] = [x - GAP + MARGIN, TOP + (rows - 1) * pitch + HEIGHT + MARGIN];
-  const size = { width, height, viewBox: `0 0 ${width} ${height}` };
+  const [viewBox, inRem] = [`0 0 ${width} ${height}`, (pixels) => `${pixels / 16}rem`];
+  const size = { viewBox, width: inRem(width), height: inRem(height) }; // It grows with the text.
   const roles = { role: "tree", tabindex: 0, "aria-label": "Tokens; move with the arrow keys" };
   return svg("svg", { ...size, ...roles, class: spacing }, steps, edges, boxes);
 }

@@ -1,35 +1,56 @@
-// Between the form and the body of POST /generate or POST /rank.
+// Between the form and the body of POST /rank or POST /generate.
 
-import { byId, edited, html, removeButton } from "./dom.js";
+import { readMessages, writeMessages } from "./chat.js";
+import { byId, edited } from "./dom.js";
 import { parseJson } from "./fields.js";
-import { readProcessors, restoreProcessors, saveProcessors, writeProcessors } from "./processors.js";
+import { restoreHistory, saveHistory, searchIn } from "./history.js";
+import {
+  readProcessors,
+  restoreProcessors,
+  saveProcessors,
+  writeProcessors,
+} from "./processors.js";
+import { offerAttributes, readRules, restoreRules, saveRules } from "./rules.js";
 
-const NUMBERS = ["beam_width", "max_tokens", "length_penalty"];
-const TYPED = ["mode", "kind", "prompt", "labels", "other", ...NUMBERS];
-const OTHER_FIELDS = { generate: '{"n": 2, "stop": ["."]}', rank: '{"n": 2, "end": "none"}' };
-const ROLES = ["system", "user", "assistant"];
+const NUMBERS = { rank: ["n"], generate: ["beam_width", "max_tokens", "length_penalty"] };
+const TYPED = ["mode", "kind", "prompt", "labels", "other", ...Object.values(NUMBERS).flat()];
+const OTHER_FIELDS = {
+  rank: '{"boost": [{"attribute": "margin", "by": 2}]}',
+  generate: '{"n": 2, "stop": ["."]}',
+};
 const inputs = byId("request").elements;
-const [messageList, addButton] = ["messages", "add-message"].map(byId);
+export const catalogs = new Map(); // the server's descriptions, by name
+let catalog = ""; // the chosen one's name; without one, the labels are ranked
+const setAside = new Map(); // by name: the history and rules of catalogs that were chosen before
 
-for (const radio of [...inputs.mode, ...inputs.kind]) radio.onchange = showChoices;
-addButton.onclick = () => {
-  const role = messageList.lastChild?.read().role === "user" ? "assistant" : "user";
-  messageList.append(message({ role, content: "" }));
-  messageList.lastChild.querySelector("textarea").focus();
-  edited(messageList);
+// These run before the form's own listeners, which so see all of the change.
+for (const radio of inputs.kind) radio.oninput = showChoices;
+inputs.catalog.oninput = () => {
+  setAside.set(catalog, saveCatalog());
+  restoreCatalog(setAside.get(inputs.catalog.value) ?? { name: inputs.catalog.value });
 };
 
-/** "generate" or "rank", which is also the route. */
+/** "rank" or "generate", which is also the route. */
 export const mode = () => inputs.mode.value;
+
+export function offerCatalogs(descriptions) {
+  const names = () => [...catalogs.values()].map(({ name, version }) => [name, version]).join();
+  const before = names();
+  catalogs.clear();
+  for (const description of descriptions) catalogs.set(description.name, description);
+  if (names() !== before) showCatalog(); // Otherwise an open menu would close.
+}
 
 export function readRequest() {
   const invalid = [...inputs].find((input) => !input.validity.valid && !input.closest("[hidden]"));
-  if (invalid) throw new Error(`${invalid.labels[0].textContent}: ${invalid.validationMessage}`);
-  const request =
-    inputs.kind.value === "chat"
-      ? { messages: [...messageList.children].map((element) => element.read()) }
-      : { prompt: inputs.prompt.value };
-  Object.assign(request, mode() === "rank" ? readLabels() : readSearch());
+  if (invalid) {
+    const name = invalid.ariaLabel ?? invalid.labels[0].textContent;
+    throw new Error(`${name}: ${invalid.validationMessage}`);
+  }
+  const request = { ...readInput(), ...(mode() === "rank" ? readEntries() : readConstraints()) };
+  for (const name of NUMBERS[mode()]) {
+    if (inputs[name].value) request[name] = inputs[name].valueAsNumber;
+  }
 
   const other = parseJson(inputs.other.value.trim() || "{}", "Other fields");
   if (Object.getPrototypeOf(other ?? 0) !== Object.prototype) {
@@ -37,78 +58,104 @@ export function readRequest() {
   }
   const twice = [...Object.keys(request), "stream", "trace"].find((name) => name in other);
   if (twice) throw new Error(`The page sets ${twice} already: take it out of Other fields.`);
-  if (mode() === "rank" && !(request.candidates ?? other.candidates ?? other.catalog)) {
-    throw new Error("Enter the labels to rank, one to a line.");
+  const whole = { ...request, ...other };
+  if (mode() === "rank" && !(whole.candidates ?? whole.catalog)) {
+    throw new Error("Choose a catalog, or enter the labels to rank, one to a line.");
   }
-  return { ...request, ...other };
+  return whole;
 }
 
-function readLabels() {
+function readInput() {
+  if (inputs.kind.value === "prompt") return { prompt: inputs.prompt.value };
+  if (inputs.kind.value === "chat") return { messages: readMessages() };
+  const history = saveHistory().map(({ id }) => id);
+  if (!history.length) throw new Error("Search the items, and add one or more to the history.");
+  return { history, ...(inputs.exclude_history.checked && { exclude_history: true }) };
+}
+
+function readEntries() {
+  if (catalog) return { catalog, ...readRules() };
   const candidates = inputs.labels.value.split("\n").map((line) => line.trim()).filter(Boolean);
   return candidates.length ? { candidates } : {};
 }
 
-function readSearch() {
-  const search = {};
-  for (const name of NUMBERS) if (inputs[name].value) search[name] = inputs[name].valueAsNumber;
+function readConstraints() {
   const processors = readProcessors();
-  if (processors.length) search.logits_processors = processors;
-  return search;
+  return processors.length ? { logits_processors: processors } : {};
 }
 
-export function writeRequest({ prompt, messages, candidates, logits_processors = [], ...other }) {
+/** Shows an example. */
+export function writeRequest({ messages, candidates, catalog, logits_processors = [], ...rest }) {
+  const { prompt, beam_width, max_tokens, length_penalty, ...other } = rest;
   const values = {
-    mode: candidates ? "rank" : "generate",
-    kind: messages ? "chat" : "prompt",
-    prompt,
+    ...rest,
+    mode: candidates || catalog ? "rank" : "generate",
+    kind: messages ? "chat" : prompt ? "prompt" : "history",
     labels: candidates?.join("\n"),
+    other: Object.keys(other).length ? JSON.stringify(other, null, 1) : "",
   };
-  for (const name of NUMBERS) {
-    values[name] = other[name];
-    delete other[name];
-  }
-  if (Object.keys(other).length) values.other = JSON.stringify(other, null, 1);
-  restoreForm({ values, messages: messages ?? [{ role: "user", content: "" }], processors: [] });
+  messages ??= [{ role: "user", content: "" }];
+  restoreForm({ values, messages, processors: [], catalog: { name: catalog } });
   writeProcessors(logits_processors);
 }
 
 export function setMaxTokens(count) {
   inputs.max_tokens.value = count;
-  edited(inputs.max_tokens);
+  edited();
 }
 
 /** The form as typed, even where that is not yet a valid request. */
 export function saveForm() {
   return {
     values: Object.fromEntries(TYPED.map((name) => [name, inputs[name].value])),
-    messages: [...messageList.children].map((element) => element.read()),
+    messages: readMessages(),
     processors: saveProcessors(),
+    catalog: saveCatalog(),
   };
 }
 
-export function restoreForm({ values, messages, processors }) {
+export function restoreForm({ values, messages, processors, catalog = {} }) {
   for (const name of TYPED) inputs[name].value = values[name] ?? "";
-  messageList.replaceChildren(...messages.map(message));
+  writeMessages(messages);
   restoreProcessors(processors);
   byId("other").open = inputs.other.value !== "";
+  restoreCatalog(catalog);
+}
+
+/** The parts of the form that mean something only for one catalog. */
+function saveCatalog() {
+  const excludes = inputs.exclude_history.checked;
+  return { name: catalog, history: saveHistory(), excludes, rules: saveRules() };
+}
+
+function restoreCatalog({ name = "", history = [], excludes = false, rules = [] }) {
+  catalog = name;
+  restoreHistory(history);
+  inputs.exclude_history.checked = excludes;
+  restoreRules(rules);
+  if (!name && inputs.kind.value === "history") inputs.kind.value = "prompt";
+  showCatalog();
+}
+
+function showCatalog() {
+  const option = (name) => {
+    const count = catalogs.get(name)?.entries.toLocaleString("en");
+    const label = count ? `${name} (${count} entries)` : name || "Labels typed here";
+    return new Option(label, name, false, name === catalog);
+  };
+  // A draft's catalog is offered even before the server has named it.
+  inputs.catalog.replaceChildren(...[...new Set(["", ...catalogs.keys(), catalog])].map(option));
+  offerAttributes(catalogs.get(catalog));
   showChoices();
 }
 
 function showChoices() {
-  for (const part of document.querySelectorAll("[data-mode]")) {
-    part.hidden = part.dataset.mode !== mode();
+  const shown = [mode(), inputs.kind.value];
+  if (mode() === "rank") shown.push(catalog ? "catalog" : "labels");
+  if (byId("attributes").length) shown.push("attributes");
+  for (const part of document.querySelectorAll("[data-shown]")) {
+    part.hidden = !shown.includes(part.dataset.shown);
   }
   inputs.other.placeholder = OTHER_FIELDS[mode()];
-  inputs.prompt.hidden = inputs.kind.value === "chat";
-  byId("chat").hidden = !inputs.prompt.hidden;
-}
-
-function message({ role, content }) {
-  const roles = ROLES.map((each) => new Option(each, each, false, each === role));
-  const menu = html("select", { ariaLabel: "Role" }, ...roles);
-  const text = html("textarea", { ariaLabel: "Message", value: content });
-  const read = () => ({ role: menu.value, content: text.value });
-  const remove = removeButton("Remove message", addButton);
-  const heading = html("div", { className: "heading" }, menu, remove);
-  return html("div", { className: "item", read }, heading, text);
+  searchIn(shown.includes("history") && catalogs.has(catalog) ? catalog : undefined);
 }

@@ -1,11 +1,13 @@
 // Gives each control its action.
 
-import { connect, key, reporting } from "./connection.js";
+import { key } from "./api.js";
+import { connect, isAboutKey, isConnected, showTrouble } from "./connection.js";
 import { byId, html, once } from "./dom.js";
-import { goBack, reopen, showExample } from "./drafts.js";
-import { mode, readRequest } from "./form.js";
+import { goBack, isUntouched, reopen, showExample, switchMode } from "./drafts.js";
+import { catalogs, mode, readRequest } from "./form.js";
+import { panels } from "./panel.js";
 import { PRESETS } from "./presets.js";
-import { reset, run, stop } from "./run.js";
+import { offerStop, reset, run, stop } from "./run.js";
 import { asCurl, asPython } from "./snippets.js";
 
 async function copy(asCode) {
@@ -19,12 +21,21 @@ async function copy(asCode) {
   if (!copied) getSelection().selectAllChildren(listing);
 }
 
+/** A recommender folder's catalog is named "items", and a first visit begins there. */
+async function open() {
+  await connect();
+  if (isUntouched && catalogs.has("items")) showExample({ catalog: "items" });
+}
+
 for (const [name, request] of Object.entries(PRESETS)) {
   const onclick = once(() => {
     showExample(request);
     run();
   });
   byId("presets").append(html("button", { type: "button", onclick }, name));
+}
+for (const [id, asCode] of [["copy-curl", asCurl], ["copy-python", asPython]]) {
+  byId(id).onclick = () => copy(asCode).catch((error) => panels[mode()].showError(error));
 }
 byId("back").onclick = once(() => {
   goBack();
@@ -42,11 +53,16 @@ document.onkeydown = (event) => {
 };
 byId("run").onclick = once(); // The first click submits the form.
 byId("stop").onclick = once(stop);
-byId("mode").onchange = reset;
-byId("key").onchange = reporting(connect);
-byId("copy-curl").onclick = reporting(() => copy(asCurl));
-byId("copy-python").onclick = reporting(() => copy(asPython));
+byId("mode").onchange = () => {
+  switchMode();
+  offerStop();
+};
+byId("key").onchange = () => open().catch(showTrouble);
+window.onfocus = () => isConnected && connect().catch(showTrouble); // A catalog may be new.
 
-reopen(Object.values(PRESETS)[0]);
-reset();
-reporting(connect)();
+reopen(Object.values(PRESETS));
+Object.values(panels).forEach((panel) => reset(panel));
+open().catch((error) => {
+  showTrouble(error);
+  if (isAboutKey(error)) byId("key").focus();
+});

@@ -1,19 +1,12 @@
-// The list of outputs: live beams while a request runs, then its outputs or its ranked labels.
+// The answer of Generate: live beams while a request runs, then its outputs.
 
-import { byId, decimal, html, once, span } from "./dom.js";
+import { decimal, html, once, span } from "./dom.js";
+import { provenMark } from "./entries.js";
+import { panels } from "./panel.js";
 
-const [columns, list, verdict] = ["columns", "outputs", "verdict"].map(byId);
+const panel = panels.generate;
 const BEAM_COLUMNS = ["Beam", "Log-probability so far"];
 const [LEAST_RETRY, RETRY_FACTOR] = [64, 4]; // the tokens that a cut-off request is offered
-
-function show(headings, rows, role, ...notes) {
-  columns.replaceChildren(...headings.map((heading) => span("", heading)));
-  list.replaceChildren(...rows);
-  Object.assign(list, { role, ariaLabel: role && "Output to light in the tree" });
-  verdict.replaceChildren(...notes.filter(Boolean).flatMap((note) => [note, " "]).slice(0, -1));
-}
-
-export const clearOutputs = (message) => show([], [], null, message);
 
 /** A handler for one stream's events. */
 export function liveBeams() {
@@ -28,19 +21,12 @@ export function liveBeams() {
           { className: "output live" },
           span("rank"),
           span("text", settled, span("unsettled", text)),
-          sum !== undefined && span("score", decimal(sum, 3)),
+          sum !== undefined && span("number score", decimal(sum, 3)),
         ),
       ),
     );
-    show(BEAM_COLUMNS, rows, null, "Text in colour can still change; the rest is settled.");
+    panel.show(BEAM_COLUMNS, rows, "Text in colour can still change; the rest is settled.");
   };
-}
-
-/** The beams of a request that ended early stay, but are no longer live. */
-export function freezeBeams() {
-  for (const row of list.children) row.classList.remove("live");
-  const left = list.children.length ? "These beams were left unfinished." : "There is no answer.";
-  verdict.textContent = left;
 }
 
 /** `onRetry` is given a larger `max_tokens`. */
@@ -54,42 +40,30 @@ export function showOutputs({ outputs, proven, warning }, onChoose, onRetry) {
       html("input", { type: "radio", name: "output", checked: rank === 0, onclick }),
       span("rank", String(rank + 1)),
       span("text", text),
-      entry != null && entry !== text.trim() && span("tag", `entry ${JSON.stringify(entry)}`),
-      finish_reason === "length" && span("tag", "cut off"),
-      rank < proven && span("tag proven", "proven"),
-      span("score", decimal(score, 3)),
+      span(
+        "figures",
+        entry != null && entry !== text.trim() && span("tag", `entry ${JSON.stringify(entry)}`),
+        finish_reason === "length" && span("tag", "cut off"),
+        provenMark(rank < proven),
+        span("number score", decimal(score, 3)),
+      ),
     );
   });
   const notes = [warning, explainProof(proven, outputs.length), ...explainCuts(outputs, onRetry)];
-  show(["Output", "Score"], rows, "radiogroup", ...notes);
-  columns.lastChild.title = "log-probability / length ^ length penalty";
+  panel.show(["Output", "Score"], rows, ...notes);
+  Object.assign(panel.list, { role: "radiogroup", ariaLabel: "Output to light in the tree" });
+  panel.columns.lastChild.title = "log-probability / length ^ length penalty";
 }
 
-export function showRanking({ results, proven, mass: [least, most], warning }) {
-  const rows = results.map(({ entry, probability, logprob }, rank) => {
-    const label = typeof entry === "string" ? entry : JSON.stringify(entry);
-    return html(
-      "div",
-      { className: "output", title: `Log-probability ${decimal(logprob, 3)}` },
-      span("rank", String(rank + 1)),
-      span("text", label),
-      rank >= proven && span("tag", "not proven"),
-      html("meter", { value: probability, ariaLabel: `Probability of ${label}` }),
-      span("score", percent(probability)),
-    );
-  });
-  const isExact = percent(least) === percent(most);
-  const mass = isExact ? percent(most) : `${percent(least)} to ${percent(most)}`;
-  const notes = [
-    warning,
-    `Each bar is ${isExact ? "" : "a lower bound on "}a share among the labels.`,
-    `Together they have ${mass} of the model's probability; if that is small, it would rather`,
-    "write something else.",
-  ];
-  show(["Label", "Probability"], rows, null, ...notes);
+/** Marks the output whose path the tree has lit. Without a rank, none is marked. */
+export function markOutput(rank) {
+  const { list } = panel;
+  list.querySelectorAll("input").forEach((radio, at) => (radio.checked = at === rank));
+  if (rank === undefined) return;
+  // Only the list scrolls, and only as far as it must.
+  const [row, frame] = [list.children[rank], list].map((part) => part.getBoundingClientRect());
+  list.scrollBy(0, Math.min(row.top - frame.top, Math.max(0, row.bottom - frame.bottom)));
 }
-
-const percent = (share) => (share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 
 function explainProof(proven, count) {
   if (proven === null) return "";

@@ -4,6 +4,10 @@ const ask = (content) => [{ role: "user", content }];
 const using = (name, args) => [{ name, args }];
 
 export const PRESETS = {
+  "Rank labels": {
+    prompt: "Review: I loved it.\nSentiment:",
+    candidates: ["positive", "negative", "neutral", "mixed"],
+  },
   "Continue a text": { prompt: "The best thing about autumn is", beam_width: 4, max_tokens: 8 },
   "Pick from a catalog": {
     prompt: "The Golden Gate Bridge is in",
@@ -13,10 +17,6 @@ export const PRESETS = {
       entries: ["Los Angeles", "New Orleans", "New York", "San Diego", "San Francisco", "San Jose"],
       end: "none",
     }),
-  },
-  "Rank labels": {
-    prompt: "Review: I loved it.\nSentiment:",
-    candidates: ["positive", "negative", "neutral", "mixed"],
   },
   "Match a regex": {
     prompt: "Apollo 11 landed on the Moon on",

@@ -10,7 +10,7 @@ addButton.onclick = () => {
   if (!menu.value) return menu.focus();
   list.append(card(kinds.get(menu.value)));
   menu.value = "";
-  edited(list);
+  edited();
   list.lastChild.querySelector("input, select, textarea")?.focus();
 };
 
@@ -79,7 +79,7 @@ function card(kind, args = {}, texts = {}) {
   const remove = removeButton(`Remove ${name}`, menu);
   return html(
     "div",
-    { className: "item card", role: "group", ariaLabel: name, kind, read, save, oninput },
+    { className: "item stack card", role: "group", ariaLabel: name, kind, read, save, oninput },
     html("div", { className: "heading" }, html("h3", {}, name), remove),
     html("p", {}, ...words),
     ...main,

@@ -1,88 +1,106 @@
-// One request at a time, from the form to the views of its response.
+// A request, from the form to the views of its response. Each mode runs one at a time.
 
-import { generate, rank } from "./api.js";
-import { connect, isConnected, key, reporting } from "./connection.js";
+import { call, generate } from "./api.js";
+import { connect, isAboutKey, isConnected, showTrouble } from "./connection.js";
 import { byId } from "./dom.js";
 import { mode, readRequest, setMaxTokens } from "./form.js";
-import { clearOutputs, freezeBeams, liveBeams, showOutputs, showRanking } from "./outputs.js";
+import { addToHistory } from "./history.js";
+import { liveBeams, markOutput, showOutputs } from "./outputs.js";
+import { panels } from "./panel.js";
+import { showRanking } from "./ranking.js";
 import { clearTree, lightOutput, showTree } from "./tree.js";
 
-const [runButton, stopButton, status, results] = ["run", "stop", "status", "results"].map(byId);
-let running; // the AbortController of the open request
-
-/** Empties the views, and gives up the open request. */
-export function reset() {
-  running?.abort();
-  end("");
-  if (results.contains(document.activeElement)) runButton.focus({ preventScroll: true });
-  byId("error").textContent = "";
-  clearOutputs("Run the request, or choose an example.");
-  clearTree();
+/** Empties a mode's views, and gives up its open request. */
+export function reset(panel = panels[mode()]) {
+  panel.running?.abort();
+  end(panel, "");
+  if (panel.element.contains(document.activeElement)) byId("run").focus({ preventScroll: true });
+  panel.error.textContent = "";
+  panel.show([], [], "Run the request, or choose an example.");
+  if (panel === panels.generate) clearTree();
 }
 
 export function stop() {
-  if (!running) return;
-  running.abort();
-  cutShort("Stopped", "The search was stopped, so it has no tree.");
+  const panel = panels[mode()];
+  if (!panel.running) return;
+  panel.running.abort();
+  cutShort(panel, "Stopped");
 }
 
-export const run = reporting(async () => {
+export function offerStop() {
+  byId("stop").ariaDisabled = !panels[mode()].running; // `disabled` would drop its focus.
+}
+
+export async function run() {
+  const [panel, answer] = [panels[mode()], mode() === "rank" ? rank : search];
+  const controller = new AbortController();
+  const { signal } = controller;
   reset();
-  status.textContent = "Not sent"; // It stays if the form cannot be read.
-  const [request, answer] = [readRequest(), mode() === "rank" ? rankLabels : search];
-  const { signal } = (running = new AbortController());
-  stopButton.ariaDisabled = "false";
-  clearOutputs();
-  clearTree("The tree is drawn when the search ends.");
-  results.scrollIntoView({ block: "nearest" });
   try {
-    status.textContent = "Waiting for the model…";
+    const request = readRequest();
+    panel.running = controller;
+    offerStop();
+    panel.show([], []);
+    panel.element.scrollIntoView({ block: "nearest" });
+    panel.status.textContent = "Waiting for the model…";
     if (!isConnected) await connect(signal);
     signal.throwIfAborted();
-    status.textContent = "Searching…";
+    panel.status.textContent = "Searching…";
     const began = performance.now();
     const work = await answer(request, signal);
-    end(`${work}, ${((performance.now() - began) / 1000).toFixed(2)} s`);
+    end(panel, `${work}, ${((performance.now() - began) / 1000).toFixed(2)} s`);
   } catch (error) {
     if (signal.aborted) return;
-    cutShort("Failed", "The request failed, so it has no tree.");
-    throw error;
+    cutShort(panel, panel.running ? "Failed" : "Not sent");
+    if (!isAboutKey(error)) return panel.showError(error);
+    showTrouble(error);
+    byId("key").focus();
   }
-});
-
-function end(outcome) {
-  running = undefined;
-  status.textContent = outcome;
-  stopButton.ariaDisabled = "true"; // `disabled` would drop its focus.
 }
 
-function cutShort(outcome, explanation) {
-  end(outcome);
-  freezeBeams();
-  clearTree(explanation);
+function end(panel, outcome) {
+  panel.running = undefined;
+  panel.status.textContent = outcome;
+  offerStop();
+}
+
+/** The beams of a request that ended early stay, but are no longer live. */
+function cutShort(panel, outcome) {
+  end(panel, outcome);
+  const beams = [...panel.list.children];
+  for (const beam of beams) beam.classList.remove("live");
+  const left = beams.length ? "These beams were left unfinished." : "There is no answer.";
+  panel.verdict.textContent = left;
+  if (panel === panels.generate) clearTree(`${outcome}, so there is no tree.`);
 }
 
 // These two show a response, and say what it took.
 
-async function rankLabels(request, signal) {
-  const response = await rank(request, key(), signal);
-  showRanking(response);
+async function rank(request, signal) {
+  const response = await call("rank", signal, request);
+  const addAndRun = (entry) => {
+    addToHistory(entry);
+    run();
+  };
+  showRanking(response, request.history && addAndRun);
   return `${response.usage.prompt_tokens} tokens in, ${response.usage.rows} rows`;
 }
 
 async function search(request, signal) {
-  const traced = generate({ ...request, trace: true }, key(), signal, liveBeams());
+  clearTree("The tree is drawn when the search ends.");
+  const traced = generate({ ...request, trace: true }, signal, liveBeams());
   // A trace changes no result, so a request that cannot have one still runs, and says why.
   const response = await traced.catch((error) => {
     if (error.param !== "trace") throw error;
     clearTree(`This request runs without a tree. ${error.message}`);
-    return generate(request, key(), signal, liveBeams());
+    return generate(request, signal, liveBeams());
   });
   showOutputs(response, lightOutput, (tokens) => {
     setMaxTokens(tokens);
     run();
   });
-  if (response.trace) showTree(response, tail(request.prompt ?? request.messages.at(-1).content));
+  const prompt = request.prompt ?? request.messages.at(-1).content;
+  if (response.trace) showTree(response, tail(prompt), markOutput);
   return `${response.usage.prompt_tokens} tokens in, ${response.usage.completion_tokens} out`;
 }
 

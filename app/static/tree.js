@@ -39,8 +39,12 @@ const FATES = {
 const [canvas, caption, detail, fit] = ["canvas", "node", "detail", "fit"].map(byId);
 let tree, columns, lit, current;
 
-detail.onchange = () => tree && redraw();
-fit.onchange = () => canvas.classList.toggle("fit", fit.checked);
+detail.onchange = fit.onchange = () => {
+  canvas.classList.toggle("fit", fit.checked);
+  if (!tree) return;
+  redraw();
+  reveal();
+};
 
 /** Says why there is no tree. */
 export function clearTree(message = INTRODUCTION) {
@@ -49,8 +53,9 @@ export function clearTree(message = INTRODUCTION) {
   caption.textContent = "";
 }
 
-export function showTree(response, promptLabel) {
-  tree = growTree(response, promptLabel);
+/** `onLight` is given the rank of the output whose path is lit, or undefined for another path. */
+export function showTree(response, promptLabel, onLight) {
+  tree = { ...growTree(response, promptLabel), onLight };
   lit = tree.ends[0];
   detail.querySelector(`[value=${tree.size > MANY_NODES ? "outputs" : "beams"}]`).checked = true;
   redraw();
@@ -60,8 +65,12 @@ export function showTree(response, promptLabel) {
 export function lightOutput(rank) {
   if (!tree) return;
   light(tree.ends[rank]);
-  // Only the panel scrolls: on a narrow screen, the page must stay at the list of outputs.
-  const [box, frame] = [lit.box, canvas].map((element) => element.getBoundingClientRect());
+  reveal();
+}
+
+/** Only the panel scrolls: on a narrow screen, the page must stay at the list of outputs. */
+function reveal() {
+  const [box, frame] = [current.box, canvas].map((element) => element.getBoundingClientRect());
   const isBeside = box.left < frame.left || box.right > frame.right;
   const isAboveOrBelow = box.top < frame.top || box.bottom > frame.bottom;
   canvas.scrollBy(
@@ -70,18 +79,24 @@ export function lightOutput(rank) {
   );
 }
 
+/** Puts the cursor on `node`. If that is off the lit path, its best output's path is lit. */
+function choose(node) {
+  const isOnPath = lit.output !== undefined && pathTo(lit).includes(node);
+  light(isOnPath ? lit : (tree.ends[node.output ?? node.rank] ?? node), node);
+}
+
 function redraw() {
   const isShown = DETAILS[detail.querySelector(":checked").value];
   columns = layOut(tree.root, isShown);
   const { fontSize, fontFamily } = getComputedStyle(canvas);
   const picture = draw(columns, `${fontSize} ${fontFamily}`);
   const nodeAt = ({ target }) => target.closest(".node")?.node;
-  picture.onclick = (event) => nodeAt(event) && light(nodeAt(event));
+  picture.onclick = (event) => nodeAt(event) && choose(nodeAt(event));
   picture.onpointerover = (event) => describe(nodeAt(event) ?? current);
   picture.onpointerleave = () => describe(current);
   picture.onkeydown = move;
   canvas.replaceChildren(picture);
-  light(pathTo(lit).findLast(isShown));
+  choose((lit = pathTo(lit).findLast(isShown)));
 }
 
 /** Lights the path to `end`, and puts the cursor on `node`, which is on that path. */
@@ -95,6 +110,7 @@ function light(end, node = end) {
   }
   node.box.classList.add("current");
   canvas.firstChild.setAttribute("aria-activedescendant", node.box.id);
+  tree.onLight(end.output);
   describe(node);
 }
 
@@ -110,9 +126,8 @@ function move(event) {
   };
   if (!(event.key in next)) return;
   event.preventDefault();
-  const node = next[event.key] ?? current;
-  light(path.includes(node) ? lit : node, node);
-  node.box.scrollIntoView({ block: "nearest", inline: "nearest" });
+  choose(next[event.key] ?? current);
+  current.box.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 function describe(node) {

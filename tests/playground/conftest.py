@@ -4,6 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.playground.pages import visit
 from tests.server import serve
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -38,16 +39,15 @@ def server(model, request):
 
 @pytest.fixture
 def blank_page(browser):
-    """Fails a test during which a script raised."""
+    """Fails a test during which a script raised, in any tab."""
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         page, errors = context.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
+        context.on("weberror", lambda error: errors.append(error.error))
         yield page
         assert not errors
 
 
 @pytest.fixture
 def page(blank_page, server):
-    blank_page.goto(server.url)
-    expect(blank_page.get_by_role("button", name="Add", exact=True)).to_be_enabled()
+    visit(blank_page, server)
     return blank_page

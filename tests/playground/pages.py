@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 
 from playwright.sync_api import expect
 
@@ -14,7 +13,24 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def visit(page, server):
+    page.goto(server.url)
+    expect(page.locator("#server")).to_have_text(
+        server.http.get("/v1/models").json()["data"][0]["id"]
+    )
+
+
+def choose(page, name):
+    page.get_by_role("radio", name=name, exact=True).check()
+
+
+def shown(page, selector):
+    """Leaves out what belongs to the other mode's answer."""
+    return page.locator(".panel:visible").locator(selector)
+
+
 def fill(page, prompt="Once", width=4, tokens=5, other=""):
+    choose(page, "Generate")
     page.get_by_label("Prompt text").fill(prompt)
     page.get_by_label("Beam width").fill(str(width))
     page.get_by_label("Max tokens").fill(str(tokens))
@@ -38,7 +54,7 @@ def add_processor(page, name, **args):
 
 def finish(page):
     expect(page.get_by_role("status")).to_have_text(re.compile("tokens in|Failed"))
-    assert page.locator("#error").text_content() == ""
+    assert shown(page, ".error").text_content() == ""
 
 
 def run(page):
@@ -47,7 +63,7 @@ def run(page):
 
 
 def texts(page):
-    return page.locator(".output .text").all_text_contents()
+    return shown(page, ".output .text").all_text_contents()
 
 
 def lit_text(page):
@@ -59,13 +75,13 @@ def ask(server, route="/generate", **body):
     return server.http.post(route, json=body).raise_for_status().json()
 
 
-def run_copied(page, language, env=None):
+def run_copied(page, language, env):
     press(page, f"Copy {language}")
     expect(page.get_by_role("dialog")).to_contain_text("Copied")
     code = page.evaluate("navigator.clipboard.readText()")
     press(page, "Close")
-    command = ["sh" if language == "curl" else sys.executable, "-c", code]
-    printed = subprocess.check_output(command, text=True, env=os.environ | (env or {}))
+    command = ["sh" if language == "curl" else "python", "-c", code]
+    printed = subprocess.check_output(command, text=True, env=os.environ | env)
     if language == "curl":
         answer = json.loads(printed)
         if "results" in answer:

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from tests.playground.pages import (
     add_processor,
     ask,
+    choose,
     fill,
     fill_other,
     finish,
@@ -15,7 +16,9 @@ from tests.playground.pages import (
     press,
     run,
     run_copied,
+    shown,
     texts,
+    visit,
 )
 from tests.server import serve
 
@@ -76,8 +79,8 @@ def test_a_node_shows_its_log_probability(page, server):
     nodes = page.locator(".node.lit:not(.root) rect").all()
     for node, token in zip(nodes, best["logprobs"], strict=True):
         node.hover()
-        shown = page.locator("#node b").first.text_content().replace("\N{MINUS SIGN}", "-")
-        assert float(shown) == pytest.approx(token["logprob"], abs=1e-3)
+        figure = page.locator("#node b").first.text_content().replace("\N{MINUS SIGN}", "-")
+        assert float(figure) == pytest.approx(token["logprob"], abs=1e-3)
 
 
 def test_a_request_too_large_for_a_trace_runs_without_a_tree_and_says_why(page):
@@ -95,8 +98,8 @@ def test_beams_show_while_the_search_runs_and_stop_frees_the_server(page, server
     expect(page.locator(".output.live")).to_have_count(4)
     press(page, "Stop")
     expect(page.get_by_role("status")).to_have_text("Stopped")
-    expect(page.locator("#verdict")).to_have_text("These beams were left unfinished.")
-    expect(page.locator("#canvas")).to_contain_text("stopped")
+    expect(shown(page, ".verdict")).to_have_text("These beams were left unfinished.")
+    expect(page.locator("#canvas")).to_contain_text("Stopped")
     expect(page.get_by_role("button", name="Stop")).to_be_focused()
     assert (len(texts(page)), page.locator(".output.live").count()) == (4, 0)
     server.wait_for(lambda: server.metric("hornbeam_requests_running") == 0)
@@ -144,6 +147,8 @@ def test_the_keyboard_alone_runs_a_request_and_walks_its_results(page):
                 return
         pytest.fail(f"Tab never reaches {selector}.")
 
+    tab_to("[name=mode]")
+    page.keyboard.press("ArrowRight")
     tab_to("#other summary")
     page.keyboard.press("Enter")
     tab_to("[name=other]")
@@ -168,14 +173,14 @@ def test_the_keyboard_alone_runs_a_request_and_walks_its_results(page):
 
 
 @pytest.mark.parametrize("language", ["curl", "Python"])
-def test_copied_code_sends_the_same_request(page, server, language):
+def test_copied_code_sends_the_same_request(page, server, language, serve_only):
     other = {"renormalize": True, "ignore_eos": False, "seed": None, "stop": []}
     fill(page, prompt=AWKWARD, other=json.dumps(other))
     add_processor(page, "no_repeat_ngram", size="1")
     ngram = {"name": "no_repeat_ngram", "args": {"size": 1}}
     body = {"prompt": AWKWARD, "beam_width": 4, "max_tokens": 5, "logits_processors": [ngram]}
     outputs = ask(server, **body, **other)["outputs"]
-    _, got = run_copied(page, language)
+    _, got = run_copied(page, language, serve_only)
     assert got == [(pytest.approx(output["score"]), output["text"]) for output in outputs]
 
 
@@ -202,28 +207,42 @@ def test_every_example_runs_and_fits_a_phone(page):
             button.click()
         finish(page)
         drawn = "meter" if sent.value.url.endswith("rank") else ".node.lit"
-        assert page.locator(drawn).count() > 1
-        expect(page.locator(".output").first).to_be_in_viewport()
+        assert shown(page, drawn).count() > 1
+        expect(shown(page, ".output").first).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_the_key_field_opens_a_closed_server_and_stays_out_of_copied_code(blank_page, model):
+def test_the_key_opens_a_closed_server_and_stays_out_of_copied_code(blank_page, model, serve_only):
     page, key = blank_page, "open-sesame"
+    field, message = page.get_by_label("API key"), page.locator("#server")
     with serve(model, "--api-key", key, "--cache-tokens", "1024", wait=False) as server:
         page.set_viewport_size({"width": 360, "height": 600})
         page.goto(server.url)
         for _ in range(2):  # as the page opens, and after Run
-            expect(page.get_by_role("alert")).to_contain_text("API key")
-            expect(page.get_by_label("API key")).to_be_focused()
-            expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+            expect(message).to_have_text("Enter the API key.")
+            expect(field).to_be_focused()
+            expect(message).to_be_in_viewport(ratio=1)
             press(page, "Run")
-        expect(page.get_by_label("API key")).to_be_focused()
-        page.keyboard.type(key + "\n")
-        # The page waits by itself for a model that is still loading.
-        expect(page.get_by_role("button", name="Add", exact=True)).to_be_enabled()
-        run(page)
+        for wrong in ("sesame", "ключ"):
+            field.fill(wrong)
+            field.press("Enter")
+            expect(message).to_have_text("That API key is wrong.")
+            field.fill("")
+            field.press("Enter")
+            expect(message).to_have_text("Enter the API key.")
+
+        # The key is taken when the mouse goes down, and the button must stay under it.
+        field.fill(key)
+        example = page.get_by_role("button", name="Match a regex")
+        place = example.bounding_box()
+        page.mouse.move(place["x"] + 9, place["y"] + 9)
+        page.mouse.down()
+        expect(message).to_have_text(model)  # The page waits for a model that is still loading.
+        assert example.bounding_box() == place
+        page.mouse.up()
+        finish(page)
         for language in ("curl", "Python"):
-            code, outputs = run_copied(page, language, {"HORNBEAM_API_KEY": key})
+            code, outputs = run_copied(page, language, serve_only | {"HORNBEAM_API_KEY": key})
             assert key not in code
             assert [text for _, text in outputs] == texts(page)
 
@@ -231,44 +250,8 @@ def test_the_key_field_opens_a_closed_server_and_stays_out_of_copied_code(blank_
         run(page)
         other_tab = page.context.new_page()
         other_tab.goto(server.url)
-        expect(other_tab.get_by_role("alert")).to_contain_text("API key")
+        expect(other_tab.locator("#server")).to_have_text("Enter the API key.")
         assert key not in json.dumps(page.context.storage_state())
-
-
-# Rank mode
-
-
-def rank(page, labels, prompt="Review:"):
-    page.get_by_role("radio", name="Rank").check()
-    page.get_by_label("Prompt text").fill(prompt)
-    page.get_by_label("Labels").fill(labels)
-    run(page)
-
-
-def test_rank_mode_shows_a_bar_for_each_labels_probability(page, server):
-    labels = ["a", "b", "[c]", "<i>d</i>"]
-    rank(page, " a \n\nb\n[c]\n<i>d</i>\n")
-    results = ask(server, "/rank", prompt="Review:", candidates=labels)["results"]
-    probabilities = [result["probability"] for result in results]
-    assert texts(page) == [result["entry"] for result in results]
-    bars = page.locator("meter").evaluate_all("all => all.map(bar => bar.value)")
-    assert bars == pytest.approx(probabilities)
-    assert page.locator(".output .score").first.text_content() == f"{probabilities[0]:.1%}"
-    assert page.locator("#columns span").all_text_contents() == ["Label", "Probability"]
-    expect(page.get_by_label("Beam width")).to_be_hidden()
-    for language in ("curl", "Python"):
-        _, copied = run_copied(page, language)
-        assert copied == list(zip(map(pytest.approx, probabilities), texts(page), strict=True))
-
-    page.get_by_role("radio", name="Generate").check()
-    run(page)
-    assert page.locator("#columns span").all_text_contents() == ["Output", "Score"]
-
-
-def test_rank_mode_asks_for_labels(page):
-    page.get_by_role("radio", name="Rank").check()
-    press(page, "Run")
-    expect(page.get_by_role("alert")).to_contain_text("one to a line")
 
 
 # What was typed is kept
@@ -280,7 +263,9 @@ def type_a_request(page):
 
 
 def typed(page):
-    fields = page.locator("#request :is(textarea, input:not([type=radio]), :checked)")
+    fields = page.locator(
+        "#request :is(textarea, select, input:not([type=radio]), :checked):visible"
+    )
     return fields.evaluate_all("all => all.map(field => field.value)")
 
 
@@ -289,9 +274,11 @@ def test_a_reload_keeps_the_request_as_it_was_typed(page):
     page.get_by_label("Chat").check()
     page.get_by_label("Message", exact=True).fill("Hello")
     before = typed(page)
-    assert {AWKWARD, '{"half": ', '{"type": ', "chat", "Hello"} < set(before)
+    assert {'{"half": ', '{"type": ', "chat", "Hello"} < set(before)
     page.reload()
     assert typed(page) == before
+    choose(page, "Prompt")
+    expect(page.get_by_label("Prompt text")).to_have_value(AWKWARD)
     press(page, "Remove json_schema")
     other_tab = page.context.new_page()
     other_tab.goto(page.url)
@@ -300,7 +287,7 @@ def test_a_reload_keeps_the_request_as_it_was_typed(page):
 
 def test_a_stored_request_that_is_damaged_gives_way_to_the_first_example(page):
     example = typed(page)
-    page.evaluate("sessionStorage.setItem('hornbeam.drafts', '{\"form\": 1}')")
+    page.evaluate("sessionStorage.setItem('hornbeam.tab', '[{\"form\": 1}]')")
     page.reload()
     assert typed(page) == example
 
@@ -318,6 +305,42 @@ def test_examples_leave_a_way_back(page):
     back.click()
     assert typed(page) == mine
     expect(back).to_be_hidden()
+
+
+@pytest.mark.parametrize("is_open_first", [True, False])
+def test_a_draft_outlives_its_tab_whatever_another_tab_does(page, server, is_open_first):
+    typist = page.context.new_page()
+    visit(typist, server)
+    type_a_request(typist)
+    draft = typed(typist)
+    if not is_open_first:
+        page = page.context.new_page()
+        visit(page, server)
+        page.get_by_label("Prompt text").fill("Another")
+    press(page, "Match a regex")
+    typist.close()
+    for _ in range(1 if is_open_first else 2):
+        press(page, "Back to your request")
+    assert typed(page) == draft
+
+
+def test_each_mode_keeps_its_own_fields_and_answer(page):
+    kept = {}
+    press(page, "Match a regex")  # It sets `renormalize`, which a ranking refuses.
+    finish(page)
+    kept["Generate"] = typed(page), texts(page)
+    choose(page, "Rank")
+    page.get_by_label("Prompt text").fill("Mine")
+    run(page)
+    kept["Rank"] = typed(page), texts(page)
+    for mode, (fields, answer) in kept.items():
+        choose(page, mode)
+        assert (typed(page), texts(page)) == (fields, answer)
+        assert len(answer) == 4
+    page.reload()
+    for mode, (fields, _) in kept.items():
+        choose(page, mode)
+        assert typed(page) == fields
 
 
 def test_an_example_chosen_while_the_model_loads_overwrites_nothing_later(blank_page, server):
@@ -357,6 +380,30 @@ def test_choosing_an_output_again_lights_its_path_and_scrolls_to_it(page):
     assert page.locator("#canvas").evaluate("canvas => canvas.scrollLeft") > 0
 
 
+def test_the_list_marks_the_output_whose_path_is_lit(page):
+    fill(page, width=16)
+    run(page)
+    choose(page, "With pruned")
+    marked = page.locator(".output:has(:checked)")
+    page.locator(".output").nth(2).click()
+    page.locator(".node.returned:not(.lit) rect").last.click()
+    assert marked.locator(".rank").text_content() == page.locator(".node.lit .rank").text_content()
+    assert marked.locator(".rank").text_content() != "3"
+    expect(marked).to_be_in_viewport(ratio=0.9)
+    page.locator(".node.pruned rect").first.click()
+    expect(marked).to_have_count(0)
+
+
+def test_the_chosen_path_stays_in_view_when_the_tree_is_drawn_anew(page):
+    fill(page, width=64)
+    run(page)
+    page.locator(".output").nth(63).click()
+    for detail in ("With pruned", "All beams", "Outputs"):
+        choose(page, detail)
+        expect(page.locator(".node.current .rank")).to_have_text("64")
+        expect(page.locator(".node.current")).to_be_in_viewport(ratio=1)
+
+
 def test_a_double_click_on_the_right_of_run_is_one_run(page):
     fill(page, tokens=20, other='{"ignore_eos": true}')
     add_processor(page, "slow")
@@ -371,9 +418,10 @@ def test_a_double_click_on_the_right_of_run_is_one_run(page):
 
 def test_answers_that_max_tokens_cut_off_get_a_hint_and_a_way_out(page):
     schema = {"const": {"query": "qqqq"}}
+    choose(page, "Generate")
     add_processor(page, "json_schema", schema=json.dumps(schema))
     run(page)
-    expect(page.locator("#verdict")).to_contain_text("cut off at 8 tokens")
+    expect(shown(page, ".verdict")).to_contain_text("cut off at 8 tokens")
     press(page, "Try 64")
     finish(page)
     assert json.loads(texts(page)[0]) == schema["const"]
@@ -382,7 +430,7 @@ def test_answers_that_max_tokens_cut_off_get_a_hint_and_a_way_out(page):
 
 @pytest.mark.parametrize(("label", "text"), [("Other fields", "{n"), ("Beam width", "0")])
 def test_a_request_that_cannot_be_read_shows_no_old_outputs_and_keeps_the_focus(page, label, text):
-    fill_other(page, "{}")
+    fill(page, other="{}")
     run(page)
     page.get_by_label(label).fill(text)
     page.keyboard.press("Control+Enter")
@@ -415,4 +463,4 @@ def test_on_plain_http_the_code_is_selected_for_copying_by_hand(blank_page, serv
     expect(page.get_by_role("dialog")).to_contain_text("Press Ctrl+C")
     selected = page.evaluate("getSelection().toString()")
     assert selected == page.locator("dialog pre").text_content()
-    assert selected.startswith(f"curl '{origin}/generate'")
+    assert selected.startswith(f"curl '{origin}/rank'")
