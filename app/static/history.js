@@ -20,6 +20,7 @@ box.onkeydown = (event) => {
 
 export function searchIn(name) {
   catalog = name;
+  box.disabled = !name;
   showMatches();
 }
 
@@ -72,7 +73,7 @@ async function addFirstMatch(text) {
 
 async function showMatches() {
   searching?.abort();
-  if (!catalog) return;
+  if (!catalog) return showNote("The server has not listed this catalog.");
   const { signal } = (searching = new AbortController());
   const text = box.value.trim();
   let shown = 0;

@@ -89,6 +89,7 @@ def live(run: Run) -> Iterator[Table]:
             with Engine(model, options) as engine:
                 seconds = _time_changes(engine, shop, run.rounds)
                 seconds |= _time_first_requests(engine, run.rounds)
+                seconds |= _time_searches(engine.catalogs, run.rounds)
                 repeats += [{"Entries": shop.size} | row for row in _repeated_filter(engine)]
                 paces += [{"Entries": shop.size} | row for row in _limits(engine, shop)]
                 seconds |= _time_restarts(engine, shop, run.rounds)
@@ -106,7 +107,7 @@ def live(run: Run) -> Iterator[Table]:
 
 
 def _cost(size: int, name: str, seconds: float, build: float) -> Row:
-    most = {"Build": "", "Restart": 1 / 10}.get(name.partition(",")[0], 1 / 20)
+    most = {"Build": "", "Search": "", "Restart": 1 / 10}.get(name.partition(",")[0], 1 / 20)
     row: Row = {"Entries": size, "Work": name, "ms": 1000 * seconds}
     return row | {"Of a build": seconds / build, "At most": most}
 
@@ -154,6 +155,24 @@ def _time_first_requests(engine: Engine, rounds: int) -> dict[str, float]:
     return {
         name: median(_search(engine, kind, _prompt(), **draw())[0] for _ in range(rounds))
         for name, (kind, draw) in requests.items()
+    }
+
+
+def _time_searches(catalogs: Catalogs, rounds: int) -> dict[str, float]:
+    """As the playground searches: page by page, until it has 20 entries."""
+
+    def search(words: str) -> None:
+        found, cursor = 0, None
+        while found < 20:
+            page = catalogs.entries("items", search=words, limit=20, cursor=cursor)
+            found += len(page.entries)
+            if not (cursor := page.next):
+                return
+
+    searches = {"Search, a common word": "category", "Search, with no match": "nothing"}
+    return {
+        name: median(_timed(partial(search, words)) for _ in range(rounds))
+        for name, words in searches.items()
     }
 
 

@@ -19,7 +19,8 @@ def main(folder: Path, steps: int, customers: int) -> None:
     histories = shop.histories(customers, HISTORY + 1).tolist()
     (folder / "inter.json").write_text(json.dumps(dict(enumerate(histories))))
     with (folder / "stock.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("id", "price", "in_stock"), *shop.stock()])
+        rows = [(*row, *shop.describe(row[0])) for row in shop.stock()]
+        csv.writer(file).writerows([("id", "price", "in_stock", "title", "category"), *rows])
     print(f"Wrote model/, index.json, inter.json and stock.csv to {folder}")
 
 

@@ -6,6 +6,12 @@ ITEMS = 100_000
 CODES = 64  # An item's id is three codes: its department, its shelf, and its place there.
 LEVELS = 3
 TOKEN_NAMES = [f"<{level}_{code}>" for level in "abc" for code in range(CODES)]
+COLOURS = ["Red", "Blue", "Green", "Black", "White", "Grey", "Yellow"]
+PRODUCTS = [
+    *("kitchen kettle", "kitchen teapot", "garden spade", "garden bench", "office lamp"),
+    *("office chair", "sports racket", "sports helmet", "clothes scarf", "clothes jacket"),
+    *("music guitar", "music drum", "toys kite", "toys puzzle"),
+]
 
 
 class Shop:
@@ -24,6 +30,12 @@ class Shop:
         sales = appeal[0, department, shelf] * appeal[1, shelf, place]
         # Items are sorted by department, so this rises by exactly 1 across each department.
         self._cumulative = np.cumsum(sales / np.bincount(department, sales)[department])
+
+    def describe(self, item: int) -> tuple[str, str]:
+        """An item's title and category. Like the model, they go by its codes."""
+        first, second, _ = self.tokens[item]
+        category, product = PRODUCTS[first % len(PRODUCTS)].split()
+        return f"{COLOURS[second % len(COLOURS)]} {product} no. {item}", category
 
     def stock(self) -> list[tuple[int, float, bool]]:
         """Each item's number, its price, and whether it is in stock."""

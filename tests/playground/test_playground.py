@@ -10,7 +10,6 @@ from tests.playground.pages import (
     ask,
     choose,
     fill,
-    fill_other,
     finish,
     lit_text,
     press,
