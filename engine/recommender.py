@@ -1,4 +1,4 @@
-"""What a recommender folder holds beside its checkpoint. docs/packing.md describes the format."""
+"""What a recommender folder holds beside its checkpoint. docs/formats.md describes the format."""
 
 import json
 import os

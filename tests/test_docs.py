@@ -1,25 +1,22 @@
-"""The samples of README.md and docs/ run, in page order, against one server.
+"""The samples of README.md and docs/ run against one server, with what `make serve` installs.
 
-A `python` block is executed, in a namespace that its page shares. A `bash` block that starts with
-curl must succeed, unless the next block shows an error: then it must get that error. The line
-`<!-- not run -->` before a block leaves it out.
+A page's `python` blocks run as one script. A `bash` block that starts with curl must succeed,
+unless the next block shows an error: then it must get that error. The line `<!-- not run -->`
+before a block leaves it out. `tests/examples` runs the commands of the recommender's guide.
 """
 
-import ast
-import asyncio
-import inspect
+import os
 import re
 import subprocess
-import sys
 from itertools import pairwise
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 import pytest
 
 from hornbeam.app.settings import DEFAULT_MODEL, Settings
 from hornbeam.app.wire.generate import GenerateRequest
+from hornbeam.app.wire.rank import RankRequest
 from tests.server import serve
 
 ROOT = Path(__file__).parents[1]
@@ -45,8 +42,8 @@ def blocks(page):
 
 
 @pytest.fixture(scope="module")
-def address():
-    with serve(DEFAULT_MODEL, "--cache-tokens", "16384") as server:
+def address(serve_only):
+    with serve(DEFAULT_MODEL, "--cache-tokens", "16384", env=serve_only) as server:
         yield server.url.removeprefix("http://")
 
 
@@ -58,29 +55,33 @@ def run_curl(code, shown):
     assert errors or done.returncode == 0, f"{code}\n{done.stderr}"
 
 
-def run_python(code, page, module, loop):
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    pending = eval(compile(code, str(page), "exec", flags), vars(module))
-    if inspect.iscoroutine(pending):
-        loop.run(pending)
+def run_python(code, env, folder):
+    command = ["python", "-c", code]
+    return subprocess.run(command, env=os.environ | env, cwd=folder, capture_output=True, text=True)
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if any(block.runs for block in blocks(p))], ids=lambda p: p.name
 )
-def test_samples_run(page, address, tmp_path, monkeypatch):
-    module = ModuleType("sample")
-    monkeypatch.setitem(sys.modules, module.__name__, module)  # Dataclasses look their module up.
-    monkeypatch.chdir(tmp_path)
-    with asyncio.Runner() as loop:
-        for block, following in pairwise([*blocks(page), Block("", "", 0, False)]):
-            code = ADDRESS.sub(address, block.code)
-            if block.runs and block.language == "python":
-                run_python("\n" * block.line + code, page, module, loop)  # for true line numbers
-            elif block.runs:
-                assert address in code, f"{page.name}, line {block.line} calls another server."
-                run_curl(code, following.code if following.language == "json" else "")
+def test_samples_run(page, address, serve_only, tmp_path):
+    script = ""
+    for block, following in pairwise([*blocks(page), Block("", "", 0, False)]):
+        code = ADDRESS.sub(address, block.code)
+        if block.runs and block.language == "python":
+            script += "\n" * (block.line - script.count("\n")) + code  # for true line numbers
+        elif block.runs:
+            assert address in code, f"{page.name}, line {block.line} calls another server."
+            run_curl(code, following.code if following.language == "json" else "")
+    done = run_python(script, serve_only, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_samples_cannot_import_what_only_the_tests_install(serve_only, tmp_path):
+    for name in ("openai", "pandas", "pytest"):
+        assert (
+            f"No module named '{name}'" in run_python(f"import {name}", serve_only, tmp_path).stderr
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -96,6 +97,6 @@ def test_links_lead_somewhere(page):
 
 def test_reference_names_every_flag_and_field():
     names = [f"--{name.replace('_', '-')}" for name in Settings.model_fields if name != "model"]
-    names += GenerateRequest.model_fields
-    reference = (ROOT / "docs/api.md").read_text()
+    names += [*GenerateRequest.model_fields, *RankRequest.model_fields]
+    reference = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("api", "ranking"))
     assert [name for name in names if not re.search(f"`{name}[ `]", reference)] == []

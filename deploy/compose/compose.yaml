@@ -1,4 +1,4 @@
-# Hornbeam with Prometheus and Grafana on one machine. See docs/deployment.md.
+# Hornbeam with Prometheus and Grafana on one machine. See docs/containers.md.
 name: hornbeam
 
 services:

@@ -1,4 +1,4 @@
-# serve run deploy/ray/serve.yaml. See docs/deployment.md.
+# serve run deploy/ray/serve.yaml. See docs/containers.md.
 http_options:
   host: 127.0.0.1
   port: 8000

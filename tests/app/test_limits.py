@@ -242,6 +242,8 @@ CASES = {
     "Values in a request's filters": [lambda n: rank(filter={"tag": {"$in": ["x"] * n}})],
     "Characters of those values": [lambda n: rank(filter={"tag": {"$ne": "é" * n}})],
     "Entries in a page": [lambda n: ("GET", f"/catalogs/shop/entries?limit={n}", None)],
+    "Words in `search`": [lambda n: ("GET", f"/catalogs/shop/entries?search={'a+' * n}", None)],
+    "Characters of `search`": [lambda n: ("GET", f"/catalogs/shop/entries?search={'é' * n}", None)],
 }
 
 

@@ -54,7 +54,8 @@ def test_alerts_select_real_error_codes():
 
 
 def test_every_variable_is_a_setting():
-    named = find(r"HORNBEAM_(\w+)", "Dockerfile", MANUAL, *(ROOT / "deploy").rglob("*.yaml"))
+    files = [*(ROOT / "docs").glob("*.md"), *(ROOT / "deploy").rglob("*.yaml")]
+    named = find(r"HORNBEAM_(\w+)", "Dockerfile", *files)
     assert {"API_KEY", "HOST"} <= named <= {name.upper() for name in Settings.model_fields}
 
 

@@ -44,25 +44,39 @@ def best(printed):
     return re.findall(r"^\S.*\n +[\d.]+%  (.*)$", printed, re.MULTILINE)
 
 
-def test_the_readmes_commands_lead_from_the_recommender_to_lists(run, tmp_path, monkeypatch):
+def test_the_guides_commands_lead_from_the_recommender_to_lists(
+    run, tmp_path, monkeypatch, serve_only
+):
+    def commands_of(page):
+        lines = re.findall(r"(?m)^hornbeam (\w+)(.*)", page.replace("\\\n", ""))
+        return {name: shlex.split(rest) for name, rest in lines}
+
     monkeypatch.chdir(tmp_path)
     run("recommender", "--steps", "300", "--customers", "200")
-    readme = (EXAMPLES.parent / "README.md").read_text().replace("\\\n", "")
-    commands = {
-        name: shlex.split(rest) for name, rest in re.findall(r"(?m)^hornbeam (\w+)(.*)", readme)
-    }
+    readme, guide = (
+        (EXAMPLES.parent / n).read_text() for n in ("README.md", "docs/recommender.md")
+    )
+    commands = commands_of(guide)
+    assert commands == commands_of(readme)
     assert hornbeam("pack", *commands["pack"]).status == 0
     report = json.loads(hornbeam("eval", *commands["eval"], "--json").out)
     assert report["searches"][-1]["recall"] > 0.02  # Chance is 0.0001.
     assert "200 answered" in hornbeam("batch", *commands["batch"]).err
 
-    [body] = map(json.loads, re.findall(r"""-d '(\{\s*"history".*?)'""", readme, re.DOTALL))
-    with serve(*commands["serve"]) as server:
-        results = server.http.post("/rank", json=body).json()["results"]
+    curls = re.findall(
+        r"curl (?:-X (\w+) )?localhost:8001(\S+) .*? -d '(.*?)'", readme + guide, re.S
+    )
+    with serve(*commands["serve"], "--port", "0", env=serve_only) as server:
+        answers = [
+            server.http.request(method or "POST", path, json=json.loads(body)).raise_for_status()
+            for method, path, body in curls
+        ]
+    two, ten, patched = (answer.json() for answer in answers)
+    assert (len(two["results"]), len(ten["results"]), patched["version"]) == (2, 10, 2)
+    results = two["results"] + ten["results"]
     stock, top = pd.read_csv("shop/stock.csv"), pd.read_parquet("shop/top.parquet")
     assert len(top) == 2000
     assert stock["in_stock"][top["entry"]].all()
-    assert len(results) == body["n"]
     assert stock["in_stock"][[result["entry"] for result in results]].all()
 
 

@@ -1,4 +1,4 @@
-"""Snapshots and patches as bytes, in format 1. docs/storage.md describes it.
+"""Snapshots and patches as bytes, in format 1. docs/formats.md describes it.
 
 Each is an Arrow stream of one row, whose every column is a list, and then a checksum. So arrays of
 different lengths fit in one file, and are used in place without a copy.

@@ -1,6 +1,6 @@
 """`--catalog-dir`: a subfolder for each catalog, with its snapshot and an SQLite log.
 
-docs/storage.md describes the format.
+docs/formats.md describes the format.
 """
 
 import hashlib
