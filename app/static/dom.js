@@ -21,15 +21,16 @@ export const span = (className, ...children) => html("span", { className }, ...c
 export const edited = () => byId("request").dispatchEvent(new Event("input"));
 
 /** A click handler that passes over the second click of a double click. */
-export const once = (action) => (event) => (event.detail > 1 ? event.preventDefault() : action?.());
+export const once = (action) => (event) =>
+  event.detail > 1 ? event.preventDefault() : action?.(event);
 
 /** A button that removes the `.item` around it. */
 export function removeButton(ariaLabel, focusNext) {
-  const onclick = ({ target }) => {
+  const onclick = once(({ target }) => {
     target.closest(".item").remove();
     focusNext.focus();
     edited();
-  };
+  });
   return html("button", { type: "button", className: "remove", ariaLabel, onclick }, "×");
 }
 

@@ -3,7 +3,7 @@
 import { readMessages, writeMessages } from "./chat.js";
 import { byId, edited } from "./dom.js";
 import { parseJson } from "./fields.js";
-import { restoreHistory, saveHistory, searchIn } from "./history.js";
+import { readHistory, restoreHistory, saveHistory, searchIn } from "./history.js";
 import {
   readProcessors,
   restoreProcessors,
@@ -21,7 +21,7 @@ const OTHER_FIELDS = {
 const inputs = byId("request").elements;
 export const catalogs = new Map(); // the server's descriptions, by name
 let catalog = ""; // the chosen one's name; without one, the labels are ranked
-const setAside = new Map(); // by name: the history and rules of catalogs that were chosen before
+let setAside = new Map(); // by name: the history and rules of catalogs that were chosen before
 
 // These run before the form's own listeners, which so see all of the change.
 for (const radio of inputs.kind) radio.oninput = showChoices;
@@ -34,11 +34,11 @@ inputs.catalog.oninput = () => {
 export const mode = () => inputs.mode.value;
 
 export function offerCatalogs(descriptions) {
-  const names = () => [...catalogs.values()].map(({ name, version }) => [name, version]).join();
-  const before = names();
+  const versions = () => [...catalogs.values()].map((each) => [each.name, each.version]).join();
+  const before = versions();
   catalogs.clear();
   for (const description of descriptions) catalogs.set(description.name, description);
-  if (names() !== before) showCatalog(); // Otherwise an open menu would close.
+  if (versions() !== before) showCatalog(); // Otherwise an open menu would close.
 }
 
 export function readRequest() {
@@ -68,8 +68,7 @@ export function readRequest() {
 function readInput() {
   if (inputs.kind.value === "prompt") return { prompt: inputs.prompt.value };
   if (inputs.kind.value === "chat") return { messages: readMessages() };
-  const history = saveHistory().map(({ id }) => id);
-  if (!history.length) throw new Error("Search the items, and add one or more to the history.");
+  const history = readHistory();
   return { history, ...(inputs.exclude_history.checked && { exclude_history: true }) };
 }
 
@@ -84,19 +83,20 @@ function readConstraints() {
   return processors.length ? { logits_processors: processors } : {};
 }
 
-/** Shows an example. */
-export function writeRequest({ messages, candidates, catalog, logits_processors = [], ...rest }) {
-  const { prompt, beam_width, max_tokens, length_penalty, ...other } = rest;
+/** Shows an example. Its `history` holds items with their titles. */
+export function writeRequest(request) {
+  const { prompt, messages, history, candidates, catalog, logits_processors, ...rest } = request;
+  const other = Object.fromEntries(Object.entries(rest).filter(([name]) => !TYPED.includes(name)));
   const values = {
-    ...rest,
+    ...request,
     mode: candidates || catalog ? "rank" : "generate",
-    kind: messages ? "chat" : prompt ? "prompt" : "history",
+    kind: history ? "history" : prompt ? "prompt" : "chat",
     labels: candidates?.join("\n"),
     other: Object.keys(other).length ? JSON.stringify(other, null, 1) : "",
   };
-  messages ??= [{ role: "user", content: "" }];
-  restoreForm({ values, messages, processors: [], catalog: { name: catalog } });
-  writeProcessors(logits_processors);
+  const chat = messages ?? [{ role: "user", content: "" }];
+  restoreForm({ values, messages: chat, processors: [], catalog: { name: catalog, history } });
+  writeProcessors(logits_processors ?? []);
 }
 
 export function setMaxTokens(count) {
@@ -111,10 +111,12 @@ export function saveForm() {
     messages: readMessages(),
     processors: saveProcessors(),
     catalog: saveCatalog(),
+    others: [...setAside],
   };
 }
 
-export function restoreForm({ values, messages, processors, catalog = {} }) {
+export function restoreForm({ values, messages, processors, catalog = {}, others }) {
+  setAside = new Map(others);
   for (const name of TYPED) inputs[name].value = values[name] ?? "";
   writeMessages(messages);
   restoreProcessors(processors);

@@ -1,16 +1,18 @@
 // Gives each control its action.
 
-import { key } from "./api.js";
-import { connect, isAboutKey, isConnected, showTrouble } from "./connection.js";
+import { entriesOf, key } from "./api.js";
+import { connect, isAboutKey, showTrouble } from "./connection.js";
 import { byId, html, once } from "./dom.js";
 import { goBack, isUntouched, reopen, showExample, switchMode } from "./drafts.js";
 import { catalogs, mode, readRequest } from "./form.js";
+import { asItem } from "./history.js";
 import { panels } from "./panel.js";
 import { PRESETS } from "./presets.js";
 import { offerStop, reset, run, stop } from "./run.js";
 import { asCurl, asPython } from "./snippets.js";
 
 async function copy(asCode) {
+  panels[mode()].error.textContent = "";
   const code = asCode(new URL(mode(), location).href, readRequest(), key() !== "");
   const [dialog, listing] = [byId("snippet"), byId("snippet").querySelector("pre")];
   listing.textContent = code;
@@ -21,19 +23,29 @@ async function copy(asCode) {
   if (!copied) getSelection().selectAllChildren(listing);
 }
 
-/** A recommender folder's catalog is named "items", and a first visit begins there. */
-async function open() {
-  await connect();
-  if (isUntouched && catalogs.has("items")) showExample({ catalog: "items" });
+function offerExamples(examples) {
+  const button = ([name, request]) => {
+    const onclick = once(() => {
+      showExample(request);
+      run();
+    });
+    return html("button", { type: "button", onclick }, name);
+  };
+  byId("presets").replaceChildren(...Object.entries(examples).map(button));
 }
 
-for (const [name, request] of Object.entries(PRESETS)) {
-  const onclick = once(() => {
-    showExample(request);
-    run();
-  });
-  byId("presets").append(html("button", { type: "button", onclick }, name));
+/** A recommender, whose `items` are tokens, gets an example of its own: it may know no words. */
+async function open() {
+  await connect();
+  if (!catalogs.has("items")) return;
+  const { entries } = await entriesOf("items", { limit: 3 });
+  if (entries.some(({ id, text }) => id === undefined || text)) return;
+  const request = { catalog: "items", history: entries.map(asItem) };
+  offerExamples({ Recommend: request });
+  if (isUntouched) showExample(request);
 }
+
+offerExamples(PRESETS);
 for (const [id, asCode] of [["copy-curl", asCurl], ["copy-python", asPython]]) {
   byId(id).onclick = () => copy(asCode).catch((error) => panels[mode()].showError(error));
 }
@@ -58,7 +70,7 @@ byId("mode").onchange = () => {
   offerStop();
 };
 byId("key").onchange = () => open().catch(showTrouble);
-window.onfocus = () => isConnected && connect().catch(showTrouble); // A catalog may be new.
+window.onfocus = () => connect().catch(showTrouble); // A catalog may be new.
 
 reopen(Object.values(PRESETS));
 Object.values(panels).forEach((panel) => reset(panel));

@@ -16,8 +16,9 @@ addButton.onclick = () => {
 
 export function offerProcessors(descriptions) {
   kinds = new Map(descriptions.map((kind) => [kind.name, kind]));
+  const chosen = menu.value;
   menu.replaceChildren(menu.options[0], ...descriptions.map(({ name }) => new Option(name)));
-  menu.value = "";
+  menu.value = chosen;
   addButton.disabled = false;
   for (const element of [...list.children]) {
     const { kind, args } = element; // A card forgets an example's `args` once it is edited.

@@ -4,6 +4,7 @@ import { decimal, html, once, span } from "./dom.js";
 import { describeEntry, provenMark } from "./entries.js";
 import { panels } from "./panel.js";
 
+const MOST_ROWS = 1000; // More would freeze the page.
 const LEAST_PLAIN_SHARE = 1e-6; // A smaller one gets an exponent.
 const THREE_DIGITS = { minimumSignificantDigits: 3, maximumSignificantDigits: 3 };
 
@@ -11,7 +12,7 @@ const THREE_DIGITS = { minimumSignificantDigits: 3, maximumSignificantDigits: 3 
 export function showRanking({ results, proven, mass: [least, most], warning }, onAdd) {
   const isExact = least === most && least > 0; // Every legal entry was scored.
   const isShifted = results.some(({ score, logprob }) => score !== logprob);
-  const rows = results.map((result, rank) => {
+  const rows = results.slice(0, MOST_ROWS).map((result, rank) => {
     const { probability, logprob, score } = result;
     const entry = entryOf(result);
     const share = isExact ? percent(probability) : `≥\u00a0${percent(probability, "floor")}`;
@@ -35,12 +36,11 @@ export function showRanking({ results, proven, mass: [least, most], warning }, o
   panels.rank.show(
     ["Entry", "Probability", ...(isShifted ? ["Log-prob."] : []), "Score"],
     rows,
-    warning,
-    `${proven} of ${results.length} proven to be the best.`,
+    warning ?? `${proven} of ${results.length} proven to be the best.`,
+    results.length > MOST_ROWS && `The first ${MOST_ROWS} are shown.`,
     isExact
       ? "A probability is a share among the legal entries."
-      : `Not every entry was scored, so each share is a lower bound. For exact shares, ask for as
-         many results as there are entries.`,
+      : "Not every entry was scored, so each share is a lower bound.",
     `The model gives the legal entries ${mass} of its probability.`,
   );
   panels.rank.element.classList.toggle("adds", Boolean(onAdd));

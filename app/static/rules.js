@@ -1,9 +1,9 @@
 // The filters and caps of a ranking: a row for each, made from one of the catalog's attributes.
 
 import { entriesOf } from "./api.js";
-import { byId, edited, html, removeButton } from "./dom.js";
+import { byId, edited, html, removeButton, span } from "./dom.js";
 
-const SAMPLED_ENTRIES = 200; // whose values are suggested
+const SAMPLED_ENTRIES = 500; // that hold the typed text, and whose values are suggested
 // By the attribute's kind. Text has an order for the sake of dates.
 const OPERATORS = {
   number: { $lte: "≤", $lt: "<", $eq: "=", $ne: "≠", $gt: ">", $gte: "≥" },
@@ -14,6 +14,7 @@ const OPERATORS = {
 const PARSERS = { number: Number, cap: Number, boolean: JSON.parse };
 const [list, menu] = ["rules", "attributes"].map(byId);
 let catalog, suggesting;
+let answered = []; // the results of the last ranking
 
 byId("add-filter").onclick = () => add({ kind: catalog.attributes[menu.value] });
 byId("add-cap").onclick = () => add({ kind: "cap", text: "2" });
@@ -22,6 +23,10 @@ export function offerAttributes(description) {
   const [names, chosen] = [Object.keys(description?.attributes ?? {}), menu.value];
   catalog = description;
   menu.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+}
+
+export function suggestValuesOf(results) {
+  answered = results.slice(0, SAMPLED_ENTRIES);
 }
 
 export const saveRules = () => [...list.children].map((element) => element.save());
@@ -61,7 +66,7 @@ function row({ attribute, kind, operator, text }) {
   const label = html("bdi", {}, attribute);
   const parts = kind === "cap" ? ["At most", input, "for each", label] : [label, test, input];
   const remove = removeButton(`Remove ${name}`, menu);
-  return html("div", { className: "item row", save }, ...parts, remove);
+  return html("div", { className: "item row", save }, span("row", ...parts), remove);
 }
 
 function valueInput(kind, attribute) {
@@ -80,6 +85,8 @@ async function suggestValues(attribute, search) {
   // Without suggestions the value can still be typed, and a run reports what is wrong.
   const asked = catalog && entriesOf(catalog.name, { search, limit: SAMPLED_ENTRIES }, signal);
   const page = await asked?.catch(() => undefined);
-  const values = page?.entries.flatMap(({ attributes }) => attributes?.[attribute] ?? []);
+  if (signal.aborted) return;
+  const entries = [...answered, ...(page?.entries ?? [])];
+  const values = entries.flatMap(({ attributes }) => attributes?.[attribute] ?? []);
   byId("values").replaceChildren(...[...new Set(values)].sort().map((one) => new Option(one, one)));
 }

@@ -4,10 +4,11 @@ import { call, generate } from "./api.js";
 import { connect, isAboutKey, isConnected, showTrouble } from "./connection.js";
 import { byId } from "./dom.js";
 import { mode, readRequest, setMaxTokens } from "./form.js";
-import { addToHistory } from "./history.js";
+import { addToHistory, asItem, settleHistory, showsHistoryOf } from "./history.js";
 import { liveBeams, markOutput, showOutputs } from "./outputs.js";
 import { panels } from "./panel.js";
 import { showRanking } from "./ranking.js";
+import { suggestValuesOf } from "./rules.js";
 import { clearTree, lightOutput, showTree } from "./tree.js";
 
 /** Empties a mode's views, and gives up its open request. */
@@ -32,6 +33,7 @@ export function offerStop() {
 }
 
 export async function run() {
+  await settleHistory();
   const [panel, answer] = [panels[mode()], mode() === "rank" ? rank : search];
   const controller = new AbortController();
   const { signal } = controller;
@@ -79,9 +81,13 @@ function cutShort(panel, outcome) {
 async function rank(request, signal) {
   const response = await call("rank", signal, request);
   const addAndRun = (entry) => {
-    addToHistory(entry);
+    if (!showsHistoryOf(request.catalog)) {
+      return panels.rank.showError({ message: `Choose ${request.catalog} and History first.` });
+    }
+    addToHistory(asItem(entry));
     run();
   };
+  suggestValuesOf(response.results);
   showRanking(response, request.history && addAndRun);
   return `${response.usage.prompt_tokens} tokens in, ${response.usage.rows} rows`;
 }

@@ -235,14 +235,14 @@ def _page(
     words = _words(search or "")
     span = limits.SEARCHED_ENTRIES if words else limit
     ahead = table.after(NONE if cursor is None else int(cursor), span + 1)
-    found = read = ahead[:span]
+    found = ahead[:span]
     if words:
         from .entries.matching import with_words
 
-        found = with_words(table, read, words)
+        found = with_words(table, found, words)
     if len(found) > limit:
-        found = read = found[:limit]
-    return found, str(table.serials[read[-1]]) if len(read) < len(ahead) else None
+        return found[:limit], str(table.serials[found[limit - 1]])
+    return found, str(table.serials[ahead[span - 1]]) if len(ahead) > span else None
 
 
 def _words(search: str) -> list[str]:

@@ -61,6 +61,7 @@ def pick(page, catalog, *items):
         choose(page, "History")
         page.get_by_label("Search the items").press_sequentially("\n".join(items) + "\n")
         expect(page.locator("#history li")).to_have_count(len(items))
+        expect(page.locator("#history")).not_to_contain_text("searching")
 
 
 def add_rule(page, kind, attribute, value=None, test=None):
@@ -137,10 +138,10 @@ def test_a_boosted_score_stands_beside_the_models_own(page):
 
 
 def test_a_history_filters_and_a_cap_are_built_without_json(page, server, serve_only):
-    pick(page, "books", "B000000017", "B000000018", "HU HU")
+    pick(page, "books", "B000000017", "B000000018", "B000000019")
     press(page, "Remove B000000018")
     assert search(page, "BA be") == [b["id"] for b in BOOKS if {"ba", "be"} == {*b["text"].split()}]
-    page.locator("#matches button").last.click()
+    page.locator("#matches button").last.dblclick()  # It is added once.
     page.get_by_label("Leave these out").check()
     add_rule(page, "Filter", "price", "40", "<")
     add_rule(page, "Filter", "price", "5", "≥")
@@ -181,12 +182,43 @@ def test_a_history_filters_and_a_cap_are_built_without_json(page, server, serve_
 def test_each_catalog_keeps_its_own_history_and_rules(page):
     pick(page, "books", "B000000017")
     add_rule(page, "Cap", "shelf", "1")
+    run(page)
     pick(page, "odd", "b")
+    page.get_by_role("button", name="Add to the history").first.click()  # That is a book.
+    expect(page.get_by_role("alert")).to_contain_text("Choose books")
+    expect(page.locator("#history li")).to_have_count(1)
+    page.reload()
     run(page)
     pick(page, "books")
     run(page)
     assert page.locator("#history .id").all_text_contents() == ["B000000017"]
     assert len(texts(page)) == 6
+
+
+def test_enter_prefers_an_exact_title_and_a_miss_stays_in_sight(page, server):
+    titles = [*(f"Supper club {number}" for number in range(25)), "Up"]
+    films = [{"id": n, "text": f"f{n}", "attributes": {"title": t}} for n, t in enumerate(titles)]
+    server.http.put("/catalogs/films", json={"entries": films}).raise_for_status()
+    page.reload()
+    pick(page, "films", "up", "supper 12", "Upp club 99")
+    assert page.locator("#history .id").all_text_contents() == ["25", "12", "Upp club 99"]
+    assert search(page, "up")[0] == "25"
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("Upp club 99")
+
+
+def test_a_run_waits_for_an_item_that_is_still_being_looked_up(page):
+    pick(page, "books", "B000000017")
+    page.route("**/entries?id=*", lambda route: None)  # held until `unroute`
+    with page.expect_request("**/entries?id=*"):
+        page.get_by_label("Search the items").fill("hu hu")
+    with page.expect_request("**/entries?id=*"):
+        page.keyboard.press("Enter")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#history")).to_contain_text("searching")
+    with page.expect_request("**/rank") as sent:
+        page.unroute("**/entries?id=*")
+    assert sent.value.post_data_json["history"] == ["B000000017", "B000000399"]
 
 
 def test_ids_texts_and_attributes_stay_as_they_were_given(page):
@@ -211,6 +243,8 @@ def test_a_first_visit_searches_a_recommenders_items_a_page_at_a_time(blank_page
     try:
         visit(page, server)
         expect(page.get_by_label("Catalog")).to_have_value("items")
+        assert page.locator("#presets button").all_text_contents() == ["Recommend"]
+        assert page.locator("#history .id").all_text_contents() == ["0", "1", "2"]
         assert search(page, "") == [str(id) for id in range(20)]
         assert search(page, "554")[:2] == ["554", "1554"]
         assert search(page, "5540") == [str(id) for id in range(count) if "5540" in str(id)]
