@@ -24,6 +24,8 @@ class Release:
         attributes: Mapping[str, Path] | None = None,
         skip_unspellable: bool = False,
     ) -> None:
+        if Path(model).is_symlink() and not Path(model).exists():
+            raise LoadError(f"{model} is a link to {Path(model).readlink()}, which does not exist.")
         self.model, self._template = model, options.chat_template
         catalogs, attributes = catalogs or {}, attributes or {}
         folders = filter(None, [model, options.adapter])

@@ -14,6 +14,7 @@ import torch
 from hornbeam.app import loading
 from hornbeam.engine.catalog.storage.sources import CatalogSource
 from hornbeam.engine.errors import LoadError
+from tests.app.commands import hornbeam
 from tests.releases import PROMPT, codes, logprobs, point, save_release
 from tests.server import events, serve, wait_for
 
@@ -204,6 +205,14 @@ def test_a_link_that_moves_during_a_load_stops_it(start, flags, link, releases, 
     monkeypatch.setattr(CatalogSource, "read", moving_first)
     with pytest.raises(LoadError, match="changed while it was read"):
         start(**flags)
+
+
+def test_a_link_that_leads_nowhere_is_named_as_the_cause(tmp_path):
+    (link := tmp_path / "current").symlink_to("tuesday")
+    assert (
+        "link to tuesday, which does not exist"
+        in hornbeam("rank", link, "a", "--candidates", "b").err
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"enable_model_kernels": False}])

@@ -4,6 +4,7 @@ Ids mean nothing to another model than their own. So a catalog that was stored, 
 release served, is adopted only if it grew from the same file, or if a reload asks for it.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
@@ -19,6 +20,8 @@ from .version import CatalogVersion
 
 if TYPE_CHECKING:
     from .encoding import TokenizerFingerprint
+
+log = logging.getLogger(__name__)
 
 
 class ReleaseFiles(Protocol):
@@ -135,11 +138,11 @@ class Adoption:
                 return None
             return f"has other entries than {source.entries}"
         if theirs.entries != own.entries:
-            return f"did not grow from {source.entries} as that is now"
+            return f"was stored before {source.entries} changed"
         # Other attributes do no harm, so they concern only a writer that is loading them.
         is_taken_up = policy.is_loading and policy.may_write
         if is_taken_up and own.attributes not in (None, theirs.attributes):
-            return f"did not grow from {source.attributes} as that is now"
+            return f"was stored before {source.attributes} changed"
         return None
 
     def _keep(self, name: str, found: CatalogVersion, policy: Policy) -> CatalogVersion:
@@ -185,6 +188,9 @@ class Adoption:
             except InvalidRequest as error:
                 what = f"The changes to the catalog {quote(name)} cannot be carried over."
                 raise LoadError(f"{what} {error.message}") from error
+            if catalog.skipped != new.catalog.skipped and catalog.skipped.entries:
+                message = "Catalog %s: this release leaves out %d patched entries, such as %s."
+                log.warning(message, name, *catalog.skipped)
         is_as_filed = catalog.entries.base is new.origin.rows and found.head == NOTHING
         catalog.version = 1 if is_as_filed else found.version + 1
         new = replace(new, catalog=catalog, head=found.head)

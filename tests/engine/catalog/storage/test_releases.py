@@ -128,7 +128,7 @@ def test_a_folder_without_origins_opens_with_its_own_file_and_with_no_other(shop
             start(others, vocabulary=vocabulary)
         with closing(start(ITEMS, vocabulary=vocabulary)) as catalogs:
             assert (read_all(catalogs, "items"), catalogs.describe("items").version) == (PATCHED, 2)
-    with pytest.raises(LoadError, match="did not grow from"):  # From now on it knows exactly.
+    with pytest.raises(LoadError, match="was stored before"):  # From now on it knows exactly.
         shop.start([*ITEMS, "Rome"], vocabulary=vocabulary)
 
 
@@ -200,7 +200,7 @@ def test_changes_during_a_reload_win_over_the_new_files(shop, is_stored):
     assert read_all(new, "more") == [{"token_ids": [40]}]
 
 
-def test_a_patched_entry_is_carried_only_while_the_ids_keep_their_codes(shop):
+def test_a_patched_entry_is_carried_only_while_the_ids_keep_their_codes(shop, caplog):
     added = items(0, [50], stock=1)
     writer = shop.start(items(0))
     writer.patch("items", added)
@@ -208,6 +208,7 @@ def test_a_patched_entry_is_carried_only_while_the_ids_keep_their_codes(shop):
     assert read_all(writer, "items") == items(0, range(1, 8)) + added
     writer = shop.reload(writer, items(1))
     assert read_all(writer, "items") == items(1)
+    assert caplog.text.count("leaves out 1 patched entries, such as ['50']") == 1
     assert (writer.describe("items").skipped, writer.describe("items").skipped_sample) == (
         1,
         ["50"],
