@@ -7,7 +7,7 @@
 import { byId } from "./dom.js";
 import { mode, restoreForm, saveForm, writeRequest } from "./form.js";
 
-const [TAB, DRAFT, KEY] = ["hornbeam.tab", "hornbeam.draft", "hornbeam.key"];
+const [TAB, DRAFT, KEY] = ["hornbeam.tab", "hornbeam.draft.", "hornbeam.key"];
 const MOST_DRAFTS = 30;
 const [backButton, keyField] = ["back", "key"].map(byId);
 const begunHere = new Set();
@@ -32,6 +32,7 @@ export function reopen(examples) {
     writeRequest(request);
     tab[mode()] = { form: saveForm() };
   }
+  tried(splitOldDrafts);
   const isRestored = tried(() => {
     keyField.value = sessionStorage.getItem(KEY) ?? "";
     const own = JSON.parse(sessionStorage.getItem(TAB));
@@ -81,10 +82,19 @@ function drafts() {
   const all = [];
   tried(() => {
     for (const name of Object.keys(localStorage).filter((name) => name.startsWith(DRAFT))) {
-      tried(() => all.push({ name, time: 0, ...JSON.parse(localStorage[name]) }));
+      tried(() => all.push({ name, ...JSON.parse(localStorage[name]) }));
     }
   });
   return all.filter(({ form }) => form?.values).sort((a, b) => b.time - a.time);
+}
+
+/** Release 0.1.0 stored all drafts in one item. */
+function splitOldDrafts() {
+  const { earlier, form } = JSON.parse(localStorage.getItem("hornbeam.drafts"));
+  for (const [time, each] of [...earlier, form].entries()) {
+    localStorage.setItem(DRAFT + time, JSON.stringify({ form: each, time }));
+  }
+  localStorage.removeItem("hornbeam.drafts");
 }
 
 /** Storage may be forbidden, full or damaged. */

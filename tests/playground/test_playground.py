@@ -291,6 +291,19 @@ def test_a_stored_request_that_is_damaged_gives_way_to_the_first_example(page):
     assert typed(page) == example
 
 
+def test_the_drafts_of_release_0_1_0_still_open(page):
+    def form(prompt):
+        values = {"mode": "generate", "kind": "prompt", "prompt": prompt}
+        return {"values": values, "messages": [], "processors": []}
+
+    stored = {"form": form("Last"), "earlier": [form("First"), form("Second")], "isEdited": True}
+    page.evaluate("text => localStorage.setItem('hornbeam.drafts', text)", json.dumps(stored))
+    page.reload()
+    for prompt in ("Last", "Second", "First", "Last"):
+        expect(page.get_by_label("Prompt text")).to_have_value(prompt)
+        press(page, "Back to your request")
+
+
 def test_examples_leave_a_way_back(page):
     back = page.get_by_role("button", name="Back to your request")
     press(page, "Match a regex")
