@@ -239,7 +239,7 @@ def _page(
     if words:
         from .entries.matching import with_words
 
-        found = with_words(table, found, words)
+        found = with_words(table, found, words, limit + 1)
     if len(found) > limit:
         return found[:limit], str(table.serials[found[limit - 1]])
     return found, str(table.serials[ahead[span - 1]]) if len(ahead) > span else None

@@ -12,12 +12,22 @@ from .ragged import Ragged
 from .rows import Rows
 from .table import EntryTable
 
+_SLICE = 2048  # Their rows are copied together, and each may have long attributes.
 
-def with_words(table: EntryTable, entries: Ints, words: list[str]) -> Ints:
-    """Returns those of `entries` that have every word in their id, text or string attributes."""
-    for word in words:
-        entries = entries[np.array(table.read(entries, partial(_have_word, word)), np.bool_)]
-    return entries
+
+def with_words(table: EntryTable, entries: Ints, words: list[str], wanted: int) -> Ints:
+    """Returns those of `entries` that have every word in their id, text or string attributes.
+
+    It may stop once it has as many as are `wanted`.
+    """
+    found = entries[:0]
+    for start in range(0, len(entries), _SLICE):
+        some = entries[start : start + _SLICE]
+        for word in words:
+            some = some[np.array(table.read(some, partial(_have_word, word)), np.bool_)]
+        if len(found := np.concatenate([found, some])) >= wanted:
+            break
+    return found
 
 
 def _have_word(word: str, part: Rows, numbers: Ints) -> list[bool]:

@@ -148,6 +148,7 @@ def test_a_cursor_outlives_patches_and_merges(engine):
 @pytest.mark.parametrize("limit", [1, 2, 100])
 def test_a_search_finds_the_entries_that_hold_all_its_words(engine, monkeypatch, limit):
     monkeypatch.setattr("hornbeam.engine.limits.SEARCHED_ENTRIES", 3)
+    monkeypatch.setattr("hornbeam.engine.catalog.entries.matching._SLICE", 2)
     catalogs = engine.catalogs
     note = {"note": "ÜBER (.*) 50%"}
     catalogs.patch("cities", {1: {"attributes": note}, 21: "York", "x": [40, 42]}, ["the thing"])
