@@ -17,11 +17,12 @@ export let isUntouched = true; // The tab has shown nothing but the first exampl
 byId("request").addEventListener("input", ({ target }) => {
   if (target.closest("[data-no-edit]")) return;
   let { name } = tab[mode()];
-  if (!begunHere.has(name)) begunHere.add((name = DRAFT + Math.random()));
-  const draft = JSON.stringify({ form: saveForm(), time: Date.now() });
-  const isStored = tried(() => localStorage.setItem(name, draft));
-  byId("unsaved").hidden = remember(name) && isStored;
-  for (const old of drafts().slice(MOST_DRAFTS)) localStorage.removeItem(old.name);
+  const isNew = !begunHere.has(name);
+  if (isNew) begunHere.add((name = DRAFT + Math.random()));
+  const isRemembered = remember(name);
+  const draft = JSON.stringify({ form: tab[mode()].form, time: Date.now() });
+  byId("unsaved").hidden = tried(() => localStorage.setItem(name, draft)) && isRemembered;
+  if (isNew) for (const old of drafts().slice(MOST_DRAFTS)) localStorage.removeItem(old.name);
 });
 keyField.addEventListener("input", () => tried(() => sessionStorage.setItem(KEY, keyField.value)));
 addEventListener("storage", offerWayBack);

@@ -159,7 +159,7 @@ def _time_first_requests(engine: Engine, rounds: int) -> dict[str, float]:
 
 
 def _time_searches(catalogs: Catalogs, rounds: int) -> dict[str, float]:
-    """As the playground searches: page by page, until it has 20 entries."""
+    """Each search goes on page by page, until it has 20 entries."""
 
     def search(words: str) -> None:
         found, cursor = 0, None

@@ -165,12 +165,12 @@ class Columns:
             holds |= _test(self.times(name).instants, operator, times)
         return self._by_row(name, holds)
 
-    def any_string(self, test: Callable[[Any], Bools]) -> Bools:
+    def any_string(self, test: Callable[[Any], Any]) -> Bools:
         """Returns a mask of the rows in which some string passes `test`, in any attribute."""
         passes = np.zeros(max(map(len, self.arrays.values()), default=1), np.bool_)
         for name in self.arrays:
             if self.has(name, "string") or self.has(name, "list"):
-                passes |= self._by_row(name, test(self._values(name)))
+                passes |= self._by_row(name, _as_flags(test(self._values(name))))
         return passes
 
     def times(self, name: str) -> Times:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...arrays import Bools, Ints
+from ...arrays import Ints
 from .forms import TOKEN_IDS
 from .ragged import Ragged
 from .rows import Rows
@@ -31,14 +31,11 @@ def with_words(table: EntryTable, entries: Ints, words: list[str], wanted: int) 
 
 
 def _have_word(word: str, part: Rows, numbers: Ints) -> list[bool]:
-    def match(strings: pa.Array) -> Bools:
-        found = pc.match_substring(strings, word, ignore_case=True)
-        return np.array(found.fill_null(False), np.bool_)
-
+    match = partial(pc.match_substring, pattern=word, ignore_case=True)
     rows = part.take(numbers)
-    has_word = match(_as_strings(rows.ids))
+    has_word = np.array(match(_as_strings(rows.ids)), np.bool_)
     texts = np.flatnonzero(rows.forms < TOKEN_IDS)
-    has_word[texts] |= match(_as_strings(rows.contents.take(texts)))
+    has_word[texts] |= np.array(match(_as_strings(rows.contents.take(texts))), np.bool_)
     if rows.attributes:
         has_word |= rows.attributes.any_string(match)
     return list(has_word.tolist())
